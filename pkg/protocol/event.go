@@ -1,0 +1,62 @@
+package protocol
+
+import "time"
+
+// EventKind names a guard that a workload ran into.
+type EventKind string
+
+// The kinds of event.
+const (
+	EventSyscall   EventKind = "denied-syscall"
+	EventOOM       EventKind = "oom"
+	EventPids      EventKind = "pids-limit"
+	EventCPUTime   EventKind = "cpu-time-limit"
+	EventWallClock EventKind = "wall-clock-limit"
+	EventDisk      EventKind = "disk-limit"
+	EventName      EventKind = "denied-name"
+	EventAddress   EventKind = "denied-address"
+)
+
+// Event is one meeting of a workload with a guard. Its text may have been
+// chosen by the workload, and is escaped before a person sees it.
+type Event struct {
+	Kind EventKind `json:"kind"`
+	// Detail is what was denied: a system call, a name, an address or a path.
+	Detail string `json:"detail,omitempty"`
+	// PID and Command identify the process in the guest, where it is known.
+	PID     int    `json:"pid,omitempty"`
+	Command string `json:"command,omitempty"`
+}
+
+// Exit is how a process ended. Its output has been sent by then, and so has
+// all that it wrote to shared files.
+type Exit struct {
+	// Status is the exit code, or 128 plus the signal that ended the process.
+	Status int `json:"status"`
+	// The rest is for a container's first process, and covers the container.
+	CPUTime    time.Duration `json:"cpuTime,omitempty"`
+	WallTime   time.Duration `json:"wallTime,omitempty"`
+	PeakMemory uint64        `json:"peakMemory,omitempty"`
+}
+
+// Notice is a message from the guest on a [StreamProcess]. One field is set,
+// and Exit is the last.
+type Notice struct {
+	Event *Event `json:"event,omitempty"`
+	Exit  *Exit  `json:"exit,omitempty"`
+}
+
+// WindowSize is the size of a terminal.
+type WindowSize struct {
+	Rows    uint16 `json:"rows"`
+	Columns uint16 `json:"columns"`
+}
+
+// Command is a message from the host on a [StreamProcess]. One field is set.
+type Command struct {
+	Signal int         `json:"signal,omitempty"`
+	Resize *WindowSize `json:"resize,omitempty"`
+	// Broken says that nobody reads this output any longer, so that the
+	// process's next write to it fails as it would on a pipe.
+	Broken StreamKind `json:"broken,omitempty"`
+}
