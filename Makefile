@@ -1,0 +1,84 @@
+# docs/development.md describes the targets.
+
+SHELL := /bin/bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+CACHE ?= $(HOME)/.cache/csbx
+override CACHE := $(abspath $(CACHE))
+BIN := $(CURDIR)/bin
+STAGE := $(BIN)/.stage
+AS_ROOT := $(CURDIR)/test/setup/as-root
+CACHED := $(CURDIR)/test/setup/cached
+
+# sudo drops Go from PATH, and an ordinary user's PATH lacks sbin.
+export PATH := $(PATH):/usr/local/go/bin:/usr/sbin:/sbin
+export GOFLAGS := -buildvcs=false -trimpath -tags=seccomp,netgo,osusergo
+export CSBX_TEST_BIN := $(BIN)
+export CSBX_TEST_CACHE := $(CACHE)
+
+# The included files append to these: Debian packages and files that `setup`
+# provides, and the Go packages whose tests boot VMs.
+BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd
+APT_PACKAGES := qemu-system-x86 busybox-static runc iproute2 nftables e2fsprogs
+SETUP :=
+VM_TESTS := ./test/e2e
+
+include $(wildcard guest/image/*.mk test/*/*.mk)
+
+COMMANDS := $(patsubst cmd/%/main.go,%,$(wildcard cmd/*/main.go))
+UNIT_TESTS := $(patsubst %,./%/...,$(wildcard cmd pkg guest profiles))
+PACKAGES ?= $(VM_TESTS)
+RUN ?= .
+COMMIT := $(shell git describe --always --dirty 2>/dev/null || echo unknown)
+LINTER := $(CACHE)/tools/golangci-lint-v2.15.0
+
+# Only the programs that link libseccomp use cgo. All are static.
+CGO_PROGRAMS := cmd/csbx-runtime guest/agent
+cgo = $(filter $(CGO_PROGRAMS),$*)
+$(STAGE)/cmd/%: LINK = -X github.com/csbx/csbx/pkg/internal/version.Commit=$(COMMIT)
+$(STAGE)/%: FORCE
+	@echo "==> Building $*"
+	@CGO_ENABLED=$(if $(cgo),1,0) go build -o $@ \
+		-ldflags '-s -w $(LINK) $(if $(cgo),-linkmode external -extldflags -static)' ./$*
+
+.PHONY: build build-packages packages setup demo test test-unit test-vm test-firecracker lint clean FORCE
+
+# Snapshots are keyed on file identity, so `install -C` leaves unchanged files alone.
+build: build-packages guest-image $(COMMANDS:%=$(STAGE)/cmd/%)
+	@for name in $(COMMANDS); do install -C -m 0755 $(STAGE)/cmd/$$name $(BIN)/$$name; done
+
+build-packages:
+	@test/setup/packages $(BUILD_PACKAGES)
+
+packages:
+	@test/setup/packages $(BUILD_PACKAGES) $(APT_PACKAGES)
+
+setup: packages $(SETUP)
+
+demo: setup build
+	@$(AS_ROOT) test/demo/demo.sh
+
+test: setup build test-unit test-vm
+
+test-unit: setup
+	go test -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
+
+test-vm: setup build
+	@test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' $(PACKAGES)
+
+test-firecracker: setup build
+	@test/lab/firecracker-tests '$(FIRECRACKER_DIR)' '$(value RUN)' $(PACKAGES)
+
+lint: build-packages $(LINTER)
+	go vet ./...
+	$(LINTER)/golangci-lint run ./...
+
+$(LINTER):
+	@$(CACHED) $@ sh -c 'GOFLAGS= CGO_ENABLED=0 GOBIN=$$0 \
+		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0'
+
+clean:
+	rm -rf bin dist

@@ -1,0 +1,14 @@
+GUEST_PROGRAMS := $(patsubst %/main.go,$(STAGE)/%,$(wildcard guest/*/main.go))
+GUEST_MODULES := virtio_mmio virtio_blk virtio_net virtio_console virtio_balloon \
+	vmw_vsock_virtio_transport fuse overlay ext4 macvlan tun
+DEBIAN_KERNEL := $(CACHE)/kernel/debian
+
+.PHONY: guest-image
+
+guest-image: $(DEBIAN_KERNEL) $(GUEST_PROGRAMS)
+	@mkdir -p $(STAGE)
+	@guest/image/initramfs $(DEBIAN_KERNEL) '$(GUEST_MODULES)' $(GUEST_PROGRAMS) >$(STAGE)/initramfs.cpio
+	@install -C -D -m 0644 -t $(BIN)/guest $(DEBIAN_KERNEL)/vmlinux $(STAGE)/initramfs.cpio
+
+$(DEBIAN_KERNEL): | build-packages
+	@$(CACHED) $@ guest/image/debian-kernel

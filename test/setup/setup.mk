@@ -1,0 +1,11 @@
+# Root file systems and C projects for the tests. Depend on $(CACHE)/roots/NAME
+# or $(CACHE)/src/PACKAGE to have one made; test/setup/root lists the names.
+
+APT_PACKAGES += mmdebstrap debian-archive-keyring dpkg-dev autoconf automake libtool
+SETUP += $(addprefix $(CACHE)/,roots/busybox roots/gcc-bookworm roots/gcc-trixie src/zlib src/libyaml src/cjson)
+
+$(CACHE)/roots/%: | packages
+	@$(CACHED) $@ $(AS_ROOT) test/setup/root $*
+
+$(CACHE)/src/%: | packages
+	@$(CACHED) $@ test/setup/source $*
