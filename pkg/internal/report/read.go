@@ -1,0 +1,137 @@
+package report
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// ErrNotFound is returned for a container that has no report.
+var ErrNotFound = errors.New("no report")
+
+const unexplained = "its process on the host ended without an exit status"
+
+// maxJournal is well above what a [Recorder] can write.
+const maxJournal = 4 << 20
+
+// Read returns the report of a container, running or deleted.
+func Read(dir, id string) (*Report, error) {
+	j, err := openJournal(dir, id)
+	if err != nil {
+		return nil, err
+	}
+	defer j.close()
+	// In this order, an exit just before the lock is dropped is not missed.
+	live := isLive(j.file)
+	if err := j.advance(func(protocol.Event) {}); err != nil {
+		return nil, err
+	}
+	if !live && j.report.Outcome == Running {
+		j.report.add(entry{Failure: unexplained})
+	}
+	j.report.conclude()
+	return j.report, nil
+}
+
+// Follow calls each for every event of a container, from the first. It
+// returns after the last, or with the context's error.
+func Follow(ctx context.Context, dir, id string, each func(protocol.Event)) error {
+	j, err := openJournal(dir, id)
+	if err != nil {
+		return err
+	}
+	defer j.close()
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		return fmt.Errorf("follow the report of %s: %w", id, err)
+	}
+	changes := os.NewFile(uintptr(fd), "inotify")
+	defer func() { _ = changes.Close() }()
+	defer context.AfterFunc(ctx, func() { _ = changes.Close() })()
+	// The name may already belong to a newer container.
+	if _, err := unix.InotifyAddWatch(fd, fmt.Sprintf("/proc/self/fd/%d", j.file.Fd()), unix.IN_MODIFY|unix.IN_CLOSE_WRITE); err != nil {
+		return fmt.Errorf("follow the report of %s: %w", id, err)
+	}
+	// The kernel announces a close before it drops the lock. One more look
+	// covers a watch that was added between the two.
+	_ = changes.SetReadDeadline(time.Now().Add(time.Second))
+	for closed := false; ; {
+		closed = closed || !isLive(j.file)
+		if err := j.advance(each); err != nil || closed || j.report.Outcome != Running {
+			return err
+		}
+		var change [unix.SizeofInotifyEvent]byte
+		switch _, err := changes.Read(change[:]); {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			_ = changes.SetReadDeadline(time.Time{})
+		case err != nil:
+			return fmt.Errorf("follow the report of %s: %w", id, err)
+		}
+		closed = binary.NativeEndian.Uint32(change[4:])&unix.IN_CLOSE_WRITE != 0
+	}
+}
+
+// journal is a journal that is being read.
+type journal struct {
+	file   *os.File
+	offset int64 // of the first line that is not yet in the report
+	report *Report
+}
+
+func openJournal(dir, id string) (*journal, error) {
+	path, err := journalPath(dir, id)
+	if err != nil {
+		return nil, err
+	}
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w of container %q in %s, which keeps the newest %d; give the full id", ErrNotFound, id, dir, keepNewest)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the report of %s: %w", id, err)
+	}
+	report := newReport()
+	report.ID = id
+	return &journal{file: f, report: report}, nil
+}
+
+func (j *journal) close() { _ = j.file.Close() }
+
+// advance folds in the whole lines that are new. A line with no end is still
+// being written, or was cut short by a crash.
+func (j *journal) advance(each func(protocol.Event)) error {
+	data, err := io.ReadAll(io.NewSectionReader(j.file, j.offset, maxJournal-j.offset))
+	if err != nil {
+		return fmt.Errorf("read %s: %w", j.file.Name(), err)
+	}
+	for line := range bytes.Lines(data[:bytes.LastIndexByte(data, '\n')+1]) {
+		j.offset += int64(len(line))
+		var e entry
+		if json.Unmarshal(line, &e) != nil {
+			// A write that met a full disk ran into the next one.
+			j.report.Truncated = true
+			continue
+		}
+		if e.Header != nil && e.Header.Version != formatVersion {
+			return fmt.Errorf("%s has format %d, and this csbx reads format %d", j.file.Name(), e.Header.Version, formatVersion)
+		}
+		j.report.add(e)
+		if e.Event != nil {
+			each(*e.Event)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,106 @@
+// Package report keeps the record of why a container ended.
+//
+// Each container has a journal of JSON lines, which outlives it. The process
+// that stands in for the container holds the journal open and locked, so a
+// journal that is unlocked and has no end belongs to a sandbox that was lost.
+package report
+
+import (
+	"time"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// formatVersion is the revision of the journal and of the report.
+const formatVersion = 1
+
+// Outcome says how far a container got.
+type Outcome string
+
+// The outcomes.
+const (
+	// Running is for a container that has not ended.
+	Running Outcome = "running"
+	// Exited is for a command that ended by itself, or by a signal that no
+	// guard sent. Its children may still have met guards.
+	Exited Outcome = "exited"
+	// Stopped is for a command that a guard ended.
+	Stopped Outcome = "stopped"
+	// Lost is for a sandbox that ended without an exit status.
+	Lost Outcome = "lost"
+)
+
+// Report is what is known of a container.
+type Report struct {
+	Version int       `json:"version"`
+	ID      string    `json:"id"`
+	Profile string    `json:"profile,omitempty"`
+	Created time.Time `json:"created"`
+	Outcome Outcome   `json:"outcome"`
+	// Cause is the guard that stopped the command.
+	Cause protocol.EventKind `json:"cause,omitempty"`
+	// Verdict is the reason and the remedy in one line.
+	Verdict string `json:"verdict,omitempty"`
+	*Usage
+	Events []Event `json:"events"`
+	// Truncated says that there were more events than a journal holds.
+	Truncated bool `json:"truncated,omitempty"`
+
+	failure string
+}
+
+// Usage is how a container ended and what it used.
+type Usage struct {
+	ExitStatus      int     `json:"exitStatus"`
+	CPUSeconds      float64 `json:"cpuSeconds"`
+	WallSeconds     float64 `json:"wallSeconds"`
+	PeakMemoryBytes uint64  `json:"peakMemoryBytes"`
+}
+
+// Event is a meeting with a guard, and what to do about it.
+type Event struct {
+	protocol.Event
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// entry is a line of a journal. One field is set, and the header comes first.
+type entry struct {
+	Header    *header         `json:"header,omitempty"`
+	Event     *protocol.Event `json:"event,omitempty"`
+	Truncated bool            `json:"truncated,omitempty"`
+	Exit      *protocol.Exit  `json:"exit,omitempty"`
+	Failure   string          `json:"failure,omitempty"`
+}
+
+type header struct {
+	Version int       `json:"version"`
+	ID      string    `json:"id"`
+	Profile string    `json:"profile,omitempty"`
+	Created time.Time `json:"created"`
+}
+
+func newReport() *Report {
+	return &Report{Version: formatVersion, Outcome: Running, Events: []Event{}}
+}
+
+// add folds the next entry of a journal into the report.
+func (r *Report) add(e entry) {
+	switch {
+	case e.Header != nil:
+		r.ID, r.Profile, r.Created = e.Header.ID, e.Header.Profile, e.Header.Created
+	case e.Event != nil:
+		r.Events = append(r.Events, Event{Event: *e.Event, Remedy: remedy(*e.Event, r.Profile)})
+	case e.Truncated:
+		r.Truncated = true
+	case e.Exit != nil:
+		r.Outcome = Exited
+		r.Usage = &Usage{
+			ExitStatus:      e.Exit.Status,
+			CPUSeconds:      e.Exit.CPUTime.Round(time.Millisecond).Seconds(),
+			WallSeconds:     e.Exit.WallTime.Round(time.Millisecond).Seconds(),
+			PeakMemoryBytes: e.Exit.PeakMemory,
+		}
+	case e.Failure != "":
+		r.Outcome, r.failure = Lost, e.Failure
+	}
+}

@@ -1,0 +1,82 @@
+package protocol
+
+import (
+	"slices"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// ConfinementDir is where a confined container finds its launcher.
+const ConfinementDir = "/.csbx"
+
+// Confinement is the part of a profile that an OCI spec cannot express. The
+// host compiles it, so the guest has only to load it.
+type Confinement struct {
+	// Profile is the profile's name.
+	Profile string `json:"profile"`
+	// WallClock is how long the container may run. Zero is no limit.
+	WallClock time.Duration `json:"wallClock,omitempty"`
+	// DiskBytesPerSecond and DiskIOPS limit the use of the scratch disk.
+	DiskBytesPerSecond int64 `json:"diskBytesPerSecond,omitempty"`
+	DiskIOPS           int64 `json:"diskIOPS,omitempty"`
+	// Init binds the container's init, Workload its command and every exec,
+	// and StepDown a program that is started through /.csbx/run.
+	Init     Policy `json:"init"`
+	Workload Policy `json:"workload"`
+	StepDown Policy `json:"stepDown"`
+}
+
+// Policy is what the launcher imposes on a process.
+type Policy struct {
+	// Filter is a seccomp program, as the kernel's struct sock_filter.
+	Filter []byte `json:"filter"`
+	// Rlimits are ceilings: a process keeps a lower limit that it already has.
+	Rlimits []Rlimit `json:"rlimits,omitempty"`
+}
+
+// Rlimit is a limit on the resource that the kernel knows by that number.
+type Rlimit struct {
+	Resource uint32 `json:"resource"`
+	Soft     uint64 `json:"soft"`
+	Hard     uint64 `json:"hard"`
+}
+
+// confinedCapabilities let root own files and change identity, as an install
+// step does. None of them reaches a device, a mount, a limit or another
+// process's memory.
+var confinedCapabilities = []string{
+	"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL",
+	"CAP_NET_BIND_SERVICE", "CAP_SETGID", "CAP_SETUID",
+}
+
+// ConfineProcess takes from a process the privileges that would let it undo a
+// profile. It is for the first process and for every exec, which brings
+// privileges of its own.
+func ConfineProcess(p *specs.Process) {
+	p.NoNewPrivileges = true
+	if caps := p.Capabilities; caps != nil {
+		p.Capabilities = &specs.LinuxCapabilities{
+			Bounding:  confined(caps.Bounding),
+			Effective: confined(caps.Effective),
+			Permitted: confined(caps.Permitted),
+		}
+	}
+	// The OOM killer never picks a process at -1000, and a real-time process
+	// is outside cpu.max.
+	if p.OOMScoreAdj != nil {
+		p.OOMScoreAdj = new(max(*p.OOMScoreAdj, -999))
+	}
+	if s := p.Scheduler; s != nil && s.Policy != specs.SchedOther && s.Policy != specs.SchedBatch && s.Policy != specs.SchedIdle {
+		p.Scheduler = nil
+	}
+	p.Rlimits = slices.DeleteFunc(slices.Clone(p.Rlimits), func(limit specs.POSIXRlimit) bool {
+		return limit.Type == "RLIMIT_RTPRIO"
+	})
+}
+
+func confined(capabilities []string) []string {
+	return slices.DeleteFunc(slices.Clone(capabilities), func(name string) bool {
+		return !slices.Contains(confinedCapabilities, name)
+	})
+}
