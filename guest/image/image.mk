@@ -2,8 +2,9 @@ GUEST_PROGRAMS := $(patsubst %/main.go,$(STAGE)/%,$(wildcard guest/*/main.go))
 GUEST_MODULES := virtio_mmio virtio_blk virtio_net virtio_console virtio_balloon \
 	vmw_vsock_virtio_transport fuse overlay ext4 macvlan tun
 DEBIAN_KERNEL := $(CACHE)/kernel/debian
+MINIMAL_KERNEL := $(CACHE)/kernel/minimal-$(shell grep ^CONFIG_ guest/image/minimal.config | sha256sum | cut -c-12)
 
-.PHONY: guest-image
+.PHONY: guest-image kernel
 
 guest-image: $(DEBIAN_KERNEL) $(GUEST_PROGRAMS)
 	@mkdir -p $(STAGE)
@@ -12,3 +13,10 @@ guest-image: $(DEBIAN_KERNEL) $(GUEST_PROGRAMS)
 
 $(DEBIAN_KERNEL): | build-packages
 	@$(CACHED) $@ guest/image/debian-kernel
+
+kernel: $(MINIMAL_KERNEL)
+	install -C -D -m 0644 $</vmlinux $(BIN)/guest/vmlinux-minimal
+
+$(MINIMAL_KERNEL): | build-packages
+	@test/setup/packages bc bison flex libelf-dev
+	@$(CACHED) $@ guest/image/minimal-kernel
