@@ -1,0 +1,95 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/errdefs"
+	"github.com/containerd/containerd/pkg/process"
+)
+
+// process returns the exec with that ID, or the first process if the ID is empty.
+func (c *container) process(execID string) (process.Process, error) {
+	if execID == "" {
+		return c.init, nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p, ok := c.execs[execID]
+	if !ok {
+		return nil, fmt.Errorf("exec %s in container %s: %w", execID, c.id, errdefs.ErrNotFound)
+	}
+	return p, nil
+}
+
+// execIDs maps the pids of started execs to their IDs.
+func (c *container) execIDs() map[int]string {
+	c.mu.Lock()
+	execs := make([]process.Process, 0, len(c.execs))
+	for _, p := range c.execs {
+		execs = append(execs, p)
+	}
+	c.mu.Unlock()
+
+	ids := map[int]string{}
+	for _, p := range execs {
+		ids[p.Pid()] = p.ID() // Pid waits while the exec starts, hence outside the lock.
+	}
+	return ids
+}
+
+func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) error {
+	if r.Spec == nil {
+		return fmt.Errorf("exec %s has no process spec: %w", r.ExecID, errdefs.ErrInvalidArgument)
+	}
+	p, err := c.init.Exec(ctx, c.init.Bundle, &process.ExecConfig{
+		ID: r.ExecID, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Spec: r.Spec,
+	})
+	if err != nil {
+		return err
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, taken := c.execs[r.ExecID]; taken {
+		return fmt.Errorf("exec %s in container %s: %w", r.ExecID, c.id, errdefs.ErrAlreadyExists)
+	}
+	c.execs[r.ExecID] = p
+	c.events.send(&events.TaskExecAdded{ContainerID: c.id, ExecID: r.ExecID})
+	return nil
+}
+
+func (c *container) startExec(ctx context.Context, p process.Process) error {
+	c.mu.Lock()
+	if c.exiting {
+		c.mu.Unlock()
+		return fmt.Errorf("container %s is not running: %w", c.id, errdefs.ErrFailedPrecondition)
+	}
+	c.stragglers.Add(1)
+	c.mu.Unlock()
+
+	exit := watchExit()
+	if err := p.Start(ctx); err != nil {
+		exit.cancel()
+		c.stragglers.Done()
+		return err
+	}
+	c.events.send(&events.TaskExecStarted{ContainerID: c.id, ExecID: p.ID(), Pid: uint32(p.Pid())})
+	go func() {
+		defer c.stragglers.Done()
+		c.setExited(p, exit.wait(p.Pid()))
+	}()
+	return nil
+}
+
+func (c *container) deleteExec(ctx context.Context, p process.Process) error {
+	if err := p.Delete(ctx); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.execs, p.ID())
+	return nil
+}
