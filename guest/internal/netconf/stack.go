@@ -1,0 +1,134 @@
+// Package netconf gives a sandbox's network namespace in the guest what the
+// engine put in the container's namespace on the host.
+//
+// The VM has one NIC, which stays in the agent's namespace with no address.
+// Each of the container's interfaces is a macvlan of it.
+package netconf
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Stack is the network of a sandbox.
+type Stack struct {
+	openStream func(protocol.StreamKind) (net.Conn, error)
+	// queries holds a token for each name query that is with the host.
+	queries chan struct{}
+
+	// mu guards the rest.
+	mu        sync.Mutex
+	namespace *os.File
+	// applied is what earlier calls have set up. Changes are worked out from
+	// it, not from the kernel, so that the workload's own changes stay.
+	applied protocol.Network
+	stubs   map[netip.Addr]bool
+}
+
+// New returns a stack that reaches the host through openStream.
+func New(openStream func(protocol.StreamKind) (net.Conn, error)) *Stack {
+	return &Stack{openStream: openStream, queries: make(chan struct{}, protocol.MaxNameQueries), stubs: map[netip.Addr]bool{}}
+}
+
+// Apply brings the sandbox's namespace, whose lo is up, in line with wanted.
+// It keeps a descriptor of its own for the namespace, which is the same in
+// every call.
+func (s *Stack) Apply(namespace *os.File, wanted protocol.Network) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.namespace == nil {
+		fd, err := unix.FcntlInt(namespace.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			return fmt.Errorf("keep the network namespace: %w", err)
+		}
+		s.namespace = os.NewFile(uintptr(fd), "network namespace")
+	}
+	if err := s.makeInterfaces(wanted); err != nil {
+		return err
+	}
+	return inNamespace(s.namespace, func() error {
+		if err := configure(s.applied, wanted); err != nil {
+			return err
+		}
+		s.applied = wanted
+		for _, resolver := range wanted.Resolvers {
+			if !s.stubs[resolver] {
+				if err := s.startStub(resolver); err != nil {
+					return fmt.Errorf("stand in for resolver %s: %w", resolver, err)
+				}
+				s.stubs[resolver] = true
+			}
+		}
+		return nil
+	})
+}
+
+// inNamespace runs work on a thread in a network namespace. The sockets that
+// it makes stay there.
+//
+// The thread goes back afterwards instead of ending, because it may be the
+// one that started a process, whose parent-death signal would fire.
+func inNamespace(namespace *os.File, work func() error) error {
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	defer func() { _ = home.Close() }()
+	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("enter the network namespace: %w", err)
+	}
+	result := work()
+	if err := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); err != nil {
+		return errors.Join(result, fmt.Errorf("leave the network namespace: %w", err))
+	}
+	runtime.UnlockOSThread()
+	return result
+}
+
+func (s *Stack) enter(work func() error) error {
+	s.mu.Lock()
+	namespace := s.namespace
+	s.mu.Unlock()
+	if namespace == nil {
+		return errors.New("the network is not configured")
+	}
+	return inNamespace(namespace, work)
+}
+
+var localhosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
+
+// Forward connects a [protocol.StreamForward] to the port of the sandbox's
+// localhost that it asks for, and closes it when the connection has ended.
+func (s *Stack) Forward(stream net.Conn) {
+	defer func() { _ = stream.Close() }()
+	request, err := protocol.Read[protocol.ForwardRequest](stream)
+	if err != nil {
+		return
+	}
+	var conn *net.TCPConn
+	err = s.enter(func() (err error) {
+		for _, localhost := range localhosts {
+			if conn, err = net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(localhost, request.Port))); err == nil {
+				break
+			}
+		}
+		return err
+	})
+	// If the stream is broken, Splice finds that out and closes conn.
+	_ = protocol.Write(stream, protocol.ForwardReply{Connected: err == nil})
+	if err == nil {
+		protocol.Splice(conn, stream)
+	}
+}

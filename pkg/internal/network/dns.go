@@ -1,0 +1,171 @@
+package network
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/miekg/dns"
+	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	// upstreamTimeout is below the C library's five seconds, so that a client
+	// hears of a failure and moves on to its next resolver.
+	upstreamTimeout = 4 * time.Second
+	// streamTimeout bounds a whole exchange with the guest.
+	streamTimeout = time.Minute
+	// maxResolvers is above the three that C libraries use.
+	maxResolvers     = 8
+	maxCommandLength = 64
+)
+
+var dockerResolver = netip.AddrFrom4([4]byte{127, 0, 0, 11})
+
+// relayed returns the resolvers whose queries the guest must pass to the host.
+//
+// Without a policy those are the ones that only this namespace can reach.
+// Localhost itself is not among them: it means a server in the container.
+func relayed(listed []netip.Addr, filtered bool) []netip.Addr {
+	if filtered && len(listed) == 0 {
+		// This is where a C library then asks, and the name is worth reporting.
+		return []netip.Addr{ipv4.loopback}
+	}
+	var resolvers []netip.Addr
+	for _, address := range listed {
+		address = address.Unmap()
+		if address.IsUnspecified() {
+			address = familyOf(address).loopback
+		}
+		wanted := filtered || address.IsLoopback() && address != familyOf(address).loopback
+		if wanted && !slices.Contains(resolvers, address) && len(resolvers) < maxResolvers {
+			resolvers = append(resolvers, address)
+		}
+	}
+	return resolvers
+}
+
+// ServeDNS answers the query on a [protocol.StreamDNS], and closes it.
+func (n *Network) ServeDNS(stream net.Conn) {
+	defer func() { _ = stream.Close() }()
+	if err := n.serveDNS(stream); err != nil {
+		logrus.WithError(err).Debug("cannot answer a name query")
+	}
+}
+
+func (n *Network) serveDNS(stream net.Conn) error {
+	if err := stream.SetDeadline(time.Now().Add(streamTimeout)); err != nil {
+		return err
+	}
+	request, err := protocol.Read[protocol.NameQuery](stream)
+	if err != nil {
+		return err
+	}
+	if !slices.Contains(*n.resolvers.Load(), request.Resolver) {
+		return errors.New("the guest asked for a resolver that is not the container's")
+	}
+	query, err := protocol.ReadDNS(stream)
+	if err != nil {
+		return err
+	}
+	server := netip.AddrPortFrom(request.Resolver, protocol.DNSPort)
+	var result outcome
+	if n.config.Policy == nil {
+		result.answer, err = relay(server, query, request.TCP)
+	} else {
+		names := nameFilter{n.config.Policy, func(q *dns.Msg) (*dns.Msg, error) { return ask(server, q) }, n.rules.open}
+		result, err = names.answer(query, request.TCP)
+	}
+	if err != nil {
+		return err
+	}
+
+	report := result.denied != "" && n.denials.isNew(protocol.EventName, result.denied)
+	err = protocol.Write(stream, protocol.NameVerdict{Denied: report})
+	if report {
+		// A guest that does not say who asked is reported all the same.
+		asker, _ := protocol.Read[protocol.Asker](stream)
+		n.denials.report(protocol.Event{
+			Kind: protocol.EventName, Detail: result.denied,
+			PID: asker.PID, Command: asker.Command[:min(len(asker.Command), maxCommandLength)],
+		})
+	}
+	if err != nil {
+		return err
+	}
+	return protocol.WriteDNS(stream, result.answer)
+}
+
+// relay passes a query on as it is, and answers for a resolver that does not.
+func relay(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
+	answer, err := exchange(server, query, tcp)
+	if err == nil {
+		return answer, nil
+	}
+	var parsed dns.Msg
+	if parsed.Unpack(query) != nil {
+		return nil, err
+	}
+	return replyTo(&parsed, dns.RcodeServerFailure).Pack()
+}
+
+// ask puts a query to a resolver, over TCP if the answer is too long for UDP.
+func ask(server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
+	packed, err := query.Pack()
+	if err != nil {
+		return nil, err
+	}
+	var reply dns.Msg
+	for _, tcp := range []bool{false, true} {
+		answer, err := exchange(server, packed, tcp)
+		if err != nil {
+			return nil, err
+		}
+		if err := reply.Unpack(answer); !reply.Truncated {
+			return &reply, err
+		}
+	}
+	return nil, fmt.Errorf("resolver %s cut its answer short", server)
+}
+
+func exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
+	const idSize = 2
+	if len(query) < idSize {
+		return nil, errors.New("the query is cut short")
+	}
+	transport := "udp"
+	if tcp {
+		transport = "tcp"
+	}
+	dialer := net.Dialer{Deadline: time.Now().Add(upstreamTimeout)}
+	conn, err := dialer.Dial(transport, server.String())
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = conn.Close() }()
+	if err := conn.SetDeadline(dialer.Deadline); err != nil {
+		return nil, err
+	}
+	if tcp {
+		if err := protocol.WriteDNS(conn, query); err != nil {
+			return nil, err
+		}
+		return protocol.ReadDNS(conn)
+	}
+	if _, err := conn.Write(query); err != nil {
+		return nil, err
+	}
+	for answer := make([]byte, math.MaxUint16); ; {
+		size, err := conn.Read(answer)
+		if err != nil || size >= idSize && binary.BigEndian.Uint16(answer) == binary.BigEndian.Uint16(query) {
+			return answer[:size], err
+		}
+	}
+}

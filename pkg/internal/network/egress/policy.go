@@ -1,0 +1,130 @@
+// Package egress decides which names and addresses a sandbox may reach. It
+// only decides; package network enforces.
+package egress
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// maxEntries bounds a policy, each of whose ranges becomes a few rules.
+const maxEntries = 1024
+
+// Policy is an allow-list. With no entries it denies everything.
+type Policy struct {
+	entries []entry
+}
+
+// Parse reads entries of the form HOST[:PORT], where HOST is a name, a *.
+// wildcard, an address or a range, with IPv6 in brackets.
+func Parse(entries []string) (*Policy, error) {
+	if len(entries) > maxEntries {
+		return nil, fmt.Errorf("egress list of %d entries is over the limit of %d; use ranges or wildcards", len(entries), maxEntries)
+	}
+	policy := &Policy{}
+	for _, text := range entries {
+		parsed, err := parseEntry(strings.TrimSpace(text))
+		if err != nil {
+			return nil, fmt.Errorf("invalid egress entry %.300q: %w", text, err)
+		}
+		if !slices.Contains(policy.entries, parsed) {
+			policy.entries = append(policy.entries, parsed)
+		}
+	}
+	return policy, nil
+}
+
+// Narrow returns the policy of entries, provided that p allows all of it. A
+// nil p filters nothing, so any list narrows it.
+func (p *Policy) Narrow(entries []string) (*Policy, error) {
+	narrowed, err := Parse(entries)
+	if err != nil || p == nil {
+		return narrowed, err
+	}
+	for _, wanted := range narrowed.entries {
+		if !slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) }) {
+			allowed := "nothing"
+			if len(p.entries) > 0 {
+				allowed = strings.Join(p.Strings(), ", ")
+			}
+			return nil, fmt.Errorf("egress entry %q would widen the operator's list, which allows %s", wanted, allowed)
+		}
+	}
+	return narrowed, nil
+}
+
+// Strings returns the entries in the form that [Parse] reads.
+func (p *Policy) Strings() []string {
+	texts := make([]string, len(p.entries))
+	for i, e := range p.entries {
+		texts[i] = e.String()
+	}
+	return texts
+}
+
+// Range is a block of addresses that is open from the start.
+type Range struct {
+	Prefix netip.Prefix
+	Port   Port
+}
+
+// Ranges returns the entries that are addresses or ranges.
+func (p *Policy) Ranges() []Range {
+	var ranges []Range
+	for _, e := range p.entries {
+		if e.prefix.IsValid() {
+			ranges = append(ranges, Range{e.prefix, e.port})
+		}
+	}
+	return ranges
+}
+
+// Ports returns the ports to open at the addresses of name. There are none
+// if the name is denied.
+func (p *Policy) Ports(name Name) []Port {
+	var ports []Port
+	for _, e := range p.entries {
+		if e.matches(name) && !slices.Contains(ports, e.port) {
+			ports = append(ports, e.port)
+		}
+	}
+	return ports
+}
+
+// AcceptsAnswer reports whether an allowed name may lead to address. Whoever
+// runs a domain chooses its answers, so an address that is not on the public
+// internet must be listed as well.
+func (p *Policy) AcceptsAnswer(address netip.Addr) bool {
+	return isPublic(address) || slices.ContainsFunc(p.entries, func(e entry) bool { return e.prefix.Contains(address) })
+}
+
+// internal holds what is not public, though netip counts it as global and
+// not private.
+var internal = []netip.Prefix{
+	netip.MustParsePrefix("0.0.0.0/8"),
+	netip.MustParsePrefix("100.64.0.0/10"),    // carrier NAT, and Alibaba Cloud's metadata
+	netip.MustParsePrefix("168.63.129.16/32"), // Azure's host agent
+	netip.MustParsePrefix("192.0.0.0/24"),     // protocol assignments, and Oracle's old metadata
+	netip.MustParsePrefix("198.18.0.0/15"),    // benchmarking, often used as a private range
+	netip.MustParsePrefix("240.0.0.0/4"),      // reserved, and used for pods
+	netip.MustParsePrefix("2001::/32"),        // Teredo, which embeds an IPv4 address
+	netip.MustParsePrefix("2002::/16"),        // 6to4, likewise
+}
+
+var (
+	globalIPv6 = netip.MustParsePrefix("2000::/3")
+	nat64      = netip.MustParsePrefix("64:ff9b::/96")
+)
+
+func isPublic(address netip.Addr) bool {
+	if nat64.Contains(address) {
+		return isPublic(netip.AddrFrom4([4]byte(address.AsSlice()[12:])))
+	}
+	if address.Is6() && !globalIPv6.Contains(address) {
+		return false
+	}
+	return address.IsGlobalUnicast() && !address.IsPrivate() &&
+		!slices.ContainsFunc(internal, func(p netip.Prefix) bool { return p.Contains(address) })
+}

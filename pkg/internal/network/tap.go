@@ -1,0 +1,167 @@
+package network
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// TapName is the tap that the VM's NIC is attached to.
+const TapName = "csbx0"
+
+// ErrInUse says that another sandbox has the network namespace.
+var ErrInUse = errors.New("another sandbox uses this network namespace, and two VMs cannot share one; " +
+	"connect the containers with a network, or put them in one pod")
+
+// claim takes the caller's network namespace for as long as the file is open.
+// An abstract socket's name belongs to the namespace, and ends with its holder.
+func claim() (*os.File, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("claim the network namespace: %w", err)
+	}
+	lock := os.NewFile(uintptr(fd), "network claim")
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: "@csbx/network"}); err != nil {
+		_ = lock.Close()
+		if errors.Is(err, unix.EADDRINUSE) {
+			return nil, ErrInUse
+		}
+		return nil, fmt.Errorf("claim the network namespace: %w", err)
+	}
+	return lock, nil
+}
+
+// attachTap makes the tap if it is not there.
+func attachTap(flags uint16) (*os.File, error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if errors.Is(err, unix.ENOENT) {
+		// The usual words for this would read as the user's command being missing.
+		return nil, errors.New("/dev/net/tun is missing; load the tun module")
+	} else if err != nil {
+		return nil, fmt.Errorf("open /dev/net/tun: %w", err)
+	}
+	request, err := unix.NewIfreq(TapName)
+	if err == nil {
+		request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | flags)
+		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), TapName), nil
+}
+
+// makeTap leaves the tap down, so that nothing passes. It is persistent,
+// because a tap has one holder at a time and Firecracker opens it by name.
+func makeTap(owner int) error {
+	tap, err := attachTap(unix.IFF_TUN_EXCL)
+	if errors.Is(err, unix.EBUSY) {
+		// The caller has the claim, so this is left over from a killed sandbox.
+		if err = removeTap(); err == nil {
+			tap, err = attachTap(unix.IFF_TUN_EXCL)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tap.Close() }()
+	if err := deafenTap(); err != nil {
+		return err
+	}
+	if err := unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETOWNER, owner); err != nil {
+		return err
+	}
+	return unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 1)
+}
+
+// deafenTap keeps the namespace's own stack from speaking on the tap, and from
+// answering or routing what comes from it. The rules see to that too, but a
+// killed monitor loses its rules a moment before its VM dies.
+func deafenTap() error {
+	for _, setting := range []struct{ family, name, value string }{
+		// With no address on the tap, no source passes this check.
+		{"ipv4", "rp_filter", "1"},
+		{"ipv4", "arp_ignore", "8"},
+		{"ipv6", "disable_ipv6", "1"},
+	} {
+		path := "/proc/sys/net/" + setting.family + "/conf/" + TapName + "/" + setting.name
+		err := os.WriteFile(path, []byte(setting.value), 0)
+		if err != nil && (setting.family != "ipv6" || !errors.Is(err, os.ErrNotExist)) {
+			return err
+		}
+	}
+	return nil
+}
+
+// OpenTap opens the tap for a VMM that takes a descriptor. Each frame has a
+// virtio header. From now on the tap ends with the file's last holder.
+func OpenTap() (*os.File, error) {
+	tap, err := attachTap(0)
+	if err != nil {
+		return nil, fmt.Errorf("open tap %s: %w", TapName, err)
+	}
+	if err := unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 0); err != nil {
+		_ = tap.Close()
+		return nil, fmt.Errorf("open tap %s: %w", TapName, err)
+	}
+	return tap, nil
+}
+
+func removeTap() error {
+	tap, err := netlink.LinkByName(TapName)
+	if err == nil {
+		err = netlink.LinkDel(tap)
+	}
+	if err != nil && !errors.As(err, &netlink.LinkNotFoundError{}) && !errors.Is(err, unix.ENODEV) {
+		return fmt.Errorf("remove tap %s: %w", TapName, err)
+	}
+	return nil
+}
+
+// Cleanup removes the tap of a sandbox whose monitor has ended, which is all
+// that can outlive one. It does nothing if the namespace is gone, or another
+// sandbox has it by now.
+func Cleanup(namespacePath string) error {
+	namespace, err := os.Open(namespacePath)
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("clean the network namespace: %w", err)
+	}
+	defer func() { _ = namespace.Close() }()
+	result := make(chan error)
+	go func() { result <- cleanupIn(namespace) }()
+	return <-result
+}
+
+func cleanupIn(namespace *os.File) error {
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		return fmt.Errorf("clean the network namespace: %w", err)
+	}
+	defer func() {
+		// A thread that cannot go home stays locked, and ends with its goroutine.
+		if unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
+			runtime.UnlockOSThread()
+		}
+		_ = home.Close()
+	}()
+	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); errors.Is(err, unix.EINVAL) {
+		return nil // Only the file that it was mounted on is left.
+	} else if err != nil {
+		return fmt.Errorf("enter network namespace %s: %w", namespace.Name(), err)
+	}
+	lock, err := claim()
+	if errors.Is(err, ErrInUse) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return errors.Join(removeTap(), lock.Close())
+}
