@@ -1,0 +1,252 @@
+package profile
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/tomlfile"
+)
+
+// file is a profile as it is written: the changes to the one that it extends.
+type file struct {
+	Extends string `toml:"extends"`
+	Limits  struct {
+		Memory       *tomlfile.Size `toml:"memory"`
+		CPUs         *float64       `toml:"cpus"`
+		Pids         *int64         `toml:"pids"`
+		OpenFiles    *int64         `toml:"open_files"`
+		CPUTime      *durationLimit `toml:"cpu_time"`
+		AddressSpace *sizeLimit     `toml:"address_space"`
+		WallClock    *durationLimit `toml:"wall_clock"`
+	} `toml:"limits"`
+	Disk struct {
+		Size           *tomlfile.Size `toml:"size"`
+		BytesPerSecond *tomlfile.Size `toml:"bytes_per_second"`
+		IOPS           *int64         `toml:"iops"`
+	} `toml:"disk"`
+	Network struct {
+		Allow []string `toml:"allow"`
+	} `toml:"network"`
+	Syscalls struct {
+		Allow []call            `toml:"allow"`
+		Deny  []call            `toml:"deny"`
+		Fail  map[string][]call `toml:"fail"`
+		Match []match           `toml:"match"`
+	} `toml:"syscalls"`
+
+	path string
+	data []byte
+}
+
+// match allows a call, or makes it fail, for some arguments only.
+type match struct {
+	Call call `toml:"call"`
+	Args []struct {
+		Index  uint     `toml:"index"`
+		Mask   *uint64  `toml:"mask"`
+		Values []uint64 `toml:"values"`
+	} `toml:"args"`
+	Fail string `toml:"fail"`
+}
+
+// sizeLimit and durationLimit may also be "unlimited".
+type (
+	sizeLimit     tomlfile.Size
+	durationLimit tomlfile.Duration
+)
+
+func (l *sizeLimit) UnmarshalTOML(raw []byte) error {
+	*l = unlimited
+	if isUnlimited(raw) {
+		return nil
+	}
+	return (*tomlfile.Size)(l).UnmarshalTOML(raw)
+}
+
+func (l *durationLimit) UnmarshalTOML(raw []byte) error {
+	*l = unlimited
+	if isUnlimited(raw) {
+		return nil
+	}
+	return (*tomlfile.Duration)(l).UnmarshalTOML(raw)
+}
+
+func isUnlimited(raw []byte) bool {
+	return strings.EqualFold(strings.Trim(string(raw), `"'`), "unlimited")
+}
+
+func decode(path string, data []byte) (*file, error) {
+	f := &file{path: path, data: data}
+	return f, tomlfile.Decode(path, data, f)
+}
+
+// fault returns an error that points at a word of the file.
+func (f *file) fault(word, message string) error {
+	return fmt.Errorf("%s: %s", tomlfile.Place(f.path, f.data, word), message)
+}
+
+// resolve applies the file to the profile that it extends.
+func (f *file) resolve() (*Profile, error) {
+	p := &Profile{rules: rules{}}
+	if f.Extends != "" {
+		var err error
+		if p, err = builtin(f.Extends); err != nil {
+			return nil, f.fault("extends", err.Error())
+		}
+	}
+	if err := f.applyLimits(p); err != nil {
+		return nil, err
+	}
+	p.Egress = append(p.Egress, f.Network.Allow...)
+	return p, f.applySyscalls(p.rules)
+}
+
+func (f *file) applyLimits(p *Profile) error {
+	l, d := &p.limits, &p.Disk
+	set(&l.memory, f.Limits.Memory)
+	set(&l.cpus, f.Limits.CPUs)
+	set(&l.pids, f.Limits.Pids)
+	set(&l.openFiles, f.Limits.OpenFiles)
+	set(&l.cpuTime, f.Limits.CPUTime)
+	set(&l.addressSpace, f.Limits.AddressSpace)
+	set(&l.wallClock, f.Limits.WallClock)
+	set(&d.Bytes, f.Disk.Size)
+	set(&d.BytesPerSecond, f.Disk.BytesPerSecond)
+	set(&d.IOPS, f.Disk.IOPS)
+	// Zero often means "no limit" elsewhere, and a bare 512 megabytes. Neither
+	// is guessed at.
+	for _, check := range []struct {
+		key   string
+		valid bool
+		rule  string
+	}{
+		{"memory", l.memory >= 8<<20, `at least "8MiB"`},
+		{"cpus", l.cpus >= 0.01 && l.cpus <= 1024, "from 0.01 to 1024"},
+		{"pids", l.pids >= minPids && l.pids <= 1<<22, "from 2 to 4194304"},
+		{"open_files", l.openFiles >= 8, "at least 8"},
+		{"cpu_time", l.cpuTime >= time.Second, `at least "1s", or "unlimited"`},
+		{"address_space", l.addressSpace >= 8<<20, `at least "8MiB", or "unlimited"`},
+		{"wall_clock", l.wallClock > 0, `above zero, or "unlimited"`},
+		{"size", d.Bytes >= 16<<20, `at least "16MiB"`},
+		{"bytes_per_second", d.BytesPerSecond >= 64<<10, `at least "64KiB"`},
+		{"iops", d.IOPS >= 10 && d.IOPS <= math.MaxInt32, "from 10 to 2147483647"},
+	} {
+		if !check.valid {
+			return f.fault(check.key, check.key+" must be "+check.rule)
+		}
+	}
+	return nil
+}
+
+func set[To, From ~int64 | ~float64](to *To, from *From) {
+	if from != nil {
+		*to = To(*from)
+	}
+}
+
+// applySyscalls changes the inherited rules. A call under allow, deny or fail
+// loses the rules that it had; a match adds to what is left.
+func (f *file) applySyscalls(r rules) error {
+	listed := map[call]string{}
+	replace := func(list string, calls []call, with ...rule) error {
+		for _, c := range calls {
+			if other, twice := listed[c]; twice && other != list {
+				return f.fault(string(c), fmt.Sprintf("%s is under both %s and %s; keep one", c, other, list))
+			}
+			listed[c], r[c] = list, slices.Clone(with)
+		}
+		return nil
+	}
+	if err := replace("deny", f.Syscalls.Deny); err != nil {
+		return err
+	}
+	if err := replace("allow", f.Syscalls.Allow, rule{}); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(f.Syscalls.Fail)) {
+		errno, err := f.errno(name)
+		if err != nil {
+			return err
+		}
+		if err := replace(name, f.Syscalls.Fail[name], rule{errno: errno}); err != nil {
+			return err
+		}
+	}
+	for _, m := range f.Syscalls.Match {
+		added, err := f.expand(m)
+		if err != nil {
+			return err
+		}
+		for _, next := range added {
+			if err := r.add(m.Call, next); err != nil {
+				return f.fault(string(m.Call), err.Error())
+			}
+		}
+	}
+	return nil
+}
+
+// expand returns a rule for each combination of a match's values.
+func (f *file) expand(m match) ([]rule, error) {
+	if m.Call == "" || len(m.Args) == 0 {
+		return nil, f.fault("syscalls.match", "a match needs a call and its args")
+	}
+	expanded := []rule{{}}
+	if m.Fail != "" {
+		var err error
+		if expanded[0].errno, err = f.errno(m.Fail); err != nil {
+			return nil, err
+		}
+	}
+	for _, arg := range m.Args {
+		// Most arguments are ints, whose upper half the kernel ignores.
+		mask := uint64(math.MaxUint32)
+		if arg.Mask != nil {
+			mask = *arg.Mask
+		}
+		problem := ""
+		switch {
+		case arg.Index >= maxArgs || expanded[0].args[arg.Index].mask != 0:
+			problem = "needs an index from 0 to 5, each at most once"
+		case len(arg.Values) == 0 || len(arg.Values)*len(expanded) > maxRulesPerCall:
+			problem = fmt.Sprintf("needs values, in at most %d combinations", maxRulesPerCall)
+		case mask == 0 || slices.ContainsFunc(arg.Values, func(v uint64) bool { return v&^mask != 0 }):
+			problem = fmt.Sprintf("needs a mask that covers its values, not %#x", mask)
+		}
+		if problem != "" {
+			return nil, f.fault(string(m.Call), fmt.Sprintf("argument %d of %s %s", arg.Index, m.Call, problem))
+		}
+		var product []rule
+		for _, r := range expanded {
+			for _, value := range arg.Values {
+				r.args[arg.Index] = condition{mask: mask, value: value}
+				product = append(product, r)
+			}
+		}
+		expanded = product
+	}
+	return expanded, nil
+}
+
+func (f *file) errno(name string) (unix.Errno, error) {
+	// ErrnoName knows this one only as ENOTSUP.
+	if name == "EOPNOTSUPP" {
+		return unix.EOPNOTSUPP, nil
+	}
+	names := []string{"EOPNOTSUPP"}
+	for errno := unix.EPERM; errno <= unix.EHWPOISON; errno++ {
+		if known := unix.ErrnoName(errno); known != "" {
+			if known == name {
+				return errno, nil
+			}
+			names = append(names, known)
+		}
+	}
+	return 0, f.fault(name, fmt.Sprintf("unknown error %.64q; the nearest is %q", name, tomlfile.Nearest(name, names)))
+}

@@ -1,0 +1,181 @@
+// Package profile loads the profiles for untrusted C, narrows a container's
+// spec to one, and compiles its system-call filters.
+package profile
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/profiles"
+)
+
+// Annotation names the profile that a container asks for.
+const Annotation = "io.csbx.profile"
+
+// The built-in profiles.
+const (
+	Run   = "c-run"
+	Build = "c-build"
+	Debug = "c-debug"
+)
+
+// Names lists the built-in profiles. Each allows all that those before it do.
+func Names() []string { return []string{Run, Build, Debug} }
+
+// maxFileSize bounds a profile file, in bytes.
+const maxFileSize = 256 << 10
+
+// unlimited is above every limit, so that the stricter of two is the lesser.
+const unlimited = math.MaxInt64
+
+// Profile is a complete policy.
+type Profile struct {
+	// Name is a built-in profile's name, or a file's base name.
+	Name string
+	Disk Disk
+	// Egress lists the destinations that the profile opens.
+	Egress []string
+
+	// builtin is the built-in profile that this one is or extends.
+	builtin string
+	limits  limits
+	rules   rules
+}
+
+// Disk bounds the overlay, and separately the writes to read-write mounts.
+type Disk struct {
+	Bytes, BytesPerSecond, IOPS int64
+}
+
+type limits struct {
+	memory, addressSpace int64
+	cpus                 float64
+	pids, openFiles      int64
+	cpuTime, wallClock   time.Duration
+}
+
+// Select returns the profile for a container, or nil if it has none. pinned is
+// the operator's choice, a name or a file. annotation is the container's own,
+// and may only narrow it.
+func Select(pinned, annotation string) (*Profile, error) {
+	var ceiling *Profile
+	if pinned != "" {
+		var err error
+		if ceiling, err = Load(pinned); err != nil {
+			return nil, err
+		}
+	}
+	if annotation == "" || ceiling != nil && annotation == ceiling.builtin {
+		return ceiling, nil
+	}
+	asked, err := builtin(annotation)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("annotation %s: %w", Annotation, err)
+	case ceiling == nil:
+		return asked, nil
+	case slices.Index(Names(), annotation) > slices.Index(Names(), ceiling.builtin):
+		return nil, fmt.Errorf("annotation %s: %s would widen the pinned profile %s; remove the annotation, or use a runtime that pins %[2]s",
+			Annotation, annotation, ceiling.Name)
+	}
+	return asked.within(ceiling), nil
+}
+
+// Load returns the built-in profile of that name, or reads a file. A file's
+// path has a slash or ends in .toml, so that none can pose as a built-in one.
+func Load(nameOrPath string) (*Profile, error) {
+	if !strings.Contains(nameOrPath, "/") && !strings.HasSuffix(nameOrPath, ".toml") {
+		return builtin(nameOrPath)
+	}
+	f, err := os.Open(nameOrPath)
+	if err != nil {
+		return nil, fmt.Errorf("read the profile: %w", err)
+	}
+	data, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
+	if err = errors.Join(err, f.Close()); err != nil {
+		return nil, fmt.Errorf("read the profile: %w", err)
+	}
+	return parse(nameOrPath, data)
+}
+
+// Source returns the text of a built-in profile.
+func Source(name string) ([]byte, error) {
+	if !slices.Contains(Names(), name) {
+		return nil, fmt.Errorf("unknown profile %.64q; the nearest built-in one is %q", name, tomlfile.Nearest(name, Names()))
+	}
+	return fs.ReadFile(profiles.Files, name+".toml")
+}
+
+func builtin(name string) (*Profile, error) {
+	data, err := Source(name)
+	if err != nil {
+		return nil, err
+	}
+	f, err := decode(name+".toml", data)
+	if err != nil {
+		return nil, err
+	}
+	p, err := f.resolve()
+	if err != nil {
+		return nil, err
+	}
+	p.Name, p.builtin = name, name
+	return p, nil
+}
+
+// parse reads a user's own profile.
+func parse(path string, data []byte) (*Profile, error) {
+	if len(data) > maxFileSize {
+		return nil, fmt.Errorf("%s: a profile may not be over %s", path, tomlfile.Size(maxFileSize))
+	}
+	f, err := decode(path, data)
+	if err != nil {
+		return nil, err
+	}
+	if f.Extends == "" {
+		return nil, fmt.Errorf("%s:1:1: a profile file extends a built-in one; start it with extends = %q", path, Build)
+	}
+	p, err := f.resolve()
+	if err != nil {
+		return nil, err
+	}
+	p.Name = filepath.Base(path)
+	if call, reason := p.forbiddenCall(); call != "" {
+		return nil, f.fault(string(call), reason)
+	}
+	return p, nil
+}
+
+// within returns what both p and the operator's ceiling allow.
+func (p *Profile) within(ceiling *Profile) *Profile {
+	a, b := p.limits, ceiling.limits
+	return &Profile{
+		Name:    p.Name,
+		builtin: p.builtin,
+		Egress:  ceiling.Egress,
+		Disk: Disk{
+			Bytes:          min(p.Disk.Bytes, ceiling.Disk.Bytes),
+			BytesPerSecond: min(p.Disk.BytesPerSecond, ceiling.Disk.BytesPerSecond),
+			IOPS:           min(p.Disk.IOPS, ceiling.Disk.IOPS),
+		},
+		limits: limits{
+			memory:       min(a.memory, b.memory),
+			addressSpace: min(a.addressSpace, b.addressSpace),
+			cpus:         min(a.cpus, b.cpus),
+			pids:         min(a.pids, b.pids),
+			openFiles:    min(a.openFiles, b.openFiles),
+			cpuTime:      min(a.cpuTime, b.cpuTime),
+			wallClock:    min(a.wallClock, b.wallClock),
+		},
+		rules: p.rules.intersect(ceiling.rules),
+	}
+}
