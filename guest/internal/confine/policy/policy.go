@@ -1,0 +1,35 @@
+// Package policy is what the agent and the launcher agree on. The launcher
+// has no heap, so a policy file is the image of a fixed structure.
+package policy
+
+import "golang.org/x/sys/unix"
+
+// The launcher's names in a container. Each has a policy file beside it, of
+// the same name with [Suffix].
+const (
+	// Init starts a container's command as its child, which it binds as Exec does.
+	Init = "/.csbx/init"
+	// Exec binds itself to the profile and becomes the command.
+	Exec = "/.csbx/exec"
+	// Run steps down from the profile to c-run and becomes the command.
+	Run = "/.csbx/run"
+	// Suffix turns one of those into the name of its policy file.
+	Suffix = ".policy"
+)
+
+// Shield is a capability that root has while it is the launcher, and never
+// afterwards. The kernel keeps a process out of the memory of one that has a
+// capability which it lacks, so a running workload cannot rewrite an exec
+// before its filter is loaded. What the capability permits is of no account.
+const (
+	Shield     = unix.CAP_BLOCK_SUSPEND
+	ShieldName = "CAP_BLOCK_SUSPEND"
+)
+
+// Header is the start of a policy file. The filter's instructions follow it.
+type Header struct {
+	// Rlimits has a ceiling for every resource, infinite where none is wanted.
+	Rlimits [16]unix.Rlimit
+	// Length counts the instructions.
+	Length uint64
+}

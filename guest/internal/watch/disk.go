@@ -1,0 +1,102 @@
+package watch
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	// diskPause lets a run of writes merge into one record.
+	diskPause = 25 * time.Millisecond
+	// fullBelow is the free space at which writes start to fail, in bytes.
+	fullBelow = 256 << 10
+)
+
+// disk notices a full overlay. The kernel announces no ENOSPC, so it looks at
+// the free space after writes. A record keeps its file in being until it has
+// been handled, so this sees even a file that was deleted and closed at once.
+type disk struct {
+	watch  *Watch
+	writes *source
+	// writer is the last process that wrote, named while it was still there.
+	writer protocol.Event
+}
+
+func (c *Watch) watchDisk() error {
+	if c.target.Overlay == "" {
+		return nil
+	}
+	c.disk = &disk{watch: c}
+	fd, err := unix.FanotifyInit(unix.FAN_CLASS_NOTIF|unix.FAN_CLOEXEC|unix.FAN_NONBLOCK, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC)
+	if err != nil {
+		logrus.WithError(err).Warn("without fanotify, a full overlay is noticed only at exit")
+		return nil
+	}
+	if err := unix.FanotifyMark(fd, unix.FAN_MARK_ADD|unix.FAN_MARK_FILESYSTEM, unix.FAN_MODIFY|unix.FAN_CLOSE_WRITE, unix.AT_FDCWD, c.target.Overlay); err != nil {
+		return errors.Join(fmt.Errorf("watch %s: %w", c.target.Overlay, err), unix.Close(fd))
+	}
+	c.disk.writes = newSource(fd, &c.watcher.mu, diskPause, c.disk.handle)
+	return nil
+}
+
+func (d *disk) handle(records []byte) {
+	full := d.isFull()
+	for len(records) > 0 {
+		var record unix.FanotifyEventMetadata
+		size, err := binary.Decode(records, binary.NativeEndian, &record)
+		if err != nil {
+			break
+		}
+		records = records[size:]
+		if record.Fd != unix.FAN_NOFD {
+			_ = unix.Close(int(record.Fd))
+		}
+		// The last record names the writer. A name is read anew each time,
+		// since exec changes it.
+		if pid := int(record.Pid); len(records) == 0 {
+			if command := commandOf(pid); command != "" || pid != d.writer.PID {
+				d.writer = protocol.Event{PID: pid, Command: command}
+			}
+		}
+	}
+	if full {
+		d.report()
+	}
+}
+
+func (d *disk) isFull() bool {
+	var fs unix.Statfs_t
+	if unix.Statfs(d.watch.target.Overlay, &fs) != nil {
+		return false
+	}
+	return fs.Bavail*uint64(fs.Bsize) < fullBelow || fs.Files > 0 && fs.Ffree == 0
+}
+
+// report emits the event for the first writer only, who filled the disk.
+func (d *disk) report() {
+	if d.watch.counts[protocol.EventDisk] == 0 {
+		d.watch.emit(protocol.Event{Kind: protocol.EventDisk, Detail: "overlay", PID: d.writer.PID, Command: d.writer.Command})
+	}
+}
+
+func (d *disk) finish() {
+	if d.writes != nil {
+		d.writes.drain()
+	}
+	if d.isFull() {
+		d.report()
+	}
+}
+
+func (d *disk) close() {
+	if d.writes != nil {
+		d.writes.close()
+	}
+}

@@ -1,0 +1,65 @@
+package watch
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+func (w *Watcher) openKernelLog() error {
+	// Only with this does the kernel say that a signal came from RLIMIT_CPU.
+	if err := os.WriteFile("/proc/sys/kernel/print-fatal-signals", []byte("1"), 0); err != nil {
+		return err
+	}
+	fd, err := unix.Open("/dev/kmsg", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open /dev/kmsg: %w", err)
+	}
+	if _, err := unix.Seek(fd, 0, io.SeekEnd); err != nil {
+		return errors.Join(err, unix.Close(fd))
+	}
+	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
+		if event, ok := parseKernelRecord(string(record)); ok {
+			w.route(event)
+		}
+	})
+	return nil
+}
+
+// kernelMessages are the messages that report a guard.
+var kernelMessages = map[protocol.EventKind]*regexp.Regexp{
+	protocol.EventOOM:     regexp.MustCompile(`^(?:Memory cgroup o|O)ut of memory[^:]*: Killed process (?P<pid>\d+) \((?P<command>.*)\) total-vm:`),
+	protocol.EventCPUTime: regexp.MustCompile(`^CPU Watchdog Timeout \(\w+\): (?P<command>.*)\[(?P<pid>\d+)\]$`),
+}
+
+// parseKernelRecord reads a record of /dev/kmsg: "priority,...;message\n".
+func parseKernelRecord(record string) (protocol.Event, bool) {
+	line, _, _ := strings.Cut(record, "\n")
+	prefix, message, _ := strings.Cut(line, ";")
+	// What a process writes to the log has a facility, and so a higher priority.
+	if priority, _, _ := strings.Cut(prefix, ","); len(priority) != 1 || priority > "7" {
+		return protocol.Event{}, false
+	}
+	for kind, pattern := range kernelMessages {
+		match := pattern.FindStringSubmatch(message)
+		if match == nil {
+			continue
+		}
+		pid, err := strconv.Atoi(match[pattern.SubexpIndex("pid")])
+		// The log has \xNN for a backslash and for all that does not print.
+		command := match[pattern.SubexpIndex("command")]
+		if plain, err := strconv.Unquote(`"` + strings.ReplaceAll(command, `"`, `\"`) + `"`); err == nil {
+			command = plain
+		}
+		return protocol.Event{Kind: kind, PID: pid, Command: command}, err == nil
+	}
+	return protocol.Event{}, false
+}

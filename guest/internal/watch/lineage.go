@@ -1,0 +1,110 @@
+package watch
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// The kernel's process connector, from linux/connector.h and linux/cn_proc.h.
+const (
+	connectorProcesses = 1
+	connectorListen    = 1
+	processFork        = 1
+	processExec        = 2
+)
+
+type connectorHeader struct {
+	Index, Value, Sequence, Ack uint32
+	Length, Flags               uint16
+}
+
+type processMessage struct {
+	Netlink   unix.NlMsghdr
+	Connector connectorHeader
+	What, CPU uint32
+	Time      uint64
+	// Process is the parent of a fork, or the caller of exec.
+	Thread, Process uint32
+	// NewThread is what a fork made: a process or a thread.
+	NewThread uint32
+}
+
+// lineage knows the cgroups of processes that are gone. A record names only a
+// pid, and a killed process is often reaped before the record is read. It
+// costs a message for each fork, so it runs only in a guest that has had
+// several containers at once.
+type lineage struct {
+	forks *source
+	// cgroups has at most an entry for each pid, replaced when that is reused.
+	cgroups map[int]string
+}
+
+func (w *Watcher) followLineage() error {
+	l := &w.lineage
+	if l.forks == nil {
+		fd, err := listen(unix.NETLINK_CONNECTOR, connectorProcesses)
+		if err != nil {
+			return fmt.Errorf("open the process connector: %w", err)
+		}
+		request, err := binary.Append(nil, binary.NativeEndian, connectorHeader{Index: connectorProcesses, Value: connectorProcesses, Length: 4})
+		if err == nil {
+			err = send(fd, unix.NLMSG_DONE, binary.NativeEndian.AppendUint32(request, connectorListen))
+		}
+		if err != nil {
+			return errors.Join(fmt.Errorf("listen to the process connector: %w", err), unix.Close(fd))
+		}
+		l.forks = newSource(fd, &w.mu, 0, w.handleProcess)
+	}
+	l.forks.drain()
+	for c := range w.watches {
+		for _, pid := range append(c.processes(), c.target.InitPID) {
+			l.cgroups[pid] = c.target.Cgroup
+		}
+	}
+	return nil
+}
+
+func (w *Watcher) handleProcess(data []byte) {
+	var m processMessage
+	if _, err := binary.Decode(data, binary.NativeEndian, &m); err != nil {
+		return
+	}
+	cgroups := w.lineage.cgroups
+	switch m.What {
+	case processFork:
+		// A new thread is reported with its process's parent, so the live
+		// answer comes first.
+		if cgroups[int(m.NewThread)] = w.containerCgroup(int(m.NewThread)); cgroups[int(m.NewThread)] == "" {
+			cgroups[int(m.NewThread)] = cgroups[int(m.Process)]
+		}
+	case processExec:
+		// An exec is the agent's child, and is moved into its container later.
+		if cgroups[int(m.Process)] == "" {
+			cgroups[int(m.Process)] = w.containerCgroup(int(m.Process))
+		}
+	}
+}
+
+// containerCgroup returns the cgroup of the container that has the process
+// now, or "".
+func (w *Watcher) containerCgroup(pid int) string {
+	cgroup := liveCgroup(pid)
+	for c := range w.watches {
+		if c.contains(cgroup) {
+			return c.target.Cgroup
+		}
+	}
+	return ""
+}
+
+// cgroupOf returns the cgroup that a process has or had, or "" if unknown.
+func (l *lineage) cgroupOf(pid int) string {
+	if cgroup := liveCgroup(pid); cgroup != "" || l.forks == nil {
+		return cgroup
+	}
+	l.forks.drain()
+	return l.cgroups[pid]
+}
