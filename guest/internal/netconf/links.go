@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -110,6 +111,12 @@ func bringUp(link netlink.Link, arp bool) error {
 func configure(old, wanted protocol.Network) error {
 	indexes := map[string]int{}
 	for _, next := range wanted.Interfaces {
+		if !hasIPv6(next.Name) {
+			next.Addresses = slices.DeleteFunc(slices.Clone(next.Addresses), func(p netip.Prefix) bool { return p.Addr().Is6() })
+			wanted.Routes = slices.DeleteFunc(slices.Clone(wanted.Routes), func(r protocol.Route) bool {
+				return r.Interface == next.Name && (r.Destination.Addr().Is6() || r.Gateway.Is6())
+			})
+		}
 		link, err := netlink.LinkByName(next.Name)
 		if err == nil {
 			before, _ := find(old, next)
@@ -134,7 +141,7 @@ func configure(old, wanted protocol.Network) error {
 			if route.Gateway.IsValid() != viaGateway {
 				continue
 			}
-			if err := except(netlink.RouteAppend(toRoute(route, indexes[route.Interface])), unix.EEXIST, errNoIPv6); err != nil {
+			if err := except(netlink.RouteAppend(toRoute(route, indexes[route.Interface])), unix.EEXIST); err != nil {
 				return fmt.Errorf("add the route to %s: %w", route.Destination, err)
 			}
 		}
@@ -142,8 +149,12 @@ func configure(old, wanted protocol.Network) error {
 	return nil
 }
 
-// errNoIPv6 is the kernel's answer where the container's sysctls turn IPv6 off.
-const errNoIPv6 = unix.EACCES
+// hasIPv6 is false where the container's sysctls turn IPv6 off, which they do
+// in the guest only.
+func hasIPv6(name string) bool {
+	setting, _ := os.ReadFile("/proc/sys/net/ipv6/conf/" + name + "/disable_ipv6")
+	return string(setting) == "0\n"
+}
 
 func configureInterface(link netlink.Link, old, wanted protocol.Interface, arp bool) error {
 	if old.MTU != wanted.MTU && link.Attrs().MTU != wanted.MTU {
@@ -166,7 +177,7 @@ func configureInterface(link netlink.Link, old, wanted protocol.Interface, arp b
 		old = protocol.Interface{Neighbours: old.Neighbours} // A primary address takes its secondaries along.
 	}
 	for _, address := range missingFrom(old.Addresses, wanted.Addresses) {
-		if err := except(netlink.AddrAdd(link, toAddress(address)), unix.EEXIST, errNoIPv6); err != nil {
+		if err := except(netlink.AddrAdd(link, toAddress(address)), unix.EEXIST); err != nil {
 			return fmt.Errorf("add address %s: %w", address, err)
 		}
 	}

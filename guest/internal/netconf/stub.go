@@ -30,12 +30,11 @@ const (
 // startStub takes the queries for a resolver in the caller's namespace, and
 // passes them to the host. It never looks inside one.
 func (s *Stack) startStub(resolver netip.Addr) error {
+	if resolver.Is6() && !hasIPv6("lo") {
+		return nil // No client can ask there.
+	}
 	if !resolver.IsLoopback() {
 		if err := attract(resolver); err != nil {
-			// No client can ask at an IPv6 address where IPv6 is off.
-			if resolver.Is6() && (errors.Is(err, errNoIPv6) || errors.Is(err, unix.EINVAL)) {
-				return nil
-			}
 			return err
 		}
 	}

@@ -1,0 +1,176 @@
+package network
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// patience bounds every wait. Nothing should come near it.
+const patience = 30 * time.Second
+
+const isolatedVariable = "CSBX_TEST_ISOLATED"
+
+// isolated runs the test again in a process with a new network namespace,
+// which plays the container's. It returns true in that process only.
+func isolated(t *testing.T) bool {
+	t.Helper()
+	if os.Getenv(isolatedVariable) == t.Name() {
+		return true
+	}
+	if os.Getuid() != 0 {
+		t.Skip("making network namespaces needs root")
+	}
+	t.Parallel()
+	cmd := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$", "-test.timeout=3m")
+	cmd.Env = append(os.Environ(), isolatedVariable+"="+t.Name(), "GORACE=atexit_sleep_ms=0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
+	if output, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	return false
+}
+
+func must[Value any](value Value, err error) Value {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// namespace is a network namespace that a test made.
+type namespace struct{ *os.File }
+
+func currentNamespace() namespace {
+	return namespace{must(os.Open("/proc/thread-self/ns/net"))}
+}
+
+func newNamespace(t *testing.T) (made namespace) {
+	t.Helper()
+	currentNamespace().do(func() {
+		check(t, unix.Unshare(unix.CLONE_NEWNET))
+		made = currentNamespace()
+	})
+	t.Cleanup(func() { _ = made.Close() })
+	made.ip(t, "link set lo up")
+	return made
+}
+
+func (n namespace) do(work func()) {
+	runtime.LockOSThread()
+	home := currentNamespace()
+	defer func() {
+		must(0, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
+		_ = home.Close()
+		runtime.UnlockOSThread()
+	}()
+	must(0, unix.Setns(int(n.Fd()), unix.CLONE_NEWNET))
+	work()
+}
+
+// ip runs commands of ip(8) in the namespace.
+func (n namespace) ip(t *testing.T, commands ...string) {
+	t.Helper()
+	cmd := exec.Command("ip", "-batch", "-")
+	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n"))
+	var output []byte
+	var err error
+	n.do(func() { output, err = cmd.CombinedOutput() })
+	if err != nil {
+		t.Errorf("ip %q: %v\n%s", commands, err, output)
+	}
+}
+
+func (n namespace) dial(transport, address string) (conn net.Conn, err error) {
+	n.do(func() { conn, err = net.DialTimeout(transport, address, patience) })
+	if err == nil {
+		err = conn.SetDeadline(time.Now().Add(patience))
+	}
+	return conn, err
+}
+
+// echo serves TCP and UDP at address, and sends back what it gets.
+func (n namespace) echo(address string) {
+	var listener net.Listener
+	var packets net.PacketConn
+	n.do(func() { listener, packets = must(net.Listen("tcp", address)), must(net.ListenPacket("udp", address)) })
+	go func() {
+		for {
+			conn := must(listener.Accept())
+			go func() {
+				_, _ = io.Copy(conn, conn)
+				_ = conn.Close()
+			}()
+		}
+	}()
+	go func() {
+		for buffer := make([]byte, 1<<16); ; {
+			if size, from, err := packets.ReadFrom(buffer); err == nil {
+				_, _ = packets.WriteTo(buffer[:size], from)
+			}
+		}
+	}()
+}
+
+// reaches checks that size bytes go to an echo server and come back.
+func (n namespace) reaches(t *testing.T, transport, address string, size int) {
+	t.Helper()
+	conn, err := n.dial(transport, address)
+	check(t, err)
+	defer func() { _ = conn.Close() }()
+	echoes(t, conn, size)
+}
+
+func echoes(t *testing.T, conn net.Conn, size int) {
+	t.Helper()
+	sent := bytes.Repeat([]byte("0123456"), size/7+1)[:size]
+	go func() { _, _ = conn.Write(sent) }()
+	received := make([]byte, size)
+	if _, err := io.ReadFull(conn, received); err != nil || !bytes.Equal(sent, received) {
+		t.Fatalf("%d bytes did not come back from %s %s: %v", size, conn.RemoteAddr().Network(), conn.RemoteAddr(), err)
+	}
+}
+
+// packetSocket sends and receives whole frames on a device of the namespace.
+func (n namespace) packetSocket(device string) (socket *os.File) {
+	const everyProtocol = unix.ETH_P_ALL << 8 // in network byte order
+	n.do(func() {
+		fd := must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0))
+		must(0, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 8<<20))
+		must(0, unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1))
+		must(0, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: must(net.InterfaceByName(device)).Index}))
+		socket = os.NewFile(uintptr(fd), device)
+	})
+	return socket
+}
+
+// framesUntil returns what a packet socket gets before a frame that holds end.
+func framesUntil(t *testing.T, socket *os.File, end string) (frames [][]byte) {
+	t.Helper()
+	check(t, socket.SetReadDeadline(time.Now().Add(patience)))
+	for {
+		frame := make([]byte, 2048)
+		size, err := socket.Read(frame)
+		check(t, err)
+		if bytes.Contains(frame, []byte(end)) {
+			return frames
+		}
+		frames = append(frames, frame[:size])
+	}
+}
