@@ -1,0 +1,100 @@
+// Package control defines the messages between the agent and the file relay.
+// They travel over a SOCK_SEQPACKET pair, one to a packet.
+package control
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// RelayFD is the relay's end of the pair.
+const RelayFD = 3
+
+// Dir holds the mount points.
+const Dir = "/run/share"
+
+// MountPoint returns where an export is mounted.
+func MountPoint(id fileshare.ExportID) string {
+	return Dir + "/" + strconv.FormatUint(uint64(id), 10)
+}
+
+// Op is a message's verb.
+type Op uint32
+
+const (
+	// Attach carries the stream to the host.
+	Attach Op = iota + 1
+	// Mount carries the FUSE device of an export.
+	Mount
+	// Unmount ends the FUSE connection of an export.
+	Unmount
+	// Sync is echoed when earlier host changes have been invalidated.
+	Sync
+	// Flush is echoed when the host has answered every request that the kernel
+	// had issued. The echo's Value counts the page write-backs among them since
+	// the relay started.
+	Flush
+	// Full reports a request that the budget refused. Value is its pid.
+	Full
+)
+
+// Message is one packet.
+type Message struct {
+	Op     Op
+	Export fileshare.ExportID
+	// Call pairs an echo with its request.
+	Call  uint64
+	Value uint64
+}
+
+const size = 24
+
+// Send writes m, along with any descriptors.
+func Send(socket int, m Message, fds ...int) error {
+	b := make([]byte, 0, size)
+	b = binary.LittleEndian.AppendUint32(b, uint32(m.Op))
+	b = binary.LittleEndian.AppendUint32(b, uint32(m.Export))
+	b = binary.LittleEndian.AppendUint64(b, m.Call)
+	b = binary.LittleEndian.AppendUint64(b, m.Value)
+	var rights []byte
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
+	}
+	for {
+		if err := unix.Sendmsg(socket, b, rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
+			return err
+		}
+	}
+}
+
+// Receive waits for a message. The descriptor is -1 if it carried none.
+func Receive(socket int) (m Message, fd int, err error) {
+	b, oob := make([]byte, size), make([]byte, unix.CmsgSpace(4))
+	n, oobn, _, _, err := unix.Recvmsg(socket, b, oob, unix.MSG_CMSG_CLOEXEC)
+	switch {
+	case err == unix.EINTR:
+		return Receive(socket)
+	case err != nil:
+		return m, -1, err
+	case n == 0:
+		return m, -1, io.EOF
+	case n != size:
+		return m, -1, fmt.Errorf("control message of %d bytes", n)
+	}
+	fd = -1
+	if oobn >= unix.CmsgLen(4) {
+		fd = int(binary.NativeEndian.Uint32(oob[unix.CmsgLen(0):]))
+	}
+	return Message{
+		Op:     Op(binary.LittleEndian.Uint32(b)),
+		Export: fileshare.ExportID(binary.LittleEndian.Uint32(b[4:])),
+		Call:   binary.LittleEndian.Uint64(b[8:]),
+		Value:  binary.LittleEndian.Uint64(b[16:]),
+	}, fd, nil
+}

@@ -1,0 +1,93 @@
+// This program stands in for the agent in the file server's tests, which cannot
+// import guest code. It runs in a mount namespace of its own, with the relay's
+// path as its argument and the stream as descriptor 3. It reads one command a
+// line and answers each with a line.
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"log"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/share"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+type agent struct {
+	relay    *share.Relay
+	refusals sync.Map
+}
+
+func main() {
+	unix.CloseOnExec(3)
+	if err := unix.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
+		log.Fatal(err)
+	}
+	var a agent
+	var err error
+	a.relay, err = share.Start(os.Args[1], func(id fileshare.ExportID, pid int) { a.refusals.Store(fmt.Sprint(id), pid) })
+	if err != nil {
+		log.Fatal(err)
+	}
+	stream := os.NewFile(3, "stream")
+	if err := a.relay.Attach(stream); err != nil {
+		log.Fatal(err)
+	}
+	_ = stream.Close()
+	for in := bufio.NewScanner(os.Stdin); in.Scan(); {
+		if err := a.obey(strings.Split(in.Text(), "\t")); err != nil {
+			fmt.Printf("%q\n", err)
+		} else {
+			fmt.Println("ok")
+		}
+	}
+}
+
+func (a *agent) obey(args []string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	switch args[0] {
+	case "mount":
+		var m fileshare.Mount
+		if err := json.Unmarshal([]byte(args[1]), &m); err != nil {
+			return err
+		}
+		path, err := a.relay.Mount(m)
+		if err != nil {
+			return err
+		}
+		return unix.Mount(path, args[2], "", unix.MS_BIND, "")
+	case "unmount":
+		id, err := strconv.Atoi(args[1])
+		if err != nil {
+			return err
+		}
+		return a.relay.Unmount(fileshare.ExportID(id))
+	case "sync":
+		return a.relay.Sync(ctx)
+	case "flush":
+		return a.relay.Flush(ctx)
+	case "refused":
+		if _, ok := a.refusals.Load(args[1]); !ok {
+			return fmt.Errorf("no refusal on export %s", args[1])
+		}
+		return nil
+	case "wait":
+		select {
+		case <-a.relay.Done():
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return fmt.Errorf("unknown command %q", args[0])
+}

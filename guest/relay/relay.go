@@ -1,0 +1,232 @@
+package main
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/share/control"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// device is the FUSE connection of one mount.
+type device struct {
+	export fileshare.ExportID
+	fd     int
+}
+
+// relay is one poll loop, so that a request costs no switch between threads.
+type relay struct {
+	stream  int // -1 until attached
+	devices []device
+
+	in      fileshare.Decoder
+	request []byte // room for one frame from the kernel
+	backlog []byte // what the stream has yet to accept
+
+	writeBacks uint64
+	// ordered holds notifications. They take inode and page locks whose holders
+	// wait for replies, so they cannot be written by the loop.
+	ordered queue
+	// chores holds other work that may block.
+	chores queue
+}
+
+func newRelay() *relay {
+	return &relay{stream: -1, request: make([]byte, fileshare.HeaderSize+fileshare.MaxPayload)}
+}
+
+// run relays until the agent or the host goes away.
+func (r *relay) run() error {
+	var fds []unix.PollFd
+	for {
+		fds = append(fds[:0],
+			unix.PollFd{Fd: control.RelayFD, Events: unix.POLLIN},
+			unix.PollFd{Fd: int32(r.stream), Events: unix.POLLIN})
+		if len(r.backlog) > 0 {
+			fds[1].Events |= unix.POLLOUT
+		} else if r.stream >= 0 {
+			for _, d := range r.devices {
+				fds = append(fds, unix.PollFd{Fd: int32(d.fd), Events: unix.POLLIN})
+			}
+		}
+		if err := wait(fds, r.ordered.idle() && r.chores.idle()); err != nil {
+			return fmt.Errorf("poll: %w", err)
+		}
+		if err := r.step(fds[0].Revents, fds[1].Revents, fds[2:]); err != nil {
+			return err
+		}
+	}
+}
+
+func (r *relay) step(agent, stream int16, devices []unix.PollFd) error {
+	// Backwards, because forward removes a device that has been unmounted.
+	for i, d := range slices.Backward(devices) {
+		if d.Revents != 0 {
+			if _, err := r.forward(r.devices[i]); err != nil {
+				return err
+			}
+		}
+	}
+	if stream&^unix.POLLOUT != 0 {
+		if err := r.receive(); err != nil {
+			return err
+		}
+	}
+	if stream&unix.POLLOUT != 0 {
+		n, err := r.write(r.backlog)
+		if err != nil {
+			return err
+		}
+		if r.backlog = r.backlog[n:]; len(r.backlog) == 0 {
+			r.backlog = nil
+		}
+	}
+	if agent != 0 {
+		return r.obey()
+	}
+	return nil
+}
+
+// forward passes one request to the host, and reports whether there was one.
+func (r *relay) forward(d device) (bool, error) {
+	n, errno := transfer(unix.SYS_READ, d.fd, r.request[fileshare.HeaderSize:])
+	switch errno {
+	case 0:
+	case unix.EAGAIN:
+		return false, nil
+	case unix.ENODEV, unix.ECONNABORTED:
+		return false, r.remove(d.export)
+	default:
+		return false, fmt.Errorf("read a request for export %d: %w", d.export, errno)
+	}
+	frame := r.request[:fileshare.HeaderSize+n]
+	if isWriteBack(frame[fileshare.HeaderSize:]) {
+		r.writeBacks++
+	}
+	fileshare.PutHeader(frame, fileshare.KindMessage, d.export)
+	return true, r.send(frame)
+}
+
+// isWriteBack recognises a FUSE_WRITE that has FUSE_WRITE_CACHE set.
+func isWriteBack(request []byte) bool {
+	const opcodeAt, opWrite, flagsAt, writeCache = 4, 16, 60, 1
+	return len(request) >= flagsAt+4 &&
+		binary.NativeEndian.Uint32(request[opcodeAt:]) == opWrite &&
+		binary.NativeEndian.Uint32(request[flagsAt:])&writeCache != 0
+}
+
+// send never waits, since the host may itself be waiting to send.
+func (r *relay) send(frame []byte) error {
+	if len(r.backlog) == 0 && r.stream >= 0 {
+		n, err := r.write(frame)
+		if err != nil {
+			return err
+		}
+		frame = frame[n:]
+	}
+	r.backlog = append(r.backlog, frame...)
+	return nil
+}
+
+// write returns how much of b the stream took.
+func (r *relay) write(b []byte) (int, error) {
+	done := 0
+	for done < len(b) {
+		n, errno := transfer(unix.SYS_WRITE, r.stream, b[done:])
+		if errno != 0 && errno != unix.EAGAIN {
+			return done, fmt.Errorf("write to the host: %w", errno)
+		}
+		if n == 0 {
+			break
+		}
+		done += n
+	}
+	return done, nil
+}
+
+// receive reads up to the end of a frame, or until the stream runs dry.
+func (r *relay) receive() error {
+	for {
+		n, errno := transfer(unix.SYS_READ, r.stream, r.in.Space())
+		switch {
+		case errno == unix.EAGAIN:
+			return nil
+		case errno != 0:
+			return fmt.Errorf("read from the host: %w", errno)
+		case n == 0:
+			return errors.New("the host closed the stream")
+		}
+		r.in.Filled(n)
+		delivered := false
+		for {
+			frame, ok, err := r.in.Next()
+			if err != nil {
+				return err
+			}
+			if !ok {
+				break
+			}
+			if err := r.deliver(frame); err != nil {
+				return err
+			}
+			delivered = true
+		}
+		if delivered {
+			return nil
+		}
+	}
+}
+
+func (r *relay) deliver(f fileshare.Frame) error {
+	switch f.Kind {
+	case fileshare.KindMessage, fileshare.KindOrdered:
+		r.toKernel(f)
+	case fileshare.KindSync:
+		tell(&r.ordered, echo(control.Sync, f.Payload))
+	case fileshare.KindFlush:
+		tell(&r.chores, echo(control.Flush, f.Payload))
+	case fileshare.KindFull:
+		tell(&r.chores, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
+	case fileshare.KindPrune:
+		r.chores.add(func() { prune(f.Export) })
+	default:
+		return fmt.Errorf("frame of unknown kind %d", f.Kind)
+	}
+	return nil
+}
+
+// toKernel ignores errors: they say that the request was aborted, or that the
+// inode or name to invalidate is not cached.
+func (r *relay) toKernel(f fileshare.Frame) {
+	i := r.find(f.Export)
+	if i < 0 {
+		return
+	}
+	const uniqueAt = 8 // zero in a notification
+	fd := r.devices[i].fd
+	if f.Kind == fileshare.KindMessage || r.ordered.idle() && binary.NativeEndian.Uint64(f.Payload[uniqueAt:]) != 0 {
+		_, _ = transfer(unix.SYS_WRITE, fd, f.Payload)
+		return
+	}
+	message := bytes.Clone(f.Payload)
+	r.ordered.add(func() { _, _ = unix.Write(fd, message) })
+}
+
+func (r *relay) find(export fileshare.ExportID) int {
+	return slices.IndexFunc(r.devices, func(d device) bool { return d.export == export })
+}
+
+// prune drops a mount's unused names and inodes, which is a side effect of
+// reconfiguring it. If that fails, the host's hard limit still holds.
+func prune(export fileshare.ExportID) {
+	fd, err := unix.Fspick(unix.AT_FDCWD, control.MountPoint(export), unix.FSPICK_CLOEXEC)
+	if err == nil {
+		_ = unix.FsconfigReconfigure(fd)
+		_ = unix.Close(fd)
+	}
+}

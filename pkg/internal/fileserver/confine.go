@@ -1,0 +1,135 @@
+package fileserver
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"kernel.org/pub/linux/libs/security/libcap/cap"
+)
+
+// capabilities are what it takes to act on files for any user of the guest.
+// CAP_FSETID is absent so that the kernel clears setuid bits on every write,
+// CAP_MKNOD so that it makes no devices, and CAP_DAC_READ_SEARCH because
+// open_by_handle_at reaches past a mount's root.
+var capabilities = []cap.Value{cap.CHOWN, cap.DAC_OVERRIDE, cap.FOWNER, cap.SETUID, cap.SETGID, cap.SETFCAP}
+
+// confine leaves the process with an empty root, its own descriptors as the
+// working directory, few capabilities and few system calls.
+func confine() error {
+	proc, descriptors, err := leaveHostRoot()
+	if err != nil {
+		return err
+	}
+	// The descriptor stays open, since closing it would dissolve the mount.
+	if err := unix.Fchdir(descriptors); err != nil {
+		return fmt.Errorf("enter the descriptor folder: %w", err)
+	}
+	if err := syscall.Setgroups(nil); err != nil {
+		return fmt.Errorf("drop groups: %w", err)
+	}
+	// libcap finds the other threads under /proc, which the process must not
+	// keep. So one thread gets a root that has it, and then ends.
+	err = onDoomedThread(func() error {
+		return inOrder(
+			step{"unshare the root", func() error { return unix.Unshare(unix.CLONE_FS) }},
+			step{"enter /proc", func() error { return unix.Fchdir(proc) }},
+			step{"change root", func() error { return unix.Chroot(".") }},
+			step{"drop capabilities", dropCapabilities})
+	})
+	if err != nil {
+		return err
+	}
+	return inOrder(
+		step{"close /proc", func() error { return unix.Close(proc) }},
+		step{"load the seccomp filter", loadFilter})
+}
+
+// leaveHostRoot pivots to an empty, read-only root. It returns two detached
+// mounts: a folder that holds a fresh /proc, and /proc/self/fd alone.
+func leaveHostRoot() (proc, descriptors int, err error) {
+	const (
+		stage = "/proc" // any folder that is sure to exist
+		inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+		clone = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_RECURSIVE
+	)
+	err = inOrder(
+		step{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
+		step{"mount a tmpfs", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert, "") }},
+		step{"make /proc", func() error { return unix.Mkdir(stage+"/proc", 0o500) }},
+		step{"mount /proc", func() error { return unix.Mount("proc", stage+"/proc", "proc", inert, "subset=pid") }},
+		step{"clone /proc", func() (err error) {
+			proc, err = unix.OpenTree(unix.AT_FDCWD, stage, clone)
+			return err
+		}},
+		step{"clone /proc/self/fd", func() (err error) {
+			descriptors, err = unix.OpenTree(unix.AT_FDCWD, stage+"/proc/self/fd", clone)
+			return err
+		}},
+		step{"mount the new root", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert|unix.MS_RDONLY, "mode=0555") }},
+		step{"enter the new root", func() error { return unix.Chdir(stage) }},
+		step{"pivot", func() error { return unix.PivotRoot(".", ".") }},
+		step{"detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }})
+	return proc, descriptors, err
+}
+
+func dropCapabilities() error {
+	// The guest's kernel checks permissions, with groups that the server never
+	// learns. So taking on a caller's uid must not cost CAP_DAC_OVERRIDE.
+	bits := cap.SecbitNoSetUIDFixup | cap.SecbitNoSetUIDFixupLocked | cap.SecbitNoRoot | cap.SecbitNoRootLocked
+	if err := bits.Set(); err != nil {
+		return err
+	}
+	for value := range cap.MaxBits() {
+		if !slices.Contains(capabilities, value) {
+			if err := cap.DropBound(value); err != nil {
+				return err
+			}
+		}
+	}
+	set := cap.NewSet()
+	for _, flag := range []cap.Flag{cap.Permitted, cap.Effective} {
+		if err := set.SetFlag(flag, true, capabilities...); err != nil {
+			return err
+		}
+	}
+	return set.SetProc()
+}
+
+// onDoomedThread runs f on a thread that is gone by the time it returns.
+func onDoomedThread(f func() error) error {
+	var tid int
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		if unix.Gettid() == unix.Getpid() {
+			// Go never ends the main thread. Occupy it, so that f gets another.
+			defer runtime.UnlockOSThread()
+			result <- onDoomedThread(f)
+			return
+		}
+		tid = unix.Gettid()
+		result <- f()
+	}()
+	err := <-result
+	for tid != 0 && unix.Tgkill(unix.Getpid(), tid, 0) == nil {
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 50_000}, nil) // a thread's end has no event
+	}
+	return err
+}
+
+type step struct {
+	action string
+	run    func() error
+}
+
+func inOrder(steps ...step) error {
+	for _, s := range steps {
+		if err := s.run(); err != nil {
+			return fmt.Errorf("%s: %w", s.action, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,71 @@
+package fileserver
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+)
+
+// Main is the body of the process that Start runs. It returns nil when the
+// guest or the parent has gone. The caller prints any error to stderr and exits.
+func Main() error { return serve(passthrough.HostLimits) }
+
+func serve(chooseLimits func() (passthrough.Limits, error)) error {
+	if os.Getpid() != 1 {
+		return errors.New("the file server is internal to the runtime and cannot be run by hand")
+	}
+	limits, err := chooseLimits()
+	if err != nil {
+		return err
+	}
+	control := os.NewFile(controlFD, "control")
+	listener, err := net.FileListener(control)
+	if err != nil {
+		return fmt.Errorf("take over the control socket: %w", err)
+	}
+	_ = control.Close()
+	if err := confine(); err != nil {
+		return fmt.Errorf("confine the file server: %w", err)
+	}
+	server, err := passthrough.New(".", limits)
+	if err != nil {
+		return err
+	}
+
+	result := make(chan error, 3)
+	go func() { result <- serveControl(listener.(*net.UnixListener), server) }()
+	go func() {
+		// Only the end of the link follows the stream.
+		if stream, ok := receiveStream(); ok {
+			go func() { result <- server.Serve(stream) }()
+			receiveStream()
+		}
+		result <- nil
+	}()
+	go growDescriptorTable()
+	return <-result
+}
+
+func receiveStream() (fd int, ok bool) {
+	oob := make([]byte, unix.CmsgSpace(4))
+	for {
+		_, oobn, _, _, err := unix.Recvmsg(parentFD, make([]byte, 1), oob, unix.MSG_CMSG_CLOEXEC)
+		if err != unix.EINTR {
+			fd = receivedFD(oob[:max(oobn, 0)])
+			return fd, fd >= 0
+		}
+	}
+}
+
+// growDescriptorTable pays once, while the guest starts, for what would stall a
+// request at every doubling: a threaded process waits for an RCU grace period.
+func growDescriptorTable() {
+	if fd, err := unix.FcntlInt(parentFD, unix.F_DUPFD_CLOEXEC, 2047); err == nil {
+		_ = unix.Close(fd)
+	}
+}

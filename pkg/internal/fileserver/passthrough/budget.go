@@ -1,0 +1,112 @@
+package passthrough
+
+import (
+	"encoding/binary"
+	"errors"
+	"math"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// Budget limits what a container may write. Zero means no limit.
+type Budget struct {
+	// Bytes counts what is written, by how much files grow, extended attributes
+	// and new inodes. Deleting gives nothing back.
+	Bytes          int64
+	BytesPerSecond int64
+}
+
+const (
+	blockSize = 4096
+	inodeCost = blockSize
+	// rateBurst is how much unused time a writer may make up for.
+	rateBurst = 100 * time.Millisecond
+)
+
+// account is what an owner has used of its budget.
+type account struct {
+	Budget
+	spent int64
+	// paidUntil is when the rate has allowed for all that was written.
+	paidUntil time.Time
+	// The guest hears of a process's refusals once in a while, not of each.
+	refusedPID uint32
+	refusedAt  time.Time
+}
+
+func (s *Server) openAccount(owner string, b Budget) error {
+	if b.Bytes < 0 || b.BytesPerSecond < 0 {
+		return errors.New("a write budget cannot be negative")
+	}
+	if s.accounts[owner] == nil {
+		s.accounts[owner] = &account{Budget: b}
+	}
+	if s.accounts[owner].Budget != b {
+		return errors.New("a container's writable mounts must all have the same write budget")
+	}
+	return nil
+}
+
+// account returns who pays for writes to the export, or nil.
+func (e *export) account() *account {
+	if !e.key.budgeted {
+		return nil
+	}
+	return e.accounts[e.owners[0]]
+}
+
+// paying runs change if the budget covers cost, and charges it if that succeeds.
+func (e *export) paying(r *request, cost int64, change func() error) error {
+	a := e.account()
+	if a == nil || a.Bytes == 0 {
+		return change()
+	}
+	if cost > max(a.Bytes-a.spent, 0) {
+		if r.PID != a.refusedPID || time.Since(a.refusedAt) > time.Second {
+			a.refusedPID, a.refusedAt = r.PID, time.Now()
+			pid := binary.LittleEndian.AppendUint32(nil, r.PID)
+			e.notices = fileshare.Frame{Kind: fileshare.KindFull, Export: e.id, Payload: pid}.Append(e.notices)
+			// The reply follows the report, so that the process cannot exit first.
+			r.due = time.Now()
+		}
+		return unix.ENOSPC
+	}
+	err := change()
+	if err == nil {
+		a.spent += cost
+	}
+	return err
+}
+
+// payForBlocks charges for what a write of size bytes allocated beyond the paid
+// amount: one byte in a hole takes a block. More than the two blocks at its ends
+// is the file system's own guesswork, and temporary.
+func (e *export) payForBlocks(paid, size, allocated int64) {
+	if a := e.account(); a != nil && a.Bytes > 0 {
+		extra := max(min(allocated, size+2*blockSize)-paid, 0)
+		a.spent += min(extra, math.MaxInt64-a.spent)
+	}
+}
+
+// pace returns when a write of size bytes may be answered, or zero for now.
+func (e *export) pace(size int64) time.Time {
+	a := e.account()
+	if a == nil || a.BytesPerSecond == 0 {
+		return time.Time{}
+	}
+	return a.pace(size, time.Now())
+}
+
+func (a *account) pace(size int64, now time.Time) time.Time {
+	if earliest := now.Add(-rateBurst); a.paidUntil.Before(earliest) {
+		a.paidUntil = earliest
+	}
+	a.paidUntil = a.paidUntil.Add(time.Duration(size * int64(time.Second) / a.BytesPerSecond))
+	if !a.paidUntil.After(now) {
+		return time.Time{}
+	}
+	return a.paidUntil
+}

@@ -1,0 +1,149 @@
+package passthrough
+
+import (
+	"encoding/binary"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// chores is work that waits for tidyInterval, or for the guest's next sync.
+type chores struct {
+	due time.Time
+	// volatile holds nodes that may be stale in the guest with no event to say so.
+	volatile map[*node]struct{}
+	// expired holds names to expire a second time. The guest's kernel renews a
+	// name without a lock, so a reply that it has not yet acted on can undo an
+	// expiry that was sent after it.
+	expired []place
+	// writable holds the nodes of root exports that are open for writing.
+	writable map[*node]struct{}
+	// unwatchedUntil is when the last short timeout ends in the guest.
+	unwatchedUntil time.Time
+}
+
+func (c *chores) schedule() {
+	if c.due.IsZero() {
+		c.due = time.Now().Add(tidyInterval)
+	}
+}
+
+// timeout returns how long the guest may cache what it is about to be told.
+func (s *Server) timeout(watched bool) (seconds uint64, nanos uint32) {
+	d := watchedTimeout
+	if !watched || s.watcher.now() < s.watcher.calmAt {
+		d = unwatchedTimeout
+		// The guest starts counting later than this, and in whole ticks.
+		s.chores.unwatchedUntil = time.Now().Add(d * 3 / 2)
+	}
+	return uint64(d / time.Second), uint32(d % time.Second)
+}
+
+// shareData notes that the guest is about to cache some of the node's data.
+func (n *node) shareData() {
+	n.dataCached = true
+	if !n.watched() {
+		n.distrust()
+	}
+}
+
+// distrust has the node invalidated shortly.
+func (n *node) distrust() {
+	n.export.chores.volatile[n] = struct{}{}
+	n.export.chores.schedule()
+}
+
+// observe records the host's state, and catches changes that raised no event.
+func (n *node) observe(st *unix.Statx_t) {
+	if n.kind == unix.S_IFREG && n.dataCached && (n.size != int64(st.Size) || n.mtime != nanoseconds(st.Mtime)) {
+		n.invalidate(true)
+	}
+	n.record(st)
+}
+
+// invalidate drops the guest's copy of the attributes, and of the data if asked.
+func (n *node) invalidate(data bool) {
+	data = data && n.dataCached
+	if !data && !n.attrsCached {
+		return
+	}
+	// The guest's kernel ignores this for an inode that it is still setting up,
+	// which it does under the parent's lock. Expiring the name waits for that.
+	if len(n.links) > 0 && n.export.watcher.now()-n.introduced < 10*tidyInterval {
+		n.links[0].expire()
+	}
+	message := wire.InvalInode{Node: n.id, Offset: -1}
+	n.attrsCached = false
+	if data {
+		message.Offset, n.dataCached = 0, false
+	}
+	notify(n.export, wire.NotifyInvalInode, message, "")
+}
+
+// expire makes the guest ask about a name again. Unlike a plain invalidation, it
+// leaves mounts on and below the name in place.
+func (p place) expire() {
+	p.expireOnce()
+	if c := &p.dir.export.chores; len(c.expired) < maxAbsentNames {
+		c.expired = append(c.expired, p)
+		c.schedule()
+	}
+}
+
+func (p place) expireOnce() {
+	message := wire.InvalEntry{Parent: p.dir.id, NameLen: uint32(len(p.name)), Flags: wire.ExpireOnly}
+	notify(p.dir.export, wire.NotifyInvalEntry, message, p.name+"\x00")
+}
+
+func notify[T wire.InvalInode | wire.InvalEntry](e *export, code int32, message T, tail string) {
+	start := len(e.notices)
+	b := append(e.notices, make([]byte, fileshare.HeaderSize)...)
+	b = append(wire.Append(wire.Append(b, wire.OutHeader{Error: code}), message), tail...)
+	frame := b[start:]
+	fileshare.PutHeader(frame, fileshare.KindOrdered, e.id)
+	binary.NativeEndian.PutUint32(frame[fileshare.HeaderSize:], uint32(len(frame)-fileshare.HeaderSize))
+	e.notices = b
+}
+
+func (s *Server) repeatInvalidations() {
+	for n := range s.chores.volatile {
+		n.invalidate(true)
+	}
+	clear(s.chores.volatile)
+	for _, p := range s.chores.expired {
+		if p.dir.export.nodes[p.dir.id] == p.dir {
+			p.expireOnce()
+		}
+	}
+	s.chores.expired = nil
+}
+
+// invalidateAll is for when events have been lost.
+func (s *Server) invalidateAll() {
+	for _, e := range s.exports {
+		for _, n := range e.nodes {
+			for name := range n.entries {
+				place{n, name}.expire()
+			}
+			n.invalidate(true)
+		}
+	}
+}
+
+// expireAbsent makes room to track more names that do not exist. The guest
+// never says when it drops one.
+func (s *Server) expireAbsent() {
+	for _, e := range s.exports {
+		for _, n := range e.nodes {
+			for name, child := range n.entries {
+				if p := (place{n, name}); child == nil {
+					p.expireOnce()
+					p.clear()
+				}
+			}
+		}
+	}
+}

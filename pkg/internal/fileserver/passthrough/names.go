@@ -1,0 +1,232 @@
+package passthrough
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+)
+
+// makeInode runs create as the caller and under its umask, so that the host's
+// kernel decides owner, group, mode and ACL as it would for a local process.
+func (e *export) makeInode(r *request, umask uint32, create func(dir int) error) error {
+	if !e.room() {
+		return unix.ENFILE
+	}
+	dir, err := r.node.descriptor(pathOnly)
+	if err != nil {
+		return err
+	}
+	if mask := int(umask & 0o777); mask != e.umask {
+		unix.Umask(mask)
+		e.umask = mask
+	}
+	return e.paying(r, inodeCost, func() error {
+		return asUser(r.UID, r.GID, func() error { return create(dir) })
+	})
+}
+
+// created follows the making of a name. linked is the node that it was linked to.
+func (e *export) created(p place, linked *node) {
+	e.readEvents(&ownChange{node: linked, names: []nameChange{{p, unix.IN_CREATE}}})
+}
+
+// makeEntry makes a name with create, and answers with what is there.
+func (e *export) makeEntry(r *request, name string, umask uint32, create func(dir int) error) error {
+	if err := e.makeInode(r, umask, create); err != nil {
+		return err
+	}
+	p := place{r.node, name}
+	e.created(p, nil)
+	n, st, err := e.find(p)
+	if err != nil {
+		return err
+	}
+	return reply(e, n.entry(p.dir, &st))
+}
+
+func (e *export) mkdir(r *request) error {
+	in, name, err := takeNamed[wire.MkdirIn](r)
+	if err != nil {
+		return err
+	}
+	return e.makeEntry(r, name, in.Umask, func(dir int) error { return unix.Mkdirat(dir, name, in.Mode&0o7777) })
+}
+
+func (e *export) mknod(r *request) error {
+	in, name, err := takeNamed[wire.MknodIn](r)
+	if err != nil {
+		return err
+	}
+	// Lacking CAP_MKNOD is not enough: anyone may make the device 0:0.
+	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
+		return unix.EPERM
+	}
+	return e.makeEntry(r, name, in.Umask, func(dir int) error {
+		return unix.Mknodat(dir, name, in.Mode&(unix.S_IFMT|0o7777), 0)
+	})
+}
+
+func (e *export) symlink(r *request) error {
+	name, err := r.name()
+	if err != nil {
+		return err
+	}
+	target, err := r.text(unix.PathMax - 1)
+	if err != nil {
+		return err
+	}
+	return e.makeEntry(r, name, 0, func(dir int) error { return unix.Symlinkat(target, dir, name) })
+}
+
+func (e *export) link(r *request) error {
+	id, name, err := takeNamed[uint64](r)
+	if err != nil {
+		return err
+	}
+	n, err := e.nodeOfKind(id, 0)
+	if err != nil {
+		return err
+	}
+	if n.kind == unix.S_IFCHR || n.kind == unix.S_IFBLK {
+		return unix.EPERM
+	}
+	path, err := n.path()
+	if err != nil {
+		return err
+	}
+	err = e.makeInode(r, 0, func(dir int) error {
+		return unix.Linkat(unix.AT_FDCWD, path, dir, name, unix.AT_SYMLINK_FOLLOW)
+	})
+	if err != nil {
+		return err
+	}
+	if n.watchID == 0 {
+		n.watch()
+	}
+	p := place{r.node, name}
+	p.set(n)
+	e.created(p, n)
+	st, err := n.settle(false)
+	if err != nil {
+		return err
+	}
+	return reply(e, n.entry(p.dir, &st))
+}
+
+// keep opens what is at p before it loses the name. The guest may have it open
+// without the server knowing, and is given until it forgets the node.
+func (p place) keep() *node {
+	n := p.dir.entries[p.name]
+	if n != nil {
+		_, _ = n.descriptor(pathOnly) // if it is gone already, there is nothing to keep
+	}
+	return n
+}
+
+// renamed brings the record of a node up to date after a change to its names.
+// n may be nil.
+func (n *node) renamed() {
+	if n == nil || n.file == nil {
+		return
+	}
+	if st, err := n.stat(); err == nil {
+		n.observe(&st)
+	}
+}
+
+func (e *export) remove(r *request) error {
+	name, err := r.lastName()
+	if err != nil {
+		return err
+	}
+	flags := 0
+	if r.Opcode == wire.OpRmdir {
+		flags = unix.AT_REMOVEDIR
+	}
+	p := place{r.node, name}
+	n := p.keep()
+	dir, err := p.dir.descriptor(pathOnly)
+	if err != nil {
+		return err
+	}
+	if err := unix.Unlinkat(dir, name, flags); err != nil {
+		return err
+	}
+	p.clear()
+	n.renamed()
+	e.readEvents(&ownChange{node: n, names: []nameChange{{p, unix.IN_DELETE}}})
+	return nil
+}
+
+func parseRename(r *request) (in wire.RenameIn, oldName, newName string, err error) {
+	if r.Opcode == wire.OpRename2 {
+		in, err = take[wire.RenameIn](r)
+	} else {
+		in.NewDir, err = take[uint64](r)
+	}
+	if err == nil {
+		oldName, err = r.name()
+	}
+	if err == nil {
+		newName, err = r.lastName()
+	}
+	// RENAME_WHITEOUT would leave a device node behind.
+	if err == nil && in.Flags&^(unix.RENAME_NOREPLACE|unix.RENAME_EXCHANGE) != 0 {
+		err = unix.EINVAL
+	}
+	return in, oldName, newName, err
+}
+
+func (e *export) rename(r *request) error {
+	in, oldName, newName, err := parseRename(r)
+	if err != nil {
+		return err
+	}
+	newDir, err := e.nodeOfKind(in.NewDir, unix.S_IFDIR)
+	if err != nil {
+		return err
+	}
+	from, to := place{r.node, oldName}, place{newDir, newName}
+	moved, replaced := from.keep(), to.keep()
+	fromFD, fromErr := from.dir.descriptor(pathOnly)
+	toFD, toErr := to.dir.descriptor(pathOnly)
+	if err := errors.Join(fromErr, toErr); err != nil {
+		return err
+	}
+	// A longer name can grow the folder.
+	err = e.paying(r, int64(len(newName)), func() error {
+		return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags))
+	})
+	if err != nil {
+		return err
+	}
+
+	own := ownChange{node: replaced, names: []nameChange{{from, unix.IN_MOVED_FROM}, {to, unix.IN_MOVED_TO}}}
+	from.clear()
+	to.clear()
+	to.moveIn(moved)
+	if in.Flags&unix.RENAME_EXCHANGE != 0 {
+		own.names = append(own.names, nameChange{to, unix.IN_MOVED_FROM}, nameChange{from, unix.IN_MOVED_TO})
+		from.moveIn(replaced)
+	}
+	moved.renamed()
+	replaced.renamed()
+	e.readEvents(&own)
+	return nil
+}
+
+// moveIn follows the guest's kernel, which moves a cached name along with its
+// timeout. That is sound only if the name is known and is watched where it lands.
+func (p place) moveIn(n *node) {
+	if n != nil {
+		p.set(n)
+	}
+	if n == nil || p.dir.watchID == 0 {
+		p.expire()
+	}
+	if n != nil && !n.watched() {
+		n.distrust()
+	}
+}

@@ -1,0 +1,252 @@
+package passthrough
+
+import (
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// identity tells host inodes apart. File systems reuse inode numbers at once,
+// hence the time of birth.
+type identity struct {
+	mount, dev, ino uint64
+	birth           int64
+	kind            uint16
+}
+
+func identify(st *unix.Statx_t) identity {
+	id := identity{mount: st.Mnt_id, dev: unix.Mkdev(st.Dev_major, st.Dev_minor), ino: st.Ino, kind: st.Mode & unix.S_IFMT}
+	if st.Mask&unix.STATX_BTIME != 0 {
+		id.birth = nanoseconds(st.Btime)
+	}
+	return id
+}
+
+func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
+
+// statAt describes a name in dir, or dir itself. It follows no symlink.
+func statAt(dir int, name string) (st unix.Statx_t, err error) {
+	err = unix.Statx(dir, name, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT,
+		unix.STATX_BASIC_STATS|unix.STATX_BTIME|unix.STATX_MNT_ID, &st)
+	return st, err
+}
+
+// place is a name in a folder.
+type place struct {
+	dir  *node
+	name string
+}
+
+// node is a host inode that the guest knows by a number.
+type node struct {
+	identity
+	export  *export
+	id      uint64
+	lookups uint64
+	// links are the places where it was last seen. They find it again once its
+	// descriptor has been closed.
+	links []place
+	// entries holds the names in a folder that the guest may have cached, with
+	// nil for those that it was told do not exist.
+	entries map[string]*node
+
+	file             *descriptor
+	handles, writers int32
+	watchID          int32
+
+	// The state last seen on the host.
+	nlink       uint32
+	size, mtime int64
+	mode        uint16
+
+	// attrsCached and dataCached say what the guest may hold.
+	attrsCached, dataCached bool
+	// locked says that a POSIX lock has been taken on it.
+	locked bool
+	// introduced is when the guest was first told of it, on the watcher's clock.
+	introduced time.Duration
+}
+
+func (e *export) newNode(id uint64, st *unix.Statx_t) *node {
+	n := &node{identity: identify(st), export: e, id: id, introduced: e.watcher.now()}
+	n.record(st)
+	e.nodes[id], e.inodes[n.identity] = n, n
+	e.used.nodes++
+	return n
+}
+
+func (n *node) record(st *unix.Statx_t) {
+	n.nlink, n.size, n.mtime, n.mode = st.Nlink, int64(st.Size), nanoseconds(st.Mtime), st.Mode
+	// Overlayfs can give a file a new identity when it copies it up. An unlinked
+	// file's number is about to be reused.
+	if id := identify(st); id != n.identity || st.Nlink == 0 {
+		n.unindex()
+		n.identity = id
+	}
+	if st.Nlink > 0 && n.export.inodes[n.identity] == nil {
+		n.export.inodes[n.identity] = n
+	}
+}
+
+func (n *node) unindex() {
+	if n.export.inodes[n.identity] == n {
+		delete(n.export.inodes, n.identity)
+	}
+}
+
+// room reports whether one more node and name fit. It asks the guest to make
+// room well before they do not.
+func (s *Server) room() bool {
+	count := max(s.used.nodes, s.used.links)
+	if count >= s.limits.Nodes/2 && (count >= s.pruneAt || time.Since(s.prunedAt) > tidyInterval) {
+		s.pruneAt, s.prunedAt = count+s.limits.Nodes/8, time.Now()
+		for id := range s.exports {
+			s.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: id}.Append(s.notices)
+		}
+	}
+	return count < s.limits.Nodes
+}
+
+// find returns the node for what is at p, making one if need be, with its state.
+// The caller must pass it to entry, which gives the guest a reference.
+func (e *export) find(p place) (*node, unix.Statx_t, error) {
+	dir, err := p.dir.descriptor(pathOnly)
+	if err != nil {
+		return nil, unix.Statx_t{}, err
+	}
+	st, err := statAt(dir, p.name)
+	if err != nil {
+		return nil, st, err
+	}
+	id := identify(&st)
+	n := p.dir.entries[p.name]
+	if n == nil || n.identity != id {
+		if !e.room() {
+			return nil, st, unix.ENFILE
+		}
+		if n = e.inodes[id]; n == nil || n.separateFrom(dir, p.name, &st) {
+			e.lastID++
+			n = e.newNode(e.lastID, &st)
+		}
+		p.set(n)
+	}
+	// A parent's watch misses changes inside a folder, through another link or
+	// to a file mounted over the name. Look again once the watch is in place.
+	if n.watchID == 0 && (id.kind == unix.S_IFDIR || st.Nlink > 1 || id.mount != p.dir.mount) && n.watch() {
+		if again, err := statAt(n.file.fd, ""); err == nil {
+			st = again
+		}
+	}
+	n.observe(&st)
+	return n, st, nil
+}
+
+// separateFrom reports whether a name with n's identity is another file all the
+// same. On overlayfs, hard links of a lower layer part when one is written to.
+// They are separate inodes to inotify from the start.
+func (n *node) separateFrom(dir int, name string, st *unix.Statx_t) bool {
+	e := n.export
+	if st.Nlink < 2 || n.kind == unix.S_IFDIR || e.readOnly || e.mounts[n.mount] != overlay {
+		return false
+	}
+	fd, err := openPath(dir, name)
+	if err != nil {
+		return true
+	}
+	defer closeFD(fd)
+	return !e.sameWatch(n, fd)
+}
+
+// set records that the guest may cache n at p. Nil stands for absence.
+func (p place) set(n *node) {
+	old, known := p.dir.entries[p.name]
+	if known && old == n {
+		return
+	}
+	p.clear()
+	if p.dir.entries == nil {
+		p.dir.entries = map[string]*node{}
+	}
+	p.dir.entries[p.name] = n
+	if n == nil {
+		p.dir.export.used.absent++
+		return
+	}
+	p.dir.export.used.links++
+	n.links = append(n.links, p)
+	n.file.reconsider()
+}
+
+// clear forgets p, and returns the node that was there.
+func (p place) clear() *node {
+	n, known := p.dir.entries[p.name]
+	if !known {
+		return nil
+	}
+	delete(p.dir.entries, p.name)
+	if n == nil {
+		p.dir.export.used.absent--
+		return nil
+	}
+	p.dir.export.used.links--
+	// From the end, where destroy takes them.
+	for i, link := range slices.Backward(n.links) {
+		if link == p {
+			n.links = slices.Delete(n.links, i, i+1)
+			break
+		}
+	}
+	n.file.reconsider()
+	return n
+}
+
+// forget takes back references. The count is the server's own: a guest that
+// gives back more than it has only loses the node.
+func (e *export) forget(r *request) {
+	drop := func(f wire.Forget) {
+		if n := e.nodes[f.Node]; n != nil {
+			n.lookups -= min(f.Lookups, n.lookups)
+			n.collect()
+		}
+	}
+	count, err := take[uint64](r)
+	if err != nil {
+		return
+	}
+	if r.Opcode == wire.OpForget {
+		drop(wire.Forget{Node: r.Node, Lookups: count})
+		return
+	}
+	for f, err := take[wire.Forget](r); err == nil; f, err = take[wire.Forget](r) {
+		drop(f)
+	}
+}
+
+// collect destroys the node if the guest has no more use for it.
+func (n *node) collect() {
+	if n.lookups == 0 && n.handles == 0 && n.id != wire.RootID {
+		n.destroy()
+	}
+}
+
+func (n *node) destroy() {
+	e := n.export
+	n.unwatch()
+	n.file.close()
+	for len(n.links) > 0 {
+		n.links[len(n.links)-1].clear()
+	}
+	for name := range n.entries {
+		if child := (place{n, name}).clear(); child != nil && !child.watched() {
+			child.distrust()
+		}
+	}
+	n.unindex()
+	delete(e.chores.volatile, n)
+	delete(e.nodes, n.id)
+	e.used.nodes--
+}

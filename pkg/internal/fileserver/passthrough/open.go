@@ -1,0 +1,225 @@
+package passthrough
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+)
+
+// handle is a file that the guest has open. Reads and writes go through the
+// node's descriptor, which the handle pins.
+type handle struct {
+	id       uint64
+	node     *node
+	writable bool
+	flock    int // the descriptor that holds its flock, or -1
+}
+
+func opensForWriting(flags uint32) bool { return flags&unix.O_ACCMODE != unix.O_RDONLY }
+
+// handleOf returns the handle that a request names, if it is one of its node.
+func (e *export) handleOf(r *request, id uint64) (*handle, error) {
+	h := e.handles[id]
+	if h == nil || h.node != r.node {
+		return nil, unix.EBADF
+	}
+	return h, nil
+}
+
+// fileOf returns the descriptor for a request on an open file. Folders and the
+// files of a root are opened with no handle.
+func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
+	if !e.key.root && r.node.kind == unix.S_IFREG {
+		h, err := e.handleOf(r, id)
+		if err != nil {
+			return -1, err
+		}
+		if a == writing && !h.writable {
+			return -1, unix.EBADF
+		}
+	}
+	return r.node.descriptor(a)
+}
+
+func (e *export) roomForHandle() error {
+	if !e.key.root && (e.used.handles >= maxHandles || !e.spareDescriptor()) {
+		return unix.ENFILE
+	}
+	return nil
+}
+
+// newHandle opens a node whose descriptor is ready.
+func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
+	n.watchContent()
+	out := wire.OpenOut{Flags: wire.OpenNoFlush}
+	if n.watched() || e.key.root {
+		out.Flags |= wire.OpenKeepCache
+	}
+	if e.key.root {
+		return out
+	}
+	// A flush releases POSIX locks when any descriptor closes, and costs a round
+	// trip each time. Without it they go when the last one does.
+	if n.locked || flags&unix.O_ACCMODE == unix.O_RDWR {
+		out.Flags &^= wire.OpenNoFlush
+	}
+	e.lastID++
+	h := &handle{id: e.lastID, node: n, writable: opensForWriting(flags), flock: -1}
+	e.handles[h.id] = h
+	e.used.handles++
+	n.handles++
+	if h.writable {
+		n.writers++
+	}
+	n.file.reconsider()
+	out.Handle = h.id
+	return out
+}
+
+func (e *export) closeHandle(h *handle) {
+	n := h.node
+	e.dropLocks(h)
+	delete(e.handles, h.id)
+	e.used.handles--
+	n.handles--
+	if h.writable {
+		n.writers--
+	}
+	n.file.reconsider()
+	n.doneWriting()
+	n.collect()
+}
+
+func (e *export) open(r *request) error {
+	if e.key.root {
+		return unix.ENOSYS // the kernel never asks again
+	}
+	in, err := take[wire.OpenIn](r)
+	if err != nil {
+		return err
+	}
+	if err := e.roomForHandle(); err != nil {
+		return err
+	}
+	n := r.node
+	defer n.doneWriting()
+	need := reading
+	if opensForWriting(in.Flags) {
+		need = writing
+	}
+	if _, err := n.descriptor(need); err != nil {
+		return err
+	}
+	if in.Flags&unix.O_TRUNC != 0 {
+		err = n.truncate(r, 0)
+	} else {
+		// Whatever the host wrote before the open shows after it. A truncating
+		// open holds off write-back, for which a notification may be waiting.
+		r.ordered = true
+		if need == writing {
+			_, err = n.settle(false)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return reply(e, e.newHandle(n, in.Flags))
+}
+
+func (e *export) create(r *request) error {
+	in, name, err := takeNamed[wire.CreateIn](r)
+	if err != nil {
+		return err
+	}
+	// O_EXCL, because a name that exists could be a device or a FIFO.
+	n, st, err := e.makeFile(r, in, name, unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)
+	if errors.Is(err, unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
+		// The host was first. The guest's kernel must look the name up again, and
+		// check that the caller may open what it finds.
+		return unix.ESTALE
+	}
+	if err != nil {
+		return err
+	}
+	p := place{r.node, name}
+	p.set(n)
+	return e.replyCreated(r, n, &st, in.Flags, func() { e.created(p, nil) })
+}
+
+func (e *export) tmpfile(r *request) error {
+	in, err := take[wire.CreateIn](r)
+	if err != nil {
+		return err
+	}
+	if !e.spareDescriptor() {
+		return unix.ENFILE
+	}
+	n, st, err := e.makeFile(r, in, ".", unix.O_TMPFILE|int(in.Flags&unix.O_EXCL))
+	if err != nil {
+		return err
+	}
+	// The kernel takes one link off a new temporary file.
+	st.Nlink = 1
+	return e.replyCreated(r, n, &st, in.Flags, func() { n.invalidate(false) })
+}
+
+func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) (n *node, st unix.Statx_t, err error) {
+	if err := e.roomForHandle(); err != nil {
+		return nil, st, err
+	}
+	var fd int
+	err = e.makeInode(r, in.Umask, func(dir int) (err error) {
+		fd, err = unix.Openat(dir, name, flags|unix.O_RDWR|unix.O_CLOEXEC, in.Mode&0o7777)
+		return err
+	})
+	if err != nil {
+		return nil, st, err
+	}
+	if st, err = statAt(fd, ""); err != nil {
+		closeFD(fd)
+		return nil, st, err
+	}
+	e.lastID++
+	n = e.newNode(e.lastID, &st)
+	n.adopt(fd, writing)
+	return n, st, nil
+}
+
+// replyCreated runs after once the guest counts as holding the node, so that a
+// host change which it turns up is passed on.
+func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint32, after func()) error {
+	opened := e.newHandle(n, flags)
+	e.out = wire.Append(e.out, n.entry(r.node, st))
+	after()
+	n.doneWriting()
+	return reply(e, opened)
+}
+
+func (e *export) flush(r *request) error {
+	if e.key.root {
+		return unix.ENOSYS
+	}
+	in, err := take[wire.ReleaseIn](r)
+	if err != nil {
+		return err
+	}
+	if _, err := e.handleOf(r, in.Handle); err != nil {
+		return err
+	}
+	e.dropOwner(r.node, in.LockOwner)
+	return nil
+}
+
+func (e *export) release(r *request) error {
+	in, err := take[wire.ReleaseIn](r)
+	if err != nil || e.key.root {
+		return err
+	}
+	h, err := e.handleOf(r, in.Handle)
+	if err == nil {
+		e.closeHandle(h)
+	}
+	return err
+}

@@ -1,0 +1,235 @@
+package passthrough
+
+import (
+	"bytes"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// replyHeaders is the length of what precedes the body of a reply.
+const replyHeaders = fileshare.HeaderSize + 16
+
+// errNoReply says that a request is answered later, or never.
+var errNoReply = errors.New("no reply")
+
+// request is one message from the guest. Nothing in it can be trusted.
+type request struct {
+	wire.InHeader
+	body []byte // what has not been taken yet
+	node *node
+
+	// A handler sets these to delay its reply: until earlier notifications have
+	// taken effect, or until the rate allows for the bytes written.
+	ordered bool
+	due     time.Time
+	written int64
+}
+
+// operation says how to answer an opcode. A handler appends the body of its
+// reply to the server's output.
+type operation struct {
+	handle func(*export, *request) error
+	// kind is the type that the request's node must have, if any.
+	kind    uint16
+	mutates bool
+}
+
+var operations = map[wire.Opcode]operation{
+	wire.OpLookup:      {(*export).lookup, unix.S_IFDIR, false},
+	wire.OpGetattr:     {(*export).getattr, 0, false},
+	wire.OpSetattr:     {(*export).setattr, 0, true},
+	wire.OpStatfs:      {(*export).statfs, 0, false},
+	wire.OpReadlink:    {(*export).readlink, unix.S_IFLNK, false},
+	wire.OpSymlink:     {(*export).symlink, unix.S_IFDIR, true},
+	wire.OpMknod:       {(*export).mknod, unix.S_IFDIR, true},
+	wire.OpMkdir:       {(*export).mkdir, unix.S_IFDIR, true},
+	wire.OpCreate:      {(*export).create, unix.S_IFDIR, true},
+	wire.OpTmpfile:     {(*export).tmpfile, unix.S_IFDIR, true},
+	wire.OpLink:        {(*export).link, unix.S_IFDIR, true},
+	wire.OpUnlink:      {(*export).remove, unix.S_IFDIR, true},
+	wire.OpRmdir:       {(*export).remove, unix.S_IFDIR, true},
+	wire.OpRename:      {(*export).rename, unix.S_IFDIR, true},
+	wire.OpRename2:     {(*export).rename, unix.S_IFDIR, true},
+	wire.OpOpen:        {(*export).open, unix.S_IFREG, false},
+	wire.OpRead:        {(*export).read, unix.S_IFREG, false},
+	wire.OpWrite:       {(*export).write, unix.S_IFREG, true},
+	wire.OpFallocate:   {(*export).fallocate, unix.S_IFREG, true},
+	wire.OpLseek:       {(*export).lseek, unix.S_IFREG, false},
+	wire.OpFsync:       {(*export).fsync, unix.S_IFREG, false},
+	wire.OpFlush:       {(*export).flush, unix.S_IFREG, false},
+	wire.OpRelease:     {(*export).release, unix.S_IFREG, false},
+	wire.OpReaddirplus: {(*export).readdir, unix.S_IFDIR, false},
+	wire.OpFsyncdir:    {(*export).fsync, unix.S_IFDIR, false},
+	wire.OpGetxattr:    {(*export).getxattr, 0, false},
+	wire.OpListxattr:   {(*export).listxattr, 0, false},
+	wire.OpSetxattr:    {(*export).setxattr, 0, true},
+	wire.OpRemovexattr: {(*export).removexattr, 0, true},
+	wire.OpGetlk:       {(*export).getlk, unix.S_IFREG, false},
+	wire.OpSetlk:       {(*export).setlk, unix.S_IFREG, false},
+	wire.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
+}
+
+// handleRequest fails only if the message is too broken to be answered.
+func (s *Server) handleRequest(id fileshare.ExportID, message []byte) error {
+	header, body, ok := wire.Cut[wire.InHeader](message)
+	if !ok || int(header.Len) != len(message) {
+		return errors.New("a request's length does not match its frame")
+	}
+	r := request{InHeader: header, body: body}
+	e := s.exports[id]
+
+	start := len(s.out)
+	s.out = append(s.out, make([]byte, replyHeaders)...)
+	err := s.dispatch(e, &r)
+	s.cache.trim(s.limits.CachedDescriptors)
+	if errors.Is(err, errNoReply) {
+		s.out = s.out[:start]
+		return nil
+	}
+	if err != nil {
+		s.out = s.out[:start+replyHeaders]
+	}
+	kind := fileshare.KindMessage
+	if r.ordered {
+		kind = fileshare.KindOrdered
+	}
+	putReplyHeaders(s.out[start:], kind, id, r.Unique, err)
+	if !r.due.IsZero() || r.ordered && len(s.notices) > 0 {
+		s.held.add(heldFrame{due: r.due, frame: bytes.Clone(s.out[start:]), export: e, bytes: r.written})
+		s.out = s.out[:start]
+	}
+	return nil
+}
+
+func (s *Server) dispatch(e *export, r *request) error {
+	mounted := e != nil && e.mounted
+	switch r.Opcode {
+	case wire.OpForget, wire.OpBatchForget:
+		if mounted {
+			e.forget(r)
+		}
+		return errNoReply
+	case wire.OpInterrupt:
+		if unique, err := take[uint64](r); err == nil {
+			s.interruptLock(e, unique)
+		}
+		return errNoReply
+	case wire.OpInit:
+		if e != nil {
+			return e.init(r)
+		}
+	}
+	if !mounted {
+		return unix.ESTALE
+	}
+	op, ok := operations[r.Opcode]
+	if !ok {
+		return unix.ENOSYS
+	}
+	var err error
+	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {
+		return err
+	}
+	if op.mutates && e.readOnly {
+		return unix.EROFS
+	}
+	return op.handle(e, r)
+}
+
+// nodeOfKind returns a node that the guest has looked up. Kind 0 is any.
+func (e *export) nodeOfKind(id uint64, kind uint16) (*node, error) {
+	n := e.nodes[id]
+	switch {
+	case n == nil:
+		return nil, unix.ESTALE
+	case kind == 0 || kind == n.kind:
+		return n, nil
+	case kind == unix.S_IFDIR:
+		return nil, unix.ENOTDIR
+	}
+	return nil, unix.EINVAL
+}
+
+func putReplyHeaders(frame []byte, kind fileshare.Kind, id fileshare.ExportID, unique uint64, err error) {
+	header := wire.OutHeader{Len: uint32(len(frame) - fileshare.HeaderSize), Unique: unique}
+	if err != nil {
+		errno, ok := errors.AsType[unix.Errno](err)
+		if !ok {
+			errno = unix.EIO
+		}
+		header.Error = -int32(errno)
+	}
+	fileshare.PutHeader(frame, kind, id)
+	wire.Append(frame[:fileshare.HeaderSize], header)
+}
+
+// replyLater answers a parked request with no body.
+func (e *export) replyLater(kind fileshare.Kind, unique uint64, err error) {
+	frame := make([]byte, replyHeaders)
+	putReplyHeaders(frame, kind, e.id, unique, err)
+	e.held.add(heldFrame{frame: frame, export: e})
+}
+
+// reply appends v to the reply being built.
+func reply[T any](e *export, v T) error {
+	e.out = wire.Append(e.out, v)
+	return nil
+}
+
+// take consumes a structure from the request's body.
+func take[T any](r *request) (T, error) {
+	v, rest, ok := wire.Cut[T](r.body)
+	if !ok {
+		return v, unix.EINVAL
+	}
+	r.body = rest
+	return v, nil
+}
+
+// text consumes a non-empty, NUL-terminated string of at most limit bytes.
+func (r *request) text(limit int) (string, error) {
+	text, rest, ok := bytes.Cut(r.body, []byte{0})
+	if !ok || len(text) == 0 {
+		return "", unix.EINVAL
+	}
+	if len(text) > limit {
+		return "", unix.ENAMETOOLONG
+	}
+	r.body = rest
+	return string(text), nil
+}
+
+// name consumes one path component. Every name that reaches a system call has
+// come through here or from the host's own listing.
+func (r *request) name() (string, error) {
+	start := r.body
+	name, err := r.text(unix.NAME_MAX)
+	if err == nil && (name == "." || name == ".." || bytes.IndexByte(start[:len(name)], '/') >= 0) {
+		return "", unix.EINVAL
+	}
+	return name, err
+}
+
+// lastName is name for the end of a request: a NUL must not hide more.
+func (r *request) lastName() (string, error) {
+	name, err := r.name()
+	if err == nil && len(r.body) > 0 {
+		return "", unix.EINVAL
+	}
+	return name, err
+}
+
+// takeNamed consumes a structure and the name that ends the request.
+func takeNamed[T any](r *request) (T, string, error) {
+	v, err := take[T](r)
+	if err != nil {
+		return v, "", err
+	}
+	name, err := r.lastName()
+	return v, name, err
+}

@@ -1,0 +1,125 @@
+package passthrough
+
+import (
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+)
+
+// The kernel's own limits on a name, and on a value or list.
+const (
+	maxXattrName = 255
+	maxXattrSize = 64 << 10
+)
+
+// sharedXattr is the allow-list. The rest could steer the host: trusted.* and
+// user.overlay.* its overlays, and security.* its security modules.
+func sharedXattr(name string) bool {
+	switch name {
+	case "security.capability", "system.posix_acl_access", "system.posix_acl_default":
+		return true
+	}
+	return strings.HasPrefix(name, "user.") &&
+		!strings.HasPrefix(name, "user.overlay.") && !strings.HasPrefix(name, "user.fuseoverlayfs.")
+}
+
+// xattrTarget consumes an attribute's name, and fails with refusal if it is not
+// on the allow-list.
+func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) {
+	if name, err = r.text(maxXattrName); err != nil {
+		return "", "", err
+	}
+	if !sharedXattr(name) {
+		return "", "", refusal
+	}
+	path, err = r.node.path()
+	return path, name, err
+}
+
+func (e *export) getxattr(r *request) error {
+	in, err := take[wire.Count](r)
+	if err != nil {
+		return err
+	}
+	path, name, err := xattrTarget(r, unix.ENODATA)
+	if err != nil {
+		return err
+	}
+	r.node.attrsCached = true // the guest caches ACLs
+	if in.N > 0 {
+		return e.replyWith(int(min(in.N, maxXattrSize)), func(b []byte) (int, error) { return unix.Getxattr(path, name, b) })
+	}
+	size, err := unix.Getxattr(path, name, nil)
+	if err != nil {
+		return err
+	}
+	return reply(e, wire.Count{N: uint32(size)})
+}
+
+func (e *export) listxattr(r *request) error {
+	in, err := take[wire.Count](r)
+	if err != nil {
+		return err
+	}
+	path, err := r.node.path()
+	if err != nil {
+		return err
+	}
+	start := len(e.out)
+	if err := e.replyWith(maxXattrSize, func(b []byte) (int, error) { return unix.Listxattr(path, b) }); err != nil {
+		return err
+	}
+	all := string(e.out[start:])
+	e.out = e.out[:start]
+	for name := range strings.SplitSeq(all, "\x00") {
+		if sharedXattr(name) {
+			e.out = append(append(e.out, name...), 0)
+		}
+	}
+	switch size := uint32(len(e.out) - start); {
+	case in.N == 0:
+		e.out = e.out[:start]
+		return reply(e, wire.Count{N: size})
+	case size > in.N:
+		return unix.ERANGE
+	}
+	return nil
+}
+
+func (e *export) setxattr(r *request) error {
+	in, err := take[wire.SetxattrIn](r)
+	if err != nil {
+		return err
+	}
+	path, name, err := xattrTarget(r, unix.EOPNOTSUPP)
+	if err != nil {
+		return err
+	}
+	if int(in.Size) != len(r.body) || in.Size > maxXattrSize {
+		return unix.EINVAL
+	}
+	set := func() error { return unix.Setxattr(path, name, r.body, int(in.Flags)) }
+	err = e.paying(r, int64(len(name)+len(r.body))+blockSize, func() error {
+		if in.ExtFlags&wire.XattrKillSetgid != 0 {
+			return set()
+		}
+		return r.node.asMember(set)
+	})
+	if err == nil {
+		_, err = r.node.settle(false)
+	}
+	return err
+}
+
+func (e *export) removexattr(r *request) error {
+	path, name, err := xattrTarget(r, unix.EOPNOTSUPP)
+	if err == nil {
+		err = unix.Removexattr(path, name)
+	}
+	if err == nil {
+		_, err = r.node.settle(false)
+	}
+	return err
+}

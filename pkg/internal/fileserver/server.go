@@ -1,0 +1,99 @@
+// Package fileserver runs the confined process that shares host files with one
+// sandbox, and talks to it. docs/file-sharing.md describes the whole.
+package fileserver
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// The descriptors that Main inherits.
+const (
+	controlFD = 3 + iota
+	parentFD
+)
+
+// maxLastWords bounds what is kept of the server's output.
+const maxLastWords = 2048
+
+// Server is a file server process, as its parent sees it.
+type Server struct {
+	// link carries the stream. The server exits when it closes.
+	link *os.File
+	pid  int
+	wait func() error
+}
+
+// Start runs argv, which must call Main, in namespaces of its own. control is a
+// listening Unix stream socket for Clients, and stays the caller's to close.
+// Start does not wait for the server to confine itself.
+func Start(argv []string, control *os.File) (*Server, error) {
+	s, err := start(argv, control)
+	if err != nil {
+		return nil, fmt.Errorf("start the file server: %w", err)
+	}
+	return s, nil
+}
+
+func start(argv []string, control *os.File) (*Server, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	link, theirs := os.NewFile(uintptr(pair[0]), "file server"), os.NewFile(uintptr(pair[1]), "parent")
+	defer func() { _ = theirs.Close() }()
+
+	// Stdio is the link too, so the server holds not even the host's /dev/null.
+	cmd := exec.Command(argv[0], argv[1:]...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirs, theirs, theirs
+	cmd.ExtraFiles = []*os.File{control, theirs}
+	cmd.Env = []string{"GOMAXPROCS=2", "GOGC=50", "MALLOC_ARENA_MAX=1"}
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Setsid:     true,
+		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+	}
+	if err := cmd.Start(); err != nil {
+		_ = link.Close()
+		return nil, err
+	}
+	return &Server{link: link, pid: cmd.Process.Pid, wait: sync.OnceValue(func() error {
+		words, _ := io.ReadAll(io.LimitReader(link, maxLastWords))
+		_, _ = io.Copy(io.Discard, link)
+		if err := cmd.Wait(); err != nil {
+			return fmt.Errorf("the file server died (%w): %q", err, strings.TrimSpace(string(words)))
+		}
+		return nil
+	})}, nil
+}
+
+// Attach hands the server the guest's stream. The caller closes its own copy.
+func (s *Server) Attach(stream *os.File) error {
+	raw, err := stream.SyscallConn()
+	if err == nil {
+		var sendErr error
+		err = raw.Control(func(fd uintptr) {
+			// Room for whole replies lets the server read on while the VMM copies.
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, fileshare.MaxPayload)
+			sendErr = unix.Sendmsg(int(s.link.Fd()), []byte{0}, unix.UnixRights(int(fd)), nil, unix.MSG_NOSIGNAL)
+		})
+		err = errors.Join(err, sendErr)
+	}
+	if err != nil {
+		return fmt.Errorf("attach the file server to the guest: %w", err)
+	}
+	return nil
+}
+
+// Wait returns when the server has exited: nil if that was because the guest
+// closed the stream, and otherwise an error with the server's last words.
+func (s *Server) Wait() error { return s.wait() }
