@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -56,7 +57,7 @@ func (c *Watch) checkPids() {
 	}
 	c.unwatchPids()
 	event := protocol.Event{Kind: protocol.EventPids}
-	event.PID, event.Command = busiest(c.processes())
+	event.PID, event.Command = busiest(processesOf(c.target.Cgroup))
 	c.emit(event)
 }
 
@@ -72,13 +73,15 @@ func (c *Watch) counter(file, key string) int {
 	return 0
 }
 
-func (c *Watch) processes() []int {
-	data, _ := os.ReadFile(c.file("cgroup.procs"))
+// processesOf lists the processes of a cgroup in order of pid.
+func processesOf(cgroup string) []int {
+	data, _ := os.ReadFile(filepath.Join(cgroupRoot, cgroup, "cgroup.procs"))
 	var pids []int
 	for field := range strings.FieldsSeq(string(data)) {
 		if pid, err := strconv.Atoi(field); err == nil {
 			pids = append(pids, pid)
 		}
 	}
+	slices.Sort(pids)
 	return pids
 }

@@ -60,7 +60,7 @@ func (w *Watcher) followLineage() error {
 	}
 	l.forks.drain()
 	for c := range w.watches {
-		for _, pid := range append(c.processes(), c.target.InitPID) {
+		for _, pid := range append(processesOf(c.target.Cgroup), c.target.InitPID) {
 			l.cgroups[pid] = c.target.Cgroup
 		}
 	}

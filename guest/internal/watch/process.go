@@ -9,7 +9,7 @@ import (
 
 // maxSample bounds the processes that busiest looks at. A fork loop competes
 // for the CPU, and may be over before a long look is.
-const maxSample = 32
+const maxSample = 16
 
 func procFile(pid int, name string) string {
 	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
@@ -25,27 +25,28 @@ func liveCgroup(pid int) string {
 	return cgroup
 }
 
-// busiest returns the process with the most children and threads in an even
-// sample. The kernel does not say whose fork it refused, and this is the likeliest.
-func busiest(pids []int) (pid int, command string) {
-	// The places of two fields of /proc/PID/stat, counted from after the name.
+// parentAndThreads returns zeros for a process that is gone.
+func parentAndThreads(pid int) (parent, threads int) {
+	// The places of the two in /proc/PID/stat, counted from after the name.
 	const parentField, threadsField = 1, 17
-	step := len(pids)/maxSample + 1
-	tasks := map[int]int{}
-	for i := 0; i < len(pids); i++ {
-		if i >= maxSample/4 && i%step != 0 {
-			continue
-		}
-		stat := procFile(pids[i], "stat")
-		fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-		if len(fields) <= threadsField {
-			continue
-		}
-		parent, _ := strconv.Atoi(fields[parentField])
-		threads, _ := strconv.Atoi(fields[threadsField])
-		tasks[parent] += step
-		tasks[pids[i]] += threads
+	stat := procFile(pid, "stat")
+	if fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:]); len(fields) > threadsField {
+		parent, _ = strconv.Atoi(fields[parentField])
+		threads, _ = strconv.Atoi(fields[threadsField])
 	}
+	return parent, threads
+}
+
+// busiest returns the process with the most children and threads among the
+// newest. The kernel does not say whose fork it refused, and this is the likeliest.
+func busiest(pids []int) (pid int, command string) {
+	tasks := map[int]int{}
+	for _, sampled := range pids[max(0, len(pids)-maxSample):] {
+		parent, threads := parentAndThreads(sampled)
+		tasks[parent]++
+		tasks[sampled] += threads
+	}
+	// Of equals it takes the newest, and so a command before its init.
 	for _, candidate := range pids {
 		if tasks[candidate] > 0 && (pid == 0 || tasks[candidate] >= tasks[pid]) {
 			pid = candidate

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/guest/internal/confine/policy"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -92,7 +93,16 @@ func (w *Watcher) Add(target Target) (*Watch, error) {
 }
 
 // Describe returns an event with the process filled in, as far as it is known.
+// For a profile's init it describes the command, which is init's first child.
 func (w *Watcher) Describe(pid int) protocol.Event {
+	if strings.HasPrefix(procFile(pid, "cmdline"), policy.Init+"\x00") {
+		for _, other := range processesOf(liveCgroup(pid)) {
+			if parent, _ := parentAndThreads(other); parent == pid {
+				pid = other
+				break
+			}
+		}
+	}
 	return protocol.Event{PID: pid, Command: commandOf(pid)}
 }
 

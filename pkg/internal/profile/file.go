@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/tomlfile"
 )
 
@@ -31,7 +32,7 @@ type file struct {
 		IOPS           *int64         `toml:"iops"`
 	} `toml:"disk"`
 	Network struct {
-		Allow []string `toml:"allow"`
+		Allow []destination `toml:"allow"`
 	} `toml:"network"`
 	Syscalls struct {
 		Allow []call            `toml:"allow"`
@@ -53,6 +54,17 @@ type match struct {
 		Values []uint64 `toml:"values"`
 	} `toml:"args"`
 	Fail string `toml:"fail"`
+}
+
+// destination is a HOST[:PORT], as --allow-egress takes it.
+type destination string
+
+func (d *destination) UnmarshalTOML(raw []byte) error { return tomlfile.Scalar(raw, d) }
+
+func (d *destination) UnmarshalText(text []byte) error {
+	*d = destination(text)
+	_, err := egress.Parse([]string{string(text)})
+	return err
 }
 
 // sizeLimit and durationLimit may also be "unlimited".
@@ -103,7 +115,9 @@ func (f *file) resolve() (*Profile, error) {
 	if err := f.applyLimits(p); err != nil {
 		return nil, err
 	}
-	p.Egress = append(p.Egress, f.Network.Allow...)
+	for _, allowed := range f.Network.Allow {
+		p.Egress = append(p.Egress, string(allowed))
+	}
 	return p, f.applySyscalls(p.rules)
 }
 

@@ -168,6 +168,7 @@ var badFiles = map[string]string{
 	"+[limits]\ncpus = nan":                 `p.toml:3:1: cpus must be`,
 	"+[limits]\nwall_clock = 0":             `p.toml:3:1: wall_clock must be above zero`,
 	"+[syscalls]\ndeny = ['read', 'mkdri']": `p.toml:3:17: unknown system call "mkdri"; the nearest is "mkdir"`,
+	"+network.allow = ['http://a.test']":    `p.toml:2:18: `,
 	"+syscalls.allow = ['socketcall']":      `p.toml:2:19: unknown system call "socketcall"`,
 	"+syscalls.allow = ['ptrace']":          `p.toml:2:20: only a debugger may have ptrace`,
 	"+syscalls.allow = ['init_module']":     `p.toml:2:20: no profile may allow init_module`,
