@@ -84,10 +84,22 @@ type NameVerdict struct {
 	Denied bool `json:"denied,omitempty"`
 }
 
-// Asker is the process that sent a query. It is zero if none was found.
+// Asker is the process behind a query or a connection. It is zero if none
+// was found.
 type Asker struct {
 	PID     int    `json:"pid,omitempty"`
 	Command string `json:"command,omitempty"`
+}
+
+// StreamAttempts carries an [Attempt] at a time from a guest whose network is
+// filtered.
+const StreamAttempts StreamKind = "attempts"
+
+// Attempt names the first process that tried to reach a destination. It only
+// adds to a report; the host's rules decide what passes.
+type Attempt struct {
+	Destination netip.AddrPort `json:"destination"`
+	Asker
 }
 
 // WriteDNS sends a DNS message, framed as over TCP.

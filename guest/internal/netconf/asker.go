@@ -56,16 +56,15 @@ func socketsAt(table string, port uint16) []string {
 	return sockets
 }
 
-// parseStatus reads /proc/PID/status. The pid is the one that the process
-// itself sees.
+// parseStatus reads /proc/PID/status.
 func parseStatus(status string) protocol.Asker {
 	var asker protocol.Asker
 	for line := range strings.Lines(status) {
 		switch key, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), ":\t"); key {
 		case "Name":
 			asker.Command = value
-		case "NSpid":
-			asker.PID, _ = strconv.Atoi(value[strings.LastIndexByte(value, '\t')+1:])
+		case "Tgid":
+			asker.PID, _ = strconv.Atoi(value)
 		}
 	}
 	return asker

@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"sync"
 
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
@@ -24,6 +25,10 @@ type Stack struct {
 	openStream func(protocol.StreamKind) (net.Conn, error)
 	// queries holds a token for each name query that is with the host.
 	queries chan struct{}
+
+	// cgroup holds the processes whose attempts to connect are told to the host.
+	cgroup   string
+	watching sync.Once
 
 	// mu guards the rest.
 	mu        sync.Mutex
@@ -36,7 +41,12 @@ type Stack struct {
 
 // New returns a stack that reaches the host through openStream.
 func New(openStream func(protocol.StreamKind) (net.Conn, error)) *Stack {
-	return &Stack{openStream: openStream, queries: make(chan struct{}, protocol.MaxNameQueries), stubs: map[netip.Addr]bool{}}
+	return &Stack{
+		openStream: openStream,
+		queries:    make(chan struct{}, protocol.MaxNameQueries),
+		cgroup:     "/sys/fs/cgroup",
+		stubs:      map[netip.Addr]bool{},
+	}
 }
 
 // Apply brings the sandbox's namespace, whose lo is up, in line with wanted.
@@ -51,6 +61,13 @@ func (s *Stack) Apply(namespace *os.File, wanted protocol.Network) error {
 			return fmt.Errorf("keep the network namespace: %w", err)
 		}
 		s.namespace = os.NewFile(uintptr(fd), "network namespace")
+	}
+	if wanted.Filtered {
+		s.watching.Do(func() {
+			if err := s.watchAttempts(); err != nil {
+				logrus.Warnf("denied addresses will be reported without their process: %v", err)
+			}
+		})
 	}
 	if err := s.makeInterfaces(wanted); err != nil {
 		return err

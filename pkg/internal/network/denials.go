@@ -20,7 +20,8 @@ const (
 	deniedPacketsPerSecond = 200
 	// maxDenials bounds the different names that are reported, and likewise
 	// the addresses.
-	maxDenials = 256
+	maxDenials       = 256
+	maxCommandLength = 64
 )
 
 // denials reports each denied name and address once.
@@ -30,6 +31,14 @@ type denials struct {
 
 	mu   sync.Mutex
 	seen map[protocol.EventKind]map[string]bool
+	// askers is who the guest says has tried each destination.
+	askers map[destination]protocol.Asker
+	// waiting are the denied destinations of which it has not said so yet.
+	waiting []destination
+}
+
+func newEvent(kind protocol.EventKind, detail string, asker protocol.Asker) protocol.Event {
+	return protocol.Event{Kind: kind, Detail: detail, PID: asker.PID, Command: asker.Command[:min(len(asker.Command), maxCommandLength)]}
 }
 
 // isNew reports whether a denial is to be reported, and never does so twice.
@@ -52,8 +61,8 @@ func (d *denials) watch() (err error) {
 		return fmt.Errorf("watch for denied packets, which needs the nfnetlink_log module: %s", describe(err))
 	}
 	go d.log.Each(func(packet []byte) {
-		if to, ok := destinationOf(packet); ok && d.isNew(protocol.EventAddress, to.String()) {
-			d.report(protocol.Event{Kind: protocol.EventAddress, Detail: to.String()})
+		if to, ok := destinationOf(packet); ok {
+			d.deny(to)
 		}
 	})
 	return nil

@@ -23,8 +23,7 @@ const (
 	// streamTimeout bounds a whole exchange with the guest.
 	streamTimeout = time.Minute
 	// maxResolvers is above the three that C libraries use.
-	maxResolvers     = 8
-	maxCommandLength = 64
+	maxResolvers = 8
 )
 
 var dockerResolver = netip.AddrFrom4([4]byte{127, 0, 0, 11})
@@ -92,10 +91,7 @@ func (n *Network) serveDNS(stream net.Conn) error {
 	if report {
 		// A guest that does not say who asked is reported all the same.
 		asker, _ := protocol.Read[protocol.Asker](stream)
-		n.denials.report(protocol.Event{
-			Kind: protocol.EventName, Detail: result.denied,
-			PID: asker.PID, Command: asker.Command[:min(len(asker.Command), maxCommandLength)],
-		})
+		n.denials.report(newEvent(protocol.EventName, result.denied, asker))
 	}
 	if err != nil {
 		return err

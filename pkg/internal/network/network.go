@@ -54,6 +54,8 @@ type Network struct {
 	denials *denials
 	// resolvers are those that the guest may ask through [Network.ServeDNS].
 	resolvers atomic.Pointer[[]netip.Addr]
+	// connected says that the guest has an interface.
+	connected atomic.Bool
 
 	// mu guards the rest, and makes changes reach the guest in order.
 	mu      sync.Mutex
@@ -146,6 +148,7 @@ func (n *Network) apply(ctx context.Context, found layout) error {
 		}
 	}
 	n.ruled = found
+	n.connected.Store(len(found.links) > 0)
 
 	wanted := protocol.Network{Routes: found.routes, Filtered: n.config.Policy != nil}
 	for _, l := range found.links {

@@ -204,13 +204,17 @@ func (s *sandbox) resolves(request protocol.NameQuery, name, address string) {
 // reports waits for the next denial.
 func (s *sandbox) reports(want protocol.Event) {
 	s.t.Helper()
-	select {
-	case got := <-s.denied:
-		if got != want {
-			s.t.Fatalf("reported %+v, want %+v", got, want)
+	for deadline := time.After(patience); ; s.Flush() {
+		select {
+		case got := <-s.denied:
+			if got != want {
+				s.t.Fatalf("reported %+v, want %+v", got, want)
+			}
+			return
+		case <-time.After(5 * time.Millisecond):
+		case <-deadline:
+			s.t.Fatalf("%+v was not reported", want)
 		}
-	case <-time.After(patience):
-		s.t.Fatalf("%+v was not reported", want)
 	}
 }
 

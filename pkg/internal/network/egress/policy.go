@@ -81,6 +81,12 @@ func (p *Policy) Ranges() []Range {
 	return ranges
 }
 
+// Lists reports whether an address or a range among the entries allows to.
+func (p *Policy) Lists(to netip.AddrPort) bool {
+	wanted := entry{prefix: netip.PrefixFrom(to.Addr(), to.Addr().BitLen()), port: Port(to.Port())}
+	return slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) })
+}
+
 // Ports returns the ports to open at the addresses of name. There are none
 // if the name is denied.
 func (p *Policy) Ports(name Name) []Port {

@@ -1,0 +1,160 @@
+package netconf
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
+	"github.com/cilium/ebpf/ringbuf"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// The layout of a record. Its address is IPv6 or mapped IPv4, and all before
+// the pid is its destination.
+const (
+	recordPort    = 16
+	recordPID     = 20
+	recordCommand = 24
+	recordSize    = 40
+)
+
+// watchAttempts tells the host which process first tries each destination. A
+// denied connection fails at once, so by the time that the host has seen its
+// packet there is no socket left to look up.
+func (s *Stack) watchAttempts() error {
+	cgroup, err := os.Open(s.cgroup)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = cgroup.Close() }()
+	seen, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.LRUHash, KeySize: recordPID, ValueSize: 1, MaxEntries: 256})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = seen.Close() }()
+	records, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.RingBuf, MaxEntries: 64 << 10})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = records.Close() }()
+	for hook, ipv6 := range map[ebpf.AttachType]bool{
+		ebpf.AttachCGroupInet4Connect: false, ebpf.AttachCGroupUDP4Sendmsg: false,
+		ebpf.AttachCGroupInet6Connect: true, ebpf.AttachCGroupUDP6Sendmsg: true,
+	} {
+		if err := attach(cgroup, hook, recorder(ipv6, seen, records)); err != nil {
+			return fmt.Errorf("attach to %s: %w", hook, err)
+		}
+	}
+	kept, err := records.Clone()
+	if err != nil {
+		return err
+	}
+	go s.sendAttempts(kept)
+	return nil
+}
+
+// attach leaves the program in place for as long as the cgroup exists.
+func attach(cgroup *os.File, hook ebpf.AttachType, instructions asm.Instructions) error {
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupSockAddr, AttachType: hook, Instructions: instructions})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = program.Close() }()
+	return link.RawAttachProgram(link.RawAttachProgramOptions{
+		Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
+	})
+}
+
+// recorder returns a program that lets every call go on, and makes a record
+// of one whose destination is not in seen.
+func recorder(ipv6 bool, seen, records *ebpf.Map) asm.Instructions {
+	// Offsets in struct bpf_sock_addr, and of the record on the stack.
+	const userIPv4, userIPv6, userPort, record = 4, 8, 24, -recordSize
+	copyWord := func(to, from int16) asm.Instructions {
+		return asm.Instructions{asm.LoadMem(asm.R2, asm.R1, from, asm.Word), asm.StoreMem(asm.RFP, record+to, asm.R2, asm.Word)}
+	}
+	program := copyWord(recordPort, userPort)
+	if ipv6 {
+		for offset := int16(0); offset < net.IPv6len; offset += 4 {
+			program = append(program, copyWord(offset, userIPv6+offset)...)
+		}
+	} else {
+		program = append(append(program, copyWord(12, userIPv4)...),
+			asm.StoreImm(asm.RFP, record, 0, asm.Word), asm.StoreImm(asm.RFP, record+4, 0, asm.Word),
+			asm.StoreImm(asm.RFP, record+8, 0, asm.Half), asm.StoreImm(asm.RFP, record+10, -1, asm.Half))
+	}
+	return append(program,
+		asm.LoadMapPtr(asm.R1, seen.FD()),
+		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, record),
+		asm.Mov.Reg(asm.R3, asm.R2), // Any value will do.
+		asm.Mov.Imm(asm.R4, unix.BPF_NOEXIST),
+		asm.FnMapUpdateElem.Call(),
+		asm.JNE.Imm(asm.R0, 0, "allow"),
+
+		asm.FnGetCurrentPidTgid.Call(),
+		asm.RSh.Imm(asm.R0, 32),
+		asm.StoreMem(asm.RFP, record+recordPID, asm.R0, asm.Word),
+
+		asm.Mov.Reg(asm.R1, asm.RFP), asm.Add.Imm(asm.R1, record+recordCommand),
+		asm.Mov.Imm(asm.R2, recordSize-recordCommand),
+		asm.FnGetCurrentComm.Call(),
+
+		asm.LoadMapPtr(asm.R1, records.FD()),
+		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, record),
+		asm.Mov.Imm(asm.R3, recordSize),
+		asm.Mov.Imm(asm.R4, 0),
+		asm.FnRingbufOutput.Call(),
+
+		asm.Mov.Imm(asm.R0, 1).WithSymbol("allow"),
+		asm.Return(),
+	)
+}
+
+// sendAttempts opens its stream when there is something to say. If it fails,
+// the host still denies and reports, but without the process.
+func (s *Stack) sendAttempts(records *ebpf.Map) {
+	defer func() { _ = records.Close() }()
+	reader, err := ringbuf.NewReader(records)
+	if err != nil {
+		return
+	}
+	defer func() { _ = reader.Close() }()
+	var stream net.Conn
+	for {
+		record, err := reader.Read()
+		if err != nil {
+			return
+		}
+		attempt := parseRecord([recordSize]byte(record.RawSample))
+		if to := attempt.Destination.Addr(); to.IsLoopback() || to.IsUnspecified() {
+			continue
+		}
+		if stream == nil {
+			if stream, err = s.openStream(protocol.StreamAttempts); err != nil {
+				return
+			}
+		}
+		if protocol.Write(stream, attempt) != nil {
+			_ = stream.Close()
+			return
+		}
+	}
+}
+
+func parseRecord(record [recordSize]byte) protocol.Attempt {
+	address := netip.AddrFrom16([16]byte(record[:])).Unmap()
+	return protocol.Attempt{
+		Destination: netip.AddrPortFrom(address, binary.BigEndian.Uint16(record[recordPort:])),
+		Asker: protocol.Asker{
+			PID:     int(binary.NativeEndian.Uint32(record[recordPID:])),
+			Command: unix.ByteSliceToString(record[recordCommand:]),
+		},
+	}
+}

@@ -1,0 +1,70 @@
+package netconf
+
+import (
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// newCgroup makes an empty cgroup below the test's own.
+func newCgroup(t *testing.T) *os.File {
+	t.Helper()
+	_, own, _ := strings.Cut(string(must(os.ReadFile("/proc/self/cgroup"))), "0::")
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/mounts")))) {
+		if fields := strings.Fields(line); fields[2] == "cgroup2" {
+			cgroup := must(os.Open(must(os.MkdirTemp(fields[1]+strings.TrimSpace(own), "csbx-test"))))
+			t.Cleanup(func() { _, _ = cgroup.Close(), os.Remove(cgroup.Name()) })
+			return cgroup
+		}
+	}
+	t.Skip("no cgroup2 file system is mounted")
+	return nil
+}
+
+func TestAttemptsNameTheirProcess(t *testing.T) {
+	const childVariable = "CSBX_TEST_CHILD"
+	if os.Getenv(childVariable) != "" {
+		// The namespace has no route, so each of these fails.
+		for _, address := range []string{"127.0.0.1:1", "192.0.2.1:443", "192.0.2.1:443", "[2001:db8::1]:80"} {
+			_, _ = net.Dial("tcp", address)
+		}
+		for _, to := range [][2]string{{"udp4", "192.0.2.2:123"}, {"udp6", "[2001:db8::2]:123"}} {
+			_, _ = must(net.ListenUDP(to[0], nil)).WriteToUDPAddrPort([]byte("?"), netip.MustParseAddrPort(to[1]))
+		}
+		return
+	}
+	g := newGuest(t)
+	cgroup := newCgroup(t)
+	g.cgroup = cgroup.Name()
+	g.apply(t, protocol.Network{Filtered: true})
+
+	child := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
+	child.Env = append(os.Environ(), childVariable+"=1")
+	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+	g.container.do(func() { check(t, child.Run()) })
+
+	var stream net.Conn
+	select {
+	case stream = <-g.streams:
+	case <-time.After(patience):
+		t.Fatal("the host was told of no attempt")
+	}
+	for _, address := range []string{"192.0.2.1:443", "[2001:db8::1]:80", "192.0.2.2:123", "[2001:db8::2]:123"} {
+		want := protocol.Attempt{Destination: netip.MustParseAddrPort(address), Asker: protocol.Asker{PID: child.Process.Pid, Command: "exe"}}
+		got := must(protocol.Read[protocol.Attempt](stream))
+		// The kernel's pids are those of the first pid namespace.
+		if must(os.Readlink("/proc/self/ns/pid")) != "pid:[4026531836]" && got.PID > 0 {
+			want.PID = got.PID
+		}
+		if got != want {
+			t.Errorf("the host was told %+v, want %+v", got, want)
+		}
+	}
+}
