@@ -15,8 +15,10 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// nicName is the VM's NIC, in the agent's namespace.
-const nicName = "eth0"
+// The VM's NIC, in the agent's namespace, gives up the name that it boots
+// with. Linux 6.12 makes no link in another namespace under a name that the
+// caller's namespace has.
+const bootName, nicName = "eth0", "csbx0"
 
 // find returns the interface of network that is the same device as other.
 func find(network protocol.Network, other protocol.Interface) (protocol.Interface, bool) {
@@ -76,7 +78,12 @@ func removeInterface(name string) error {
 
 // prepareNIC returns the index of the NIC, which is then up and can carry mtu.
 func prepareNIC(mtu int) (int, error) {
-	nic, err := netlink.LinkByName(nicName)
+	nic, err := netlink.LinkByName(bootName)
+	if err == nil {
+		err = netlink.LinkSetName(nic, nicName)
+	} else {
+		nic, err = netlink.LinkByName(nicName)
+	}
 	if err != nil {
 		return 0, err
 	}

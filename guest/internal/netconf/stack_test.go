@@ -152,7 +152,7 @@ func TestAddressesWorkAtOnce(t *testing.T) {
 		g.world.listen(t, address)
 		g.container.dial(t, "tcp", address)
 	}
-	if addresses := g.agent.ip(t, "address show dev eth0"); addresses != "" {
+	if addresses := g.agent.ip(t, "address show dev "+nicName); addresses != "" {
 		t.Errorf("the NIC has addresses: %s", addresses)
 	}
 }
