@@ -30,7 +30,7 @@ func main() {
 
 // launch is called by start with the stack as the kernel left it: the count
 // of arguments, the arguments and the environment, each list ending in nil.
-func launch(stack *uintptr) { //nolint:unused // Called from assembly.
+func launch(stack *uintptr) {
 	count := int(*stack)
 	args := unsafe.Slice((**byte)(unsafe.Add(unsafe.Pointer(stack), pointerSize)), count+1)
 	env := (**byte)(unsafe.Add(unsafe.Pointer(&args[count]), pointerSize))

@@ -10,7 +10,10 @@ import (
 const pointerSize = unsafe.Sizeof(uintptr(0))
 
 // start is the program's entry point.
-func start() //nolint:unused // Named by the linker's -E.
+func start()
+
+// Tools that read only Go do not see start call launch.
+var _ = launch
 
 // address is safe to keep, since no collector runs and the stack never moves.
 func address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }

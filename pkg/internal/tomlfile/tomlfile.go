@@ -19,7 +19,8 @@ import (
 // that the file does not set keep their values. An error is one line, and
 // starts with the file and the place.
 func Decode[T any](name string, data []byte, into *T) error {
-	err := toml.NewDecoder(bytes.NewReader(normalize(data))).DisallowUnknownFields().EnableUnmarshalerInterface().Decode(into)
+	data = normalize(data)
+	err := toml.NewDecoder(bytes.NewReader(data)).DisallowUnknownFields().EnableUnmarshalerInterface().Decode(into)
 	if err == nil {
 		return nil
 	}
@@ -28,7 +29,7 @@ func Decode[T any](name string, data []byte, into *T) error {
 		return located(name, first, explainKey(reflect.TypeFor[T](), first.Key()))
 	}
 	if malformed, ok := errors.AsType[*toml.DecodeError](err); ok {
-		return located(name, malformed, explainValue(malformed))
+		return located(name, malformed, explainValue(data, malformed))
 	}
 	return fmt.Errorf("%s: %s", name, oneLine(err.Error()))
 }
@@ -83,7 +84,12 @@ func oneLine(message string) string {
 // names Go's types.
 var wrongType = regexp.MustCompile(`cannot decode TOML ([a-z ]+) into .* (\S+)$`)
 
-func explainValue(err *toml.DecodeError) string {
+func explainValue(data []byte, err *toml.DecodeError) string {
+	// It comes with text pasted from a web page, and looks like a space.
+	if line, _ := err.Position(); line > 0 && line <= bytes.Count(data, []byte("\n"))+1 &&
+		bytes.Contains(bytes.Split(data, []byte("\n"))[line-1], []byte("\u00a0")) {
+		return "this line has a no-break space (U+00A0); type a plain space instead"
+	}
 	match := wrongType.FindStringSubmatch(err.Error())
 	if match == nil {
 		return err.Error()

@@ -47,6 +47,7 @@ func TestDecodeNamesThePlaceAndTheRemedy(t *testing.T) {
 		"[limits]\nmemory = '999999t'": `f.toml:2:10: the size "999999t" is too large`,
 		"[limits]\ntimeout = 'soon'":   `f.toml:2:11: "soon" is not a length of time`,
 		"[limits]\nhosts = 'a'":        `f.toml:2:9: expected a list in [brackets], not this string`,
+		"debug =\u00a0true":            `f.toml:1:8: this line has a no-break space`,
 		"debug = 'yes'":                `f.toml:1:9: expected true or false`,
 		"debug = true\ndebug = false":  `f.toml:2:1: `,
 		"[limits]\nmemory = 512m":      `f.toml:2:13: `,
