@@ -29,7 +29,7 @@ func (n *Network) ServeAttempts(stream net.Conn) {
 		}
 		n.denials.learn(destination(to), attempt.Asker)
 		// With no interface there is no packet for the rules to see.
-		if !n.connected.Load() && !n.config.Policy.Lists(to) && !n.isResolver(to) {
+		if len(*n.links.Load()) == 0 && !n.config.Policy.Lists(to) && !n.isResolver(to) {
 			n.denials.deny(destination(to))
 		}
 	}

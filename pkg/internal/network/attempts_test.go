@@ -17,6 +17,7 @@ func TestDeniedAddressesNameTheirProcess(t *testing.T) {
 		denials: &denials{report: func(event protocol.Event) { events = append(events, event) }},
 	}
 	n.resolvers.Store(&[]netip.Addr{netip.MustParseAddr("192.0.2.53")})
+	n.links.Store(new([]link))
 	tell := func(addresses ...string) {
 		guest, host := net.Pipe()
 		go func() {
@@ -32,7 +33,7 @@ func TestDeniedAddressesNameTheirProcess(t *testing.T) {
 	// With no interface, the guest's word is all that there is.
 	tell("192.0.2.9:80", "192.0.2.53:53", "192.0.2.1:1")
 	// With one, a packet must be denied, before or after.
-	n.connected.Store(true)
+	n.links.Store(&[]link{{}})
 	deny("192.0.2.1:2")
 	tell("192.0.2.1:2", "192.0.2.1:3", "192.0.2.1:80")
 	deny("192.0.2.1:3")

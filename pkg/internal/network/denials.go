@@ -1,12 +1,10 @@
 package network
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/network/nft"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -14,10 +12,10 @@ import (
 
 const (
 	logGroup = 0x6373
-	// loggedBytes reaches the ports behind the longest IPv4 header.
-	loggedBytes = 64
+	// loggedBytes holds the longest IPv4 header and a TCP header.
+	loggedBytes = 80
 	// deniedPacketsPerSecond bounds the work that a flood makes for the monitor.
-	deniedPacketsPerSecond = 200
+	deniedPacketsPerSecond = 1000
 	// maxDenials bounds the different names that are reported, and likewise
 	// the addresses.
 	maxDenials       = 256
@@ -27,7 +25,6 @@ const (
 // denials reports each denied name and address once.
 type denials struct {
 	report func(protocol.Event)
-	log    *nft.PacketLog
 
 	mu   sync.Mutex
 	seen map[protocol.EventKind]map[string]bool
@@ -55,14 +52,24 @@ func (d *denials) isNew(kind protocol.EventKind, detail string) bool {
 	return true
 }
 
-// watch starts to report the packets that the rules deny.
-func (d *denials) watch() (err error) {
-	if d.log, err = nft.OpenLog(logGroup, loggedBytes); err != nil {
+// watchDenials starts to report and refuse the packets that the rules drop.
+func (n *Network) watchDenials(tap int) error {
+	log, err := nft.OpenLog(logGroup, loggedBytes)
+	if err != nil {
 		return fmt.Errorf("watch for denied packets, which needs the nfnetlink_log module: %s", describe(err))
 	}
-	go d.log.Each(func(packet []byte) {
-		if to, ok := destinationOf(packet); ok {
-			d.deny(to)
+	n.held, n.watching = append(n.held, log), true
+	go log.Each(func(logged []byte) {
+		packet, ok := parseDenied(logged)
+		if !ok {
+			return
+		}
+		// In this order, a process cannot end before its denial is known.
+		n.denials.deny(packet.to)
+		for _, l := range *n.links.Load() {
+			if slices.ContainsFunc(l.Addresses, func(own netip.Prefix) bool { return own.Addr() == packet.from }) {
+				n.refuser.refuse(packet, tap, l.MAC)
+			}
 		}
 	})
 	return nil
@@ -81,27 +88,4 @@ func (d destination) String() string {
 	default:
 		return to.Addr().String()
 	}
-}
-
-// destinationOf reads the start of an IP packet, which the guest chose.
-func destinationOf(packet []byte) (destination, bool) {
-	var address netip.Addr
-	var transport byte
-	var rest []byte
-	switch {
-	case len(packet) >= 20 && packet[0]>>4 == 4:
-		address, transport = netip.AddrFrom4([4]byte(packet[16:])), packet[9]
-		if laterFragment := binary.BigEndian.Uint16(packet[6:])&0x1fff != 0; !laterFragment {
-			rest = packet[min(int(packet[0]&0xf)*4, len(packet)):]
-		}
-	case len(packet) >= 40 && packet[0]>>4 == 6:
-		address, transport, rest = netip.AddrFrom16([16]byte(packet[24:])), packet[6], packet[40:]
-	default:
-		return destination{}, false
-	}
-	var port uint16
-	if (transport == unix.IPPROTO_TCP || transport == unix.IPPROTO_UDP) && len(rest) >= 4 {
-		port = binary.BigEndian.Uint16(rest[2:])
-	}
-	return destination(netip.AddrPortFrom(address, port)), true
 }

@@ -111,8 +111,7 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout) {
 		batch.AddRule(wireTable, denyChain, f.is(), f.destination.Within(f.multicast), nft.Drop())
 		batch.AddRule(wireTable, denyChain, f.is(), nft.Limit(deniedPacketsPerSecond), nft.Log(logGroup))
 	}
-	batch.AddRule(wireTable, denyChain, nft.Protocol.Is(unix.IPPROTO_TCP), nft.Reset())
-	batch.AddRule(wireTable, denyChain, nft.Prohibit())
+	batch.AddRule(wireTable, denyChain, nft.Drop())
 }
 
 // byPreference sorts routes so that the first to match is the kernel's choice.

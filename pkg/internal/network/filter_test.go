@@ -155,11 +155,7 @@ func ipFrame(from, to string, transport byte, payload []byte, edit func(packet [
 	if edit != nil {
 		edit(packet)
 	}
-	var sum uint32
-	for word := range slices.Chunk(packet[:packet[0]&0xf*4], 2) {
-		sum += uint32(binary.BigEndian.Uint16(word))
-	}
-	binary.BigEndian.PutUint16(packet[10:], ^uint16(sum+sum>>16))
+	copy(packet[10:], checksum(packet[:packet[0]&0xf*4]))
 	return frame(unix.ETH_P_IP, packet)
 }
 
@@ -277,10 +273,13 @@ func TestNothingLeavesWithoutRules(t *testing.T) {
 	}
 	must(wire.Write(frame(0x88b5, []byte("the end"))))
 	framesUntil(t, tap, "the end")
-	must(must(s.host.dial("udp", "10.0.0.1:9")).Write([]byte("the end")))
-	for _, frame := range framesUntil(t, capture, "the end") {
-		if !isHousekeeping(frame) {
-			t.Errorf("a frame left: %x", frame)
+	// Anything that waits for the gateway's MAC address is ahead of these.
+	for _, gateway := range []string{"10.0.0.1:9", "[fd00::1]:9"} {
+		must(must(s.host.dial("udp", gateway)).Write([]byte("the end")))
+		for _, frame := range framesUntil(t, capture, "the end") {
+			if !isHousekeeping(frame) {
+				t.Errorf("a frame left: %x", frame)
+			}
 		}
 	}
 }

@@ -189,7 +189,7 @@ func TestDenialsAreBounded(t *testing.T) {
 	}
 }
 
-func TestDestinationOf(t *testing.T) {
+func TestParseDenied(t *testing.T) {
 	frames := forbiddenFrames()
 	for name, want := range map[string]string{
 		"other host":      "203.0.113.3:80",
@@ -200,8 +200,8 @@ func TestDestinationOf(t *testing.T) {
 		"tunnel":          "203.0.113.2",
 		"cut short":       "",
 	} {
-		if got, ok := destinationOf(frames[name][14:]); ok != (want != "") || ok && got.String() != want {
-			t.Errorf("%s: got %v, %t, want %q", name, got, ok, want)
+		if got, ok := parseDenied(frames[name][14:]); ok != (want != "") || ok && got.to.String() != want {
+			t.Errorf("%s: got %v, %t, want %q", name, got.to, ok, want)
 		}
 	}
 }
@@ -233,11 +233,17 @@ func FuzzDeniedPacket(f *testing.F) {
 	for _, frame := range forbiddenFrames() {
 		f.Add(frame[14:])
 	}
-	f.Add(ipFrame("10.0.0.2", "192.0.2.1", unix.IPPROTO_TCP, nil, nil)[14:])
+	f.Add(ipFrame("10.0.0.2", "192.0.2.1", unix.IPPROTO_TCP, []byte{13: tcpSYN, 19: 0}, nil)[14:])
 	f.Fuzz(func(t *testing.T, packet []byte) {
-		to, ok := destinationOf(packet)
-		if _, err := egress.Parse([]string{to.String()}); ok && err != nil && !netip.AddrPort(to).Addr().Is4In6() {
+		denied, ok := parseDenied(packet)
+		if !ok {
+			return
+		}
+		if _, err := egress.Parse([]string{denied.to.String()}); err != nil && !netip.AddrPort(denied.to).Addr().Is4In6() {
 			t.Fatalf("the report is no entry that would allow it: %v", err)
+		}
+		if refusal, ok := parseDenied(denied.refusal()); !ok || netip.AddrPort(refusal.to).Addr() != denied.from {
+			t.Fatalf("the refusal does not go to the sender: %x", refusal.whole)
 		}
 	})
 }

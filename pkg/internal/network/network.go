@@ -52,15 +52,18 @@ type Network struct {
 	config  Config
 	rules   *ruleset
 	denials *denials
+	refuser refuser
 	// resolvers are those that the guest may ask through [Network.ServeDNS].
 	resolvers atomic.Pointer[[]netip.Addr]
-	// connected says that the guest has an interface.
-	connected atomic.Bool
+	// links are the guest's interfaces, for those who must not wait for mu.
+	links atomic.Pointer[[]link]
 
 	// mu guards the rest, and makes changes reach the guest in order.
 	mu      sync.Mutex
 	options JoinOptions
 	joined  bool
+	// watching says that denied packets are being read.
+	watching bool
 	// ruled is what the rules were made for, and sent what the guest has.
 	ruled layout
 	sent  protocol.Network
@@ -84,6 +87,13 @@ func Open(config Config) (*Network, error) {
 	n := &Network{config: config, rules: &ruleset{policy: config.Policy}, denials: &denials{report: config.OnDenied}}
 	n.held = []io.Closer{lock, n.rules}
 	n.resolvers.Store(new([]netip.Addr))
+	n.links.Store(new([]link))
+	if config.Policy != nil {
+		if n.refuser, err = newRefuser(); err != nil {
+			return nil, errors.Join(err, n.Close())
+		}
+		n.held = append(n.held, n.refuser)
+	}
 	return n, nil
 }
 
@@ -142,13 +152,13 @@ func (n *Network) Sync(ctx context.Context) error {
 
 // apply brings first the rules and then the guest in line with found.
 func (n *Network) apply(ctx context.Context, found layout) error {
+	n.links.Store(&found.links)
 	if !reflect.DeepEqual(found.links, n.ruled.links) || !slices.Equal(found.routes, n.ruled.routes) {
 		if err := n.connect(found); err != nil {
 			return err
 		}
 	}
 	n.ruled = found
-	n.connected.Store(len(found.links) > 0)
 
 	wanted := protocol.Network{Routes: found.routes, Filtered: n.config.Policy != nil}
 	for _, l := range found.links {
@@ -184,11 +194,10 @@ func (n *Network) connect(found layout) error {
 	if err != nil {
 		return fmt.Errorf("find tap %s: %w", TapName, err)
 	}
-	if n.config.Policy != nil && n.denials.log == nil {
-		if err := n.denials.watch(); err != nil {
+	if n.config.Policy != nil && !n.watching {
+		if err := n.watchDenials(tap.Attrs().Index); err != nil {
 			return err
 		}
-		n.held = append(n.held, n.denials.log)
 	}
 	if err := n.rules.install(tap.Attrs().Index, found); err != nil {
 		return err

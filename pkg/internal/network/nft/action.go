@@ -58,17 +58,6 @@ func familyOf(address Field) uint32 {
 	return unix.NFPROTO_IPV6
 }
 
-// Reset discards a TCP segment and resets its sender's connection.
-func Reset() Expr {
-	return expression("reject", number(unix.NFTA_REJECT_TYPE, unix.NFT_REJECT_TCP_RST))
-}
-
-// Prohibit discards the packet and tells its sender so, by ICMP.
-func Prohibit() Expr {
-	return expression("reject", number(unix.NFTA_REJECT_TYPE, unix.NFT_REJECT_ICMPX_UNREACH),
-		raw(unix.NFTA_REJECT_ICMP_CODE, []byte{unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}))
-}
-
 // Log sends the start of the packet to the [PacketLog] of group, at once.
 func Log(group uint16) Expr {
 	return expression("log", raw(unix.NFTA_LOG_GROUP, Short(group)), raw(unix.NFTA_LOG_QTHRESHOLD, Short(1)))
