@@ -12,8 +12,8 @@ const pointerSize = unsafe.Sizeof(uintptr(0))
 // start is the program's entry point.
 func start()
 
-// Tools that read only Go do not see start call launch.
-var _ = launch
+// Tools that read only Go see neither the linker use start, nor start call launch.
+var _, _ = start, launch
 
 // address is safe to keep, since no collector runs and the stack never moves.
 func address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
