@@ -112,6 +112,7 @@ func (f *file) resolve() (*Profile, error) {
 			return nil, f.fault("extends", err.Error())
 		}
 	}
+	p.Text = f.data
 	if err := f.applyLimits(p); err != nil {
 		return nil, err
 	}

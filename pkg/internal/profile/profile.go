@@ -41,6 +41,8 @@ const unlimited = math.MaxInt64
 type Profile struct {
 	// Name is a built-in profile's name, or a file's base name.
 	Name string
+	// Text is the file that the profile was loaded from.
+	Text []byte
 	Disk Disk
 	// Egress lists the destinations that the profile opens.
 	Egress []string
@@ -107,16 +109,11 @@ func Load(nameOrPath string) (*Profile, error) {
 	return parse(nameOrPath, data)
 }
 
-// Source returns the text of a built-in profile.
-func Source(name string) ([]byte, error) {
+func builtin(name string) (*Profile, error) {
 	if !slices.Contains(Names(), name) {
 		return nil, fmt.Errorf("unknown profile %.64q; the nearest built-in one is %q", name, tomlfile.Nearest(name, Names()))
 	}
-	return fs.ReadFile(profiles.Files, name+".toml")
-}
-
-func builtin(name string) (*Profile, error) {
-	data, err := Source(name)
+	data, err := fs.ReadFile(profiles.Files, name+".toml")
 	if err != nil {
 		return nil, err
 	}

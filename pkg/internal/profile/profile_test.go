@@ -202,8 +202,8 @@ func FuzzParse(f *testing.F) {
 	for text := range badFiles {
 		f.Add(badFile(text))
 	}
-	f.Add(must(Source(Run)))
-	f.Add(must(Source(Debug)))
+	f.Add(must(Load(Run)).Text)
+	f.Add(must(Load(Debug)).Text)
 	f.Fuzz(func(t *testing.T, data []byte) {
 		p, err := parse("p.toml", data)
 		if err != nil {
