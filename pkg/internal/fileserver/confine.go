@@ -2,8 +2,10 @@ package fileserver
 
 import (
 	"fmt"
+	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +21,9 @@ var capabilities = []cap.Value{cap.CHOWN, cap.DAC_OVERRIDE, cap.FOWNER, cap.SETU
 // confine leaves the process with an empty root, its own descriptors as the
 // working directory, few capabilities and few system calls.
 func confine() error {
+	if err := closeStrays(); err != nil {
+		return fmt.Errorf("close inherited descriptors: %w", err)
+	}
 	proc, descriptors, err := leaveHostRoot()
 	if err != nil {
 		return err
@@ -45,6 +50,19 @@ func confine() error {
 	return inOrder(
 		step{"close /proc", func() error { return unix.Close(proc) }},
 		step{"load the seccomp filter", loadFilter})
+}
+
+// closeStrays closes what an ancestor left open across exec. Go marks all that
+// it opens itself close-on-exec.
+func closeStrays() error {
+	entries, err := os.ReadDir("/proc/self/fd")
+	for _, entry := range entries {
+		fd, _ := strconv.Atoi(entry.Name())
+		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 && fd > parentFD {
+			_ = unix.Close(fd)
+		}
+	}
+	return err
 }
 
 // leaveHostRoot pivots to an empty, read-only root. It returns two detached

@@ -1,8 +1,17 @@
 package fileserver
 
 import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/hanwen/go-fuse/v2/posixtest"
@@ -30,6 +39,7 @@ func TestPosixSuite(t *testing.T) {
 		"overlay root": func(t testing.TB) Export { return Export{Source: overlayOn(t, folder(t)), Root: true} },
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			e := export(t)
 			guest := startSandbox(t, "").share(e)
 			for name, run := range posixtest.All {
@@ -43,4 +53,221 @@ func TestPosixSuite(t *testing.T) {
 			}
 		})
 	}
+}
+
+// as runs a shell script in dir as another user.
+func as(uid, gid uint32, groups []uint32, dir, script string) error {
+	cmd := exec.Command("sh", "-ec", `cd "$0"; `+script, dir)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: gid, Groups: groups}}
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, out)
+	}
+	return nil
+}
+
+func describe(t *testing.T, path string) string {
+	st := stat(t, path)
+	return fmt.Sprintf("%d:%d %o", st.Uid, st.Gid, st.Mode&0o7777)
+}
+
+func TestOwnersAndModes(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
+		check(t, as(0, 0, nil, guest, "umask 22; mkdir own team; chown 1234:1234 own; chgrp 50 team; chmod 2770 team"))
+		check(t, as(1234, 1234, []uint32{50}, guest, `umask 27; : >own/f; mkdir own/d team/d; ln -s f own/l; mkfifo own/p
+			: >team/f; : >own/g; chgrp 50 own/g; chmod 2755 own/g`))
+		for name, want := range map[string]string{
+			"own/f": "1234:1234 640", "own/d": "1234:1234 750", "own/l": "1234:1234 777", "own/p": "1234:1234 640",
+			"team/f": "1234:50 640", "team/d": "1234:50 2750", "own/g": "1234:50 2755",
+		} {
+			equal(t, name+" on the host", describe(t, host+"/"+name), want)
+			equal(t, name+" in the guest", describe(t, guest+"/"+name), want)
+		}
+		for _, script := range []string{": >own/x", "cat own/f", "ls team", "chmod 777 own"} {
+			if as(999, 999, nil, guest, script) == nil {
+				t.Errorf("a stranger may run %q", script)
+			}
+		}
+	})
+}
+
+func TestACLsAreEnforcedAndInherited(t *testing.T) {
+	s, host := startSandbox(t, ""), tmpfs(t)
+	guest := s.share(Export{Source: host})
+	if _, err := unix.Getxattr(host, "system.posix_acl_default", nil); errors.Is(err, unix.EOPNOTSUPP) {
+		t.Skip("this kernel's tmpfs has no ACLs")
+	}
+	// Tag and permissions, then id: owner rwx, user 999 r-x, group none, mask rwx, others none.
+	acl := []byte{2, 0, 0, 0}
+	for _, word := range []uint32{7<<16 | 1, 0, 5<<16 | 2, 999, 4, 0, 7<<16 | 0x10, 0, 0x20, 0} {
+		acl = binary.LittleEndian.AppendUint32(acl, word)
+	}
+	check(t, unix.Setxattr(guest, "system.posix_acl_default", acl, 0))
+	check(t, as(0, 0, nil, guest, "umask 77; echo secret >f"))
+	equal(t, "mode, which the umask must not touch", describe(t, host+"/f"), "0:0 660")
+	check(t, as(999, 999, nil, guest, "cat f"))
+	if as(998, 0, nil, guest, "cat f") == nil {
+		t.Error("the group may read, though the ACL gives it nothing")
+	}
+	check(t, unix.Removexattr(host+"/f", "system.posix_acl_access"))
+	s.sync()
+	if as(999, 999, nil, guest, "cat f") == nil {
+		t.Error("the guest still honours an ACL that the host removed")
+	}
+}
+
+func TestUnlinkedOpenFile(t *testing.T) {
+	eachKind(t, `"CachedDescriptors":8`, func(t *testing.T, s *sandbox, _, guest string) {
+		f := open(t, guest+"/f", os.O_CREATE|os.O_RDWR)
+		check(t, os.Remove(guest+"/f"))
+		for i := range 32 {
+			put(t, fmt.Sprint(guest, "/", i), "pushes descriptors out of the cache")
+		}
+		s.sync()
+		must(f.WriteString("hello"))(t)
+		check(t, errors.Join(f.Truncate(4), f.Chmod(0o600), f.Sync()))
+		check(t, unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
+		equal(t, "contents", string(must(io.ReadAll(io.NewSectionReader(f, 0, 99)))(t)), "hell")
+		equal(t, "links", must(f.Stat())(t).Sys().(*syscall.Stat_t).Nlink, 0)
+	})
+}
+
+func TestFlushWritesBackMappings(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
+		const size = 8 << 20
+		f := open(t, guest+"/f", os.O_CREATE|os.O_RDWR)
+		check(t, f.Truncate(size))
+		mapped := must(unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
+		defer func() { check(t, unix.Munmap(mapped)) }()
+		// Every other page, to make more requests than the kernel issues at once.
+		// The kernel writes them, since Go cannot stop a thread in a page fault.
+		random := open(t, "/dev/urandom", os.O_RDONLY)
+		for at := 0; at < size; at += 8192 {
+			must(random.Read(mapped[at : at+16]))(t)
+		}
+		check(t, s.ask("flush"))
+		if get(t, host+"/f") != string(mapped) {
+			t.Error("the host lacks bytes that were written through the mapping")
+		}
+	})
+}
+
+func TestSQLite(t *testing.T) {
+	if _, err := exec.LookPath("sqlite3"); err != nil {
+		t.Skip("sqlite3 is not installed")
+	}
+	sql := func(dir, statements string) string {
+		out, err := exec.Command("sqlite3", "-cmd", ".timeout 60000", dir+"/db", statements).CombinedOutput()
+		if err != nil {
+			t.Errorf("sqlite3: %v: %s", err, out)
+		}
+		return string(out)
+	}
+	race := func(t *testing.T, mode, host string, dirs ...string) {
+		sql(dirs[0], "pragma journal_mode="+mode+"; create table t(n); insert into t values(0)")
+		var writers sync.WaitGroup
+		for _, dir := range dirs {
+			writers.Go(func() { sql(dir, "pragma synchronous=off;"+strings.Repeat("update t set n=n+1;", 50)) })
+		}
+		writers.Wait()
+		equal(t, "result", sql(host, "select n from t; pragma integrity_check"), "100\nok\n")
+	}
+	t.Run("WAL within the guest", func(t *testing.T) {
+		_, host, guest := shared(t)
+		race(t, "wal", host, guest, guest)
+	})
+	t.Run("a journal against the host", func(t *testing.T) {
+		_, host, guest := shared(t)
+		race(t, "delete", host, guest, host)
+	})
+}
+
+func TestSocketsAndFIFOs(t *testing.T) {
+	s, host, guest := shared(t)
+	listener := must(net.Listen("unix", guest+"/s"))(t)
+	check(t, must(net.Dial("unix", guest+"/s"))(t).Close())
+	check(t, listener.Close())
+	check(t, as(0, 0, nil, guest, `mkfifo p; echo hi >p & [ "$(cat p)" = hi ]`))
+
+	listener = must(net.Listen("unix", host+"/own"))(t)
+	defer func() { _ = listener.Close() }()
+	for _, path := range []string{guest + "/own", s.share(Export{Source: host + "/own"})} {
+		equal(t, "type", stat(t, path).Mode&unix.S_IFMT, unix.S_IFSOCK)
+		_, err := net.Dial("unix", path)
+		wantErr(t, "connecting to a host socket", err, unix.ECONNREFUSED)
+	}
+	equal(t, "type", stat(t, s.share(Export{Source: host + "/p"})).Mode&unix.S_IFMT, unix.S_IFIFO)
+	check(t, s.ask("flush"))
+}
+
+func TestNestedMounts(t *testing.T) {
+	s, host := startSandbox(t, ""), tmpfs(t)
+	for _, name := range []string{"/a", "/b"} {
+		check(t, os.Mkdir(host+name, 0o755))
+		put(t, mountAt(t, host+name, "tmpfs", "size=1m")+"/f", name)
+	}
+	equal(t, "host inode numbers", stat(t, host+"/a/f").Ino, stat(t, host+"/b/f").Ino)
+	guest := s.share(Export{Source: host, Recursive: true})
+	if stat(t, guest+"/a/f").Ino == stat(t, guest+"/b/f").Ino {
+		t.Error("two files have one inode number")
+	}
+	equal(t, "contents", get(t, guest+"/b/f"), "/b")
+	var fs unix.Statfs_t
+	check(t, unix.Statfs(guest+"/a", &fs))
+	equal(t, "size", fs.Blocks*uint64(fs.Frsize), 1<<20)
+	wantErr(t, "rename across mounts", os.Rename(guest+"/a/f", guest+"/f"), unix.EXDEV)
+
+	_, err := os.Stat(s.share(Export{Source: host}) + "/a/f")
+	wantErr(t, "a file below a mount that was left out", err, unix.ENOENT)
+}
+
+func TestOverlayCopyUp(t *testing.T) {
+	lower := folder(t)
+	check(t, os.MkdirAll(lower+"/bin/mounted", 0o755))
+	put(t, lower+"/bin/a", "old")
+	check(t, os.Link(lower+"/bin/a", lower+"/bin/b"))
+	s, host := startSandbox(t, `"CachedDescriptors":8`), overlayOn(t, lower)
+	guest := s.share(Export{Source: host, Root: true})
+	put(t, mountAt(t, guest+"/bin/mounted", "tmpfs", "")+"/f", "kept")
+	equal(t, "both links", get(t, guest+"/bin/a")+get(t, guest+"/bin/b"), "oldold")
+
+	// This parts the links, as it does under runc, and copies up their folder.
+	put(t, guest+"/bin/b", "new")
+	check(t, os.Chmod(host+"/bin", 0o711))
+	must(os.ReadDir(guest))(t)
+	s.sync()
+	equal(t, "on the host", get(t, host+"/bin/a")+get(t, host+"/bin/b"), "oldnew")
+	equal(t, "in the guest", get(t, guest+"/bin/a")+get(t, guest+"/bin/b"), "oldnew")
+	equal(t, "the mount below", get(t, guest+"/bin/mounted/f"), "kept")
+}
+
+func TestHostCanRunWhatTheGuestWrote(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
+		check(t, as(0, 0, nil, guest, "cp /bin/true t; ./t"))
+		check(t, s.ask("flush"))
+		check(t, exec.Command(host+"/t").Run())
+	})
+}
+
+func TestTreeLargerThanTheLimits(t *testing.T) {
+	const perFolder = 100
+	folders, limits := 40, `"Nodes":2000,"Descriptors":16,"CachedDescriptors":8`
+	if stress {
+		folders, limits = 3000, ""
+	}
+	s, host := startSandbox(t, limits), tmpfs(t)
+	name := func(i int) string { return fmt.Sprintf("/%d/deep/%d", i/perFolder, i) }
+	for i := range folders * perFolder {
+		check(t, os.MkdirAll(filepath.Dir(host+name(i)), 0o755))
+		put(t, host+name(i), name(i))
+	}
+	guest := s.share(Export{Source: host})
+	for i := range folders * perFolder {
+		equal(t, "contents", get(t, guest+name(i)), name(i))
+	}
+	equal(t, "the first file again", get(t, guest+name(0)), name(0))
+	if held := len(must(os.ReadDir(s.proc("fd")))(t)); !stress && held > 64 {
+		t.Errorf("the server holds %d descriptors", held)
+	}
+	check(t, os.RemoveAll(guest+"/0"))
+	equal(t, "folders left", len(must(os.ReadDir(host))(t)), folders-1)
 }

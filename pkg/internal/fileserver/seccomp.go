@@ -56,6 +56,8 @@ func loadFilter() error {
 		{"clone3", absent, nil},
 		// Go names its memory mappings where it can.
 		{"prctl", absent, nil},
+		// A logger that prints the last error asks whether stderr is a terminal.
+		{"ioctl", absent, nil},
 	}
 	for name := range strings.FieldsSeq(allowedCalls) {
 		rules = append(rules, rule{name, seccomp.ActAllow, nil})

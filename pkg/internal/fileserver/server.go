@@ -57,7 +57,10 @@ func start(argv []string, control *os.File) (*Server, error) {
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirs, theirs, theirs
 	cmd.ExtraFiles = []*os.File{control, theirs}
-	cmd.Env = []string{"GOMAXPROCS=2", "GOGC=50", "MALLOC_ARENA_MAX=1"}
+	cmd.Env = []string{
+		"GOMAXPROCS=2", "GOGC=50", "MALLOC_ARENA_MAX=1",
+		"GODEBUG=containermaxprocs=0", // or Go keeps the host's cgroup files open
+	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Setsid:     true,
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,

@@ -46,8 +46,8 @@ func (n *node) attr(st *unix.Statx_t) wire.Attr {
 func (n *node) entry(dir *node, st *unix.Statx_t) wire.EntryOut {
 	n.lookups++
 	out := wire.EntryOut{Node: n.id, Attr: n.attr(st)}
-	out.EntrySeconds, out.EntryNsec = n.export.timeout(dir.watchID != 0)
-	out.AttrSeconds, out.AttrNsec = n.export.timeout(n.watched())
+	out.EntrySeconds, out.EntryNsec = dir.timeout()
+	out.AttrSeconds, out.AttrNsec = n.timeout()
 	return out
 }
 
@@ -91,7 +91,7 @@ func (e *export) lookup(r *request) error {
 		p.set(nil)
 	}
 	var absent wire.EntryOut
-	absent.EntrySeconds, absent.EntryNsec = e.timeout(p.dir.watchID != 0)
+	absent.EntrySeconds, absent.EntryNsec = p.dir.timeout()
 	return reply(e, absent)
 }
 
@@ -106,7 +106,7 @@ func (e *export) getattr(r *request) error {
 
 func (n *node) replyAttr(st *unix.Statx_t) error {
 	out := wire.AttrOut{Attr: n.attr(st)}
-	out.Seconds, out.Nsec = n.export.timeout(n.watched())
+	out.Seconds, out.Nsec = n.timeout()
 	return reply(n.export, out)
 }
 

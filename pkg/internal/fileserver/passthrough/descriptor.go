@@ -230,7 +230,7 @@ func (n *node) openChecked(dir int, name string) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	if st, err := statAt(fd, ""); err != nil || identify(&st) != n.identity {
+	if st, err := statAt(fd, ""); err != nil || n.export.identify(&st) != n.identity {
 		closeFD(fd)
 		return -1, unix.ESTALE
 	}

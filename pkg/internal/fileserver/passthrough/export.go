@@ -70,7 +70,7 @@ func (s *Server) Add(spec Export, tree int) (m fileshare.Mount, shared bool, err
 	if err != nil {
 		return m, false, fmt.Errorf("inspect its mount: %w", err)
 	}
-	id := identify(&st)
+	id := numberOf(&st)
 	if id.kind == unix.S_IFCHR || id.kind == unix.S_IFBLK {
 		return m, false, errors.New("a host device cannot be shared with a VM: remove the mount")
 	}
@@ -184,6 +184,7 @@ func (e *export) init(r *request) error {
 		closeFD(fd)
 		return err
 	}
+	e.mounts[st.Mnt_id] = filesystemOf(fd)
 	root := e.newNode(wire.RootID, &st)
 	root.adopt(fd, pathOnly)
 	root.watch()

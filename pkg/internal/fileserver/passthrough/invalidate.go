@@ -31,10 +31,14 @@ func (c *chores) schedule() {
 	}
 }
 
-// timeout returns how long the guest may cache what it is about to be told.
-func (s *Server) timeout(watched bool) (seconds uint64, nanos uint32) {
-	d := watchedTimeout
-	if !watched || s.watcher.now() < s.watcher.calmAt {
+// timeout returns how long the guest may cache the node's attributes, or a
+// folder's names, that it is about to be told.
+func (n *node) timeout() (seconds uint64, nanos uint32) {
+	s, d := n.export.Server, watchedTimeout
+	if n.watchID == 0 {
+		d = folderWatchedTimeout
+	}
+	if !n.watched() || s.watcher.now() < s.watcher.calmAt {
 		d = unwatchedTimeout
 		// The guest starts counting later than this, and in whole ticks.
 		s.chores.unwatchedUntil = time.Now().Add(d * 3 / 2)
@@ -58,10 +62,14 @@ func (n *node) distrust() {
 
 // observe records the host's state, and catches changes that raised no event.
 func (n *node) observe(st *unix.Statx_t) {
-	if n.kind == unix.S_IFREG && n.dataCached && (n.size != int64(st.Size) || n.mtime != nanoseconds(st.Mtime)) {
+	if n.kind == unix.S_IFREG && n.dataCached && n.differs(st) {
 		n.invalidate(true)
 	}
 	n.record(st)
+}
+
+func (n *node) differs(st *unix.Statx_t) bool {
+	return n.size != int64(st.Size) || n.mtime != nanoseconds(st.Mtime)
 }
 
 // invalidate drops the guest's copy of the attributes, and of the data if asked.

@@ -37,10 +37,15 @@ const (
 
 	// watchedTimeout is how long the guest may cache what inotify covers.
 	watchedTimeout = 24 * time.Hour
+	// folderWatchedTimeout is for a file that only its folder's watch covers,
+	// which misses writes through a link made elsewhere since.
+	folderWatchedTimeout = time.Minute
 	// unwatchedTimeout is how long it may cache anything else.
 	unwatchedTimeout = 250 * time.Millisecond
 	// tidyInterval is the delay of work that need not hold up a reply.
 	tidyInterval = time.Second
+	// restAfter is how long the server is idle before it gives memory back.
+	restAfter = 2 * time.Second
 )
 
 // HostLimits returns the limits that suit this process and host. It reads /proc.

@@ -125,9 +125,9 @@ func (p place) keep() *node {
 	return n
 }
 
-// renamed brings the record of a node up to date after a change to its names.
-// n may be nil.
-func (n *node) renamed() {
+// refresh brings the record of a node up to date after a change that left its
+// data alone. n may be nil.
+func (n *node) refresh() {
 	if n == nil || n.file == nil {
 		return
 	}
@@ -155,7 +155,7 @@ func (e *export) remove(r *request) error {
 		return err
 	}
 	p.clear()
-	n.renamed()
+	n.refresh()
 	e.readEvents(&ownChange{node: n, names: []nameChange{{p, unix.IN_DELETE}}})
 	return nil
 }
@@ -211,8 +211,8 @@ func (e *export) rename(r *request) error {
 		own.names = append(own.names, nameChange{to, unix.IN_MOVED_FROM}, nameChange{from, unix.IN_MOVED_TO})
 		from.moveIn(replaced)
 	}
-	moved.renamed()
-	replaced.renamed()
+	moved.refresh()
+	replaced.refresh()
 	e.readEvents(&own)
 	return nil
 }

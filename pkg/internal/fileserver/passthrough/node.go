@@ -10,17 +10,22 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// identity tells host inodes apart. File systems reuse inode numbers at once,
-// hence the time of birth.
+// identity tells host inodes apart.
 type identity struct {
 	mount, dev, ino uint64
 	birth           int64
 	kind            uint16
 }
 
-func identify(st *unix.Statx_t) identity {
-	id := identity{mount: st.Mnt_id, dev: unix.Mkdev(st.Dev_major, st.Dev_minor), ino: st.Ino, kind: st.Mode & unix.S_IFMT}
-	if st.Mask&unix.STATX_BTIME != 0 {
+func numberOf(st *unix.Statx_t) identity {
+	return identity{mount: st.Mnt_id, dev: unix.Mkdev(st.Dev_major, st.Dev_minor), ino: st.Ino, kind: st.Mode & unix.S_IFMT}
+}
+
+// identify adds the time of birth, since file systems reuse numbers at once.
+// Overlayfs changes it when it copies up a file and the folders above it.
+func (e *export) identify(st *unix.Statx_t) identity {
+	id := numberOf(st)
+	if st.Mask&unix.STATX_BTIME != 0 && e.mounts[id.mount] != overlay {
 		id.birth = nanoseconds(st.Btime)
 	}
 	return id
@@ -72,7 +77,7 @@ type node struct {
 }
 
 func (e *export) newNode(id uint64, st *unix.Statx_t) *node {
-	n := &node{identity: identify(st), export: e, id: id, introduced: e.watcher.now()}
+	n := &node{identity: e.identify(st), export: e, id: id, introduced: e.watcher.now()}
 	n.record(st)
 	e.nodes[id], e.inodes[n.identity] = n, n
 	e.used.nodes++
@@ -83,7 +88,7 @@ func (n *node) record(st *unix.Statx_t) {
 	n.nlink, n.size, n.mtime, n.mode = st.Nlink, int64(st.Size), nanoseconds(st.Mtime), st.Mode
 	// Overlayfs can give a file a new identity when it copies it up. An unlinked
 	// file's number is about to be reused.
-	if id := identify(st); id != n.identity || st.Nlink == 0 {
+	if id := n.export.identify(st); id != n.identity || st.Nlink == 0 {
 		n.unindex()
 		n.identity = id
 	}
@@ -122,7 +127,15 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 	if err != nil {
 		return nil, st, err
 	}
-	id := identify(&st)
+	if e.mounts[st.Mnt_id] == 0 {
+		fd, err := openPath(dir, p.name)
+		if err != nil {
+			return nil, st, err
+		}
+		e.mounts[st.Mnt_id] = filesystemOf(fd)
+		closeFD(fd)
+	}
+	id := e.identify(&st)
 	n := p.dir.entries[p.name]
 	if n == nil || n.identity != id {
 		if !e.room() {
@@ -201,7 +214,19 @@ func (p place) clear() *node {
 		}
 	}
 	n.file.reconsider()
+	if !n.watched() {
+		n.distrust()
+	}
 	return n
+}
+
+// peek returns the identity of what is at p now, if that is cheap to learn.
+func (p place) peek() (identity, bool) {
+	if p.dir.file == nil {
+		return identity{}, false
+	}
+	st, err := statAt(p.dir.file.fd, p.name)
+	return p.dir.export.identify(&st), err == nil
 }
 
 // forget takes back references. The count is the server's own: a guest that
@@ -241,9 +266,7 @@ func (n *node) destroy() {
 		n.links[len(n.links)-1].clear()
 	}
 	for name := range n.entries {
-		if child := (place{n, name}).clear(); child != nil && !child.watched() {
-			child.distrust()
-		}
+		place{n, name}.clear()
 	}
 	n.unindex()
 	delete(e.chores.volatile, n)

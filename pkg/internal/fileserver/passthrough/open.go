@@ -105,6 +105,7 @@ func (e *export) open(r *request) error {
 	}
 	n := r.node
 	defer n.doneWriting()
+	e.readEvents(nil)
 	need := reading
 	if opensForWriting(in.Flags) {
 		need = writing
@@ -119,7 +120,7 @@ func (e *export) open(r *request) error {
 		// open holds off write-back, for which a notification may be waiting.
 		r.ordered = true
 		if need == writing {
-			_, err = n.settle(false)
+			n.refresh() // overlayfs has copied it up
 		}
 	}
 	if err != nil {
@@ -145,7 +146,10 @@ func (e *export) create(r *request) error {
 	}
 	p := place{r.node, name}
 	p.set(n)
-	return e.replyCreated(r, n, &st, in.Flags, func() { e.created(p, nil) })
+	e.replyCreated(r, n, &st, in.Flags)
+	e.created(p, nil)
+	n.doneWriting()
+	return nil
 }
 
 func (e *export) tmpfile(r *request) error {
@@ -160,9 +164,9 @@ func (e *export) tmpfile(r *request) error {
 	if err != nil {
 		return err
 	}
-	// The kernel takes one link off a new temporary file.
-	st.Nlink = 1
-	return e.replyCreated(r, n, &st, in.Flags, func() { n.invalidate(false) })
+	e.replyCreated(r, n, &st, in.Flags)
+	n.doneWriting()
+	return nil
 }
 
 func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) (n *node, st unix.Statx_t, err error) {
@@ -187,14 +191,10 @@ func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) 
 	return n, st, nil
 }
 
-// replyCreated runs after once the guest counts as holding the node, so that a
-// host change which it turns up is passed on.
-func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint32, after func()) error {
-	opened := e.newHandle(n, flags)
+func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint32) {
 	e.out = wire.Append(e.out, n.entry(r.node, st))
-	after()
-	n.doneWriting()
-	return reply(e, opened)
+	opened := e.newHandle(n, flags)
+	e.out = wire.Append(e.out, opened)
 }
 
 func (e *export) flush(r *request) error {

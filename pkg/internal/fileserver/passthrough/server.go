@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -118,11 +119,7 @@ func (s *Server) turn(stream int, in *fileshare.Decoder) error {
 	if congested {
 		fds[0].Fd = -1
 	}
-	var timeout *unix.Timespec
-	if !deadline.IsZero() {
-		timeout = new(unix.NsecToTimespec(int64(max(time.Until(deadline), 0))))
-	}
-	if _, err := unix.Ppoll(fds[:], timeout, nil); err != nil && err != unix.EINTR {
+	if err := s.wait(fds[:], deadline, in); err != nil && err != unix.EINTR {
 		return err
 	}
 	if fds[2].Revents != 0 {
@@ -146,6 +143,27 @@ func (s *Server) turn(stream int, in *fileshare.Decoder) error {
 		in.Filled(n)
 	}
 	return nil
+}
+
+// wait polls until the deadline, if there is one. An idle server keeps no buffers.
+func (s *Server) wait(fds []unix.PollFd, deadline time.Time, in *fileshare.Decoder) error {
+	timeout := restAfter
+	if !deadline.IsZero() {
+		timeout = max(time.Until(deadline), 0)
+	}
+	n, err := unix.Ppoll(fds, new(unix.NsecToTimespec(int64(timeout))), nil)
+	if n != 0 || err != nil || !deadline.IsZero() {
+		return err
+	}
+	s.mu.Lock()
+	s.out = nil
+	s.mu.Unlock()
+	if !in.Partial() {
+		*in = fileshare.Decoder{}
+	}
+	debug.FreeOSMemory()
+	_, err = unix.Ppoll(fds, nil, nil)
+	return err
 }
 
 // work does what is due and a batch of requests. It reports whether it ran out

@@ -27,9 +27,13 @@ const (
 	overlay
 )
 
-func classify(magic int64) filesystem {
+func filesystemOf(fd int) filesystem {
 	const zfsMagic = 0x2fc12fc1
-	switch magic {
+	var fs unix.Statfs_t
+	if unix.Fstatfs(fd, &fs) != nil {
+		return remote
+	}
+	switch fs.Type {
 	case unix.OVERLAYFS_SUPER_MAGIC:
 		return overlay
 	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.RAMFS_MAGIC,
@@ -69,21 +73,11 @@ func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
 // watch tries to give the node a watch of its own, and reports whether it has.
 func (n *node) watch() bool {
 	e, w := n.export, &n.export.watcher
-	if e.mounts[n.mount] == remote {
+	if w.fd < 0 || len(w.nodes) >= e.limits.Watches || e.mounts[n.mount] == remote {
 		return false
 	}
 	fd, err := n.descriptor(pathOnly)
 	if err != nil {
-		return false
-	}
-	if e.mounts[n.mount] == 0 {
-		var fs unix.Statfs_t
-		if unix.Fstatfs(fd, &fs) != nil {
-			return false
-		}
-		e.mounts[n.mount] = classify(fs.Type)
-	}
-	if w.fd < 0 || len(w.nodes) >= e.limits.Watches || e.mounts[n.mount] == remote {
 		return false
 	}
 	mask := uint32(inodeEvents)
@@ -102,8 +96,14 @@ func (n *node) watch() bool {
 // watchContent watches a file whose data the guest is about to cache, in case it
 // gains a link elsewhere. Half of the watches are kept for folders.
 func (n *node) watchContent() {
-	if n.watchID == 0 && len(n.export.watcher.nodes) < n.export.limits.Watches/2 {
-		n.watch()
+	if n.watchID != 0 || len(n.export.watcher.nodes) >= n.export.limits.Watches/2 || !n.watch() {
+		return
+	}
+	if st, err := n.stat(); err == nil {
+		if n.differs(&st) || n.nlink != st.Nlink || n.mode != st.Mode {
+			n.invalidate(true)
+		}
+		n.record(&st)
 	}
 }
 
@@ -267,13 +267,21 @@ func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
 		p.expire()
 	}
 	p.dir.invalidate(true)
-	if old := p.clear(); old != nil {
+	now, exists := p.peek()
+	if old := p.dir.entries[p.name]; old != nil {
 		old.invalidate(old.watchID == 0)
-		if event.Mask&unix.IN_MOVED_FROM != 0 {
-			w.moved = append(w.moved, old)
-		} else if old.handles == 0 && old.kind == unix.S_IFREG && !e.key.root {
-			old.file.close() // or its blocks stay allocated
+		if exists && now == old.identity {
+			return // the guest looked the name up after the change
 		}
+	}
+	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
+		w.moved = append(w.moved, old)
+	} else if old != nil {
+		old.removed()
+	}
+	if linked := e.inodes[now]; linked != nil && linked.watchID == 0 && event.Mask&unix.IN_CREATE != 0 {
+		linked.watch()
+		linked.invalidate(true)
 	}
 	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
 		for _, n := range w.moved {
@@ -281,5 +289,17 @@ func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
 				p.set(n)
 			}
 		}
+	}
+}
+
+// removed follows the host's removal of one of the node's names.
+func (n *node) removed() {
+	if n.nlink == 1 || n.kind == unix.S_IFDIR {
+		n.unindex()
+	}
+	// A descriptor would keep the file's blocks allocated. In a root, though, the
+	// guest may have the file open unannounced.
+	if n.handles == 0 && n.kind == unix.S_IFREG && !n.export.key.root {
+		n.file.close()
 	}
 }
