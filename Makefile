@@ -29,6 +29,8 @@ VM_TESTS := ./test/e2e
 include $(wildcard guest/image/*.mk test/*/*.mk)
 
 COMMANDS := $(patsubst cmd/%/main.go,%,$(wildcard cmd/*/main.go))
+# The name that the shim is called by pins a profile.
+SHIM_LINKS := $(patsubst %,containerd-shim-csbx-%-v2,c-build c-run c-debug)
 UNIT_TESTS := $(patsubst %,./%/...,$(wildcard cmd pkg guest profiles))
 PACKAGES ?= $(VM_TESTS)
 RUN ?= .
@@ -51,6 +53,7 @@ $(STAGE)/%: FORCE
 # Snapshots are keyed on file identity, so `install -C` leaves unchanged files alone.
 build: build-packages guest-image $(COMMANDS:%=$(STAGE)/cmd/%)
 	@for name in $(COMMANDS); do install -C -m 0755 $(STAGE)/cmd/$$name $(BIN)/$$name; done
+	@for name in $(SHIM_LINKS); do ln -sfn containerd-shim-csbx-v2 $(BIN)/$$name; done
 
 build-packages:
 	@test/setup/packages $(BUILD_PACKAGES)

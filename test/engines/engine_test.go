@@ -1,0 +1,172 @@
+package engines
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/daemon"
+)
+
+const shimType = "io.containerd.csbx.v2"
+
+// engine is a client and its daemons, at one version.
+type engine struct {
+	name string
+	// client is the command: docker, nerdctl, podman or ctr.
+	client string
+	// folders are those of the cache that hold the programs, Debian's suite first.
+	folders []string
+	// viaShim is false where the engine runs csbx-runtime as it would runc.
+	viaShim bool
+	// short puts the engine in the default run.
+	short bool
+}
+
+var engines = []engine{
+	{name: "docker-28", client: "docker", folders: []string{"sid"}, viaShim: true, short: true},
+	{name: "docker-20.10", client: "docker", folders: []string{"bookworm"}},
+	{name: "nerdctl", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true},
+	{name: "podman", client: "podman", folders: []string{"bookworm"}},
+	{name: "containerd-2", client: "ctr", folders: []string{"sid"}, viaShim: true, short: true},
+	{name: "containerd-1.7", client: "ctr", folders: []string{"trixie"}, viaShim: true},
+	{name: "containerd-1.6", client: "ctr", folders: []string{"bookworm"}, viaShim: true},
+}
+
+// installation is an engine that runs in a host, with runc or csbx as its runtime.
+type installation struct {
+	engine
+	csbx       bool
+	host       *daemon.Host
+	containerd *daemon.Daemon
+	loaded     map[string]bool
+}
+
+func (e engine) install(t *testing.T, csbx bool) *installation {
+	t.Helper()
+	i := &installation{engine: e, csbx: csbx, host: daemon.NewHost(t, e.folders...), loaded: map[string]bool{}}
+	root := daemon.Cached(t, filepath.Join("engines", e.folders[0]))
+	if e.folders[0] == "bookworm" {
+		// LD_LIBRARY_PATH would not reach the podman that conmon runs to clean up.
+		i.host.Must(t, "sh", "-c", `ls -d "$0"/lib/*-linux-gnu "$0"/usr/lib/*-linux-gnu >/etc/ld.so.conf.d/zz-engines.conf; ldconfig -X`, root)
+	}
+	switch e.client {
+	case "docker":
+		i.startDocker(t)
+	case "podman":
+		i.configurePodman(t, root)
+	default:
+		i.host.Env = append(i.host.Env, "CNI_PATH="+root+"/usr/lib/cni")
+		i.containerd = i.host.StartContainerd(t, "")
+	}
+	return i
+}
+
+// startDocker configures Docker as docs/engines.md says.
+func (i *installation) startDocker(t *testing.T) {
+	t.Helper()
+	runtime := daemon.Bin(t, "csbx-runtime")
+	runtimes := fmt.Sprintf(`"csbx": {"path": %q}, "csbx-c-build": {"path": %[1]q, "runtimeArgs": ["--profile", "c-build"]}`, runtime)
+	if i.viaShim {
+		runtimes = `"csbx": {"runtimeType": "io.containerd.csbx.v2"}, "csbx-c-build": {"runtimeType": "io.containerd.csbx-c-build.v2"}`
+	}
+	defaultRuntime := "runc"
+	if i.csbx {
+		defaultRuntime = "csbx"
+		i.host.Env = append(i.host.Env, "DOCKER_BUILDKIT_RUNC_COMMAND="+runtime)
+	}
+	plugins := daemon.Cached(t, "engines/sid/usr/libexec/docker/cli-plugins")
+	i.host.WriteFile(t, i.host.Dir+"/.docker/config.json", fmt.Sprintf(`{"cliPluginsExtraDirs": [%q]}`, plugins))
+	i.containerd = i.host.StartContainerd(t, "")
+	i.host.StartDocker(t, fmt.Sprintf(`{"default-runtime": %q, "runtimes": {%s}}`, defaultRuntime, runtimes))
+}
+
+func (i *installation) configurePodman(t *testing.T, root string) {
+	t.Helper()
+	runtime := "runc"
+	if i.csbx {
+		runtime = "csbx"
+	}
+	// Podman does not pass its environment on to the runtime.
+	i.host.WriteFile(t, "/etc/csbx/config.toml", csbxConfig())
+	i.host.WriteFile(t, "/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`)
+	i.host.WriteFile(t, "/etc/containers/storage.conf", `[storage]
+driver = "overlay"
+runroot = "/run/containers/storage"
+graphroot = "/var/lib/containers/storage"
+`)
+	// Podman's own limits are above what a machine without CAP_SYS_RESOURCE can set.
+	i.host.WriteFile(t, "/etc/containers/containers.conf", fmt.Sprintf(`[containers]
+default_ulimits = ["nofile=1024:4096", "nproc=4096:4096"]
+init_path = "%[1]s/usr/bin/catatonit"
+log_driver = "k8s-file"
+[network]
+network_backend = "netavark"
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+conmon_path = ["%[1]s/usr/bin/conmon"]
+helper_binaries_dir = ["%[1]s/usr/lib/podman"]
+runtime = %[2]q
+[engine.runtimes]
+csbx = [%[3]q]
+`, root, runtime, daemon.Bin(t, "csbx-runtime")))
+}
+
+// csbxConfig returns a config.toml that chooses the VMM that the environment does.
+func csbxConfig() string {
+	var config strings.Builder
+	for _, key := range []string{"vmm", "firecracker_dir"} {
+		if value := os.Getenv("CSBX_" + strings.ToUpper(key)); value != "" {
+			fmt.Fprintf(&config, "%s = %q\n", key, value)
+		}
+	}
+	return config.String()
+}
+
+// command returns the client's command line. The clients of containerd have no
+// default runtime to set, so they are told each time.
+func (i *installation) command(words string, args ...string) []string {
+	line := slices.Concat([]string{i.client}, strings.Fields(words), args)
+	creates := line[1] == "run" || line[1] == "create"
+	if i.csbx && creates && (i.client == "nerdctl" || i.client == "ctr") && !slices.Contains(line, "--runtime") {
+		line = slices.Insert(line, 2, "--runtime", shimType)
+	}
+	return line
+}
+
+func (i *installation) load(t *testing.T, archive string) {
+	t.Helper()
+	if i.loaded[archive] {
+		return
+	}
+	verb := "load -i"
+	if i.client == "ctr" {
+		verb = "images import"
+	}
+	i.host.Must(t, i.command(verb, archive)...)
+	i.loaded[archive] = true
+}
+
+// removeContainers clears the way for the next case.
+func (i *installation) removeContainers(t *testing.T) {
+	t.Helper()
+	removeAll := func(list, remove string) {
+		if ids := strings.Fields(i.host.Must(t, i.command(list)...)); len(ids) > 0 {
+			// One that removes itself meanwhile makes this fail; a real leftover shows in the leak check.
+			i.host.Run(t, "", i.command(remove, ids...)...)
+		}
+	}
+	switch i.client {
+	case "ctr":
+		removeAll("tasks list -q", "tasks delete --force")
+		removeAll("containers list -q", "containers delete")
+	case "podman":
+		removeAll("ps -aq", "rm -f -t 0")
+	default:
+		removeAll("ps -aq", "rm -f")
+	}
+}

@@ -1,0 +1,28 @@
+# Real container engines for the tests, unpacked or built in $(CACHE)/engines.
+
+ENGINES := $(CACHE)/engines
+APT_PACKAGES += iptables libsqlite3-dev procps util-linux
+SETUP += $(ENGINES)/sid
+VM_TESTS += ./test/engines
+
+# Docker 28 and containerd 2.
+ENGINE_PACKAGES_sid := docker.io docker-cli docker-buildx docker-compose containerd containernetworking-plugins tini-static
+# containerd 1.7.
+ENGINE_PACKAGES_trixie := containerd
+# Docker 20.10, containerd 1.6, and Podman with the libraries that it links.
+ENGINE_PACKAGES_bookworm := docker.io containerd tini \
+	podman conmon netavark aardvark-dns catatonit golang-github-containers-common \
+	libdevmapper1.02.1 libgpgme11 libassuan0 libsubid4
+
+$(ENGINES)/sid $(ENGINES)/trixie $(ENGINES)/bookworm: | packages
+	@$(CACHED) $@ test/engines/unpack-debian $(@F) $(ENGINE_PACKAGES_$(@F))
+
+$(ENGINES)/nerdctl:
+	@$(CACHED) $@ test/engines/build-go-tools github.com/containerd/nerdctl/v2@v2.4.2 nerdctl
+
+$(ENGINES)/cri-tools:
+	@$(CACHED) $@ test/engines/build-go-tools sigs.k8s.io/cri-tools@v1.37.0 crictl critest
+
+.PHONY: test-engines
+test-engines: setup build $(addprefix $(ENGINES)/,trixie bookworm nerdctl)
+	@CSBX_TEST_ENGINES=all TEST_TIMEOUT=3h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/engines

@@ -1,0 +1,136 @@
+package engines
+
+import (
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/daemon"
+)
+
+// testCase is one row of the table. A container costs seconds under emulation,
+// so a case makes many observations of each.
+type testCase struct {
+	name string
+	run  func(*session)
+	// clients lists the commands that have what the case uses.
+	clients []string
+	// long keeps the case out of the default run.
+	long bool
+	// csbxOnly marks a case about something that runc does not have or do.
+	csbxOnly bool
+	// needsGCC loads the gcc image beside busybox.
+	needsGCC bool
+}
+
+var (
+	dockerLike = []string{"docker", "nerdctl", "podman"}
+	dockerOnly = []string{"docker"}
+	ctrOnly    = []string{"ctr"}
+)
+
+var cases = []testCase{
+	{name: "streams", run: streams, clients: dockerLike},
+	{name: "repeated-output", run: repeatedOutput, clients: dockerLike, long: true},
+	{name: "terminal", run: terminal, clients: dockerLike},
+	{name: "start-errors", run: startErrors, clients: dockerLike},
+	{name: "more-start-errors", run: moreStartErrors, clients: dockerLike, long: true},
+	{name: "crash", run: crash, clients: dockerLike},
+	{name: "exec", run: execs, clients: dockerLike},
+	{name: "lifecycle", run: lifecycle, clients: dockerLike},
+	{name: "attach", run: attach, clients: []string{"docker", "podman"}, long: true},
+	{name: "health-and-restart-policy", run: healthAndRestartPolicy, clients: dockerOnly, long: true},
+	{name: "flags", run: flags, clients: dockerLike},
+	{name: "privileged", run: privileged, clients: dockerLike},
+	{name: "limits", run: limits, clients: dockerLike},
+	{name: "oom", run: outOfMemory, clients: dockerLike},
+	{name: "volumes", run: volumes, clients: dockerLike},
+	{name: "locks", run: locks, clients: dockerLike, long: true},
+	{name: "root-writes", run: rootWrites, clients: dockerLike},
+	{name: "networks", run: networks, clients: dockerLike},
+	{name: "several-networks", run: severalNetworks, clients: []string{"docker", "podman"}, long: true},
+	{name: "refusals", run: refusals, clients: dockerLike, csbxOnly: true},
+	{name: "lost-vm", run: lostVM, clients: dockerLike, csbxOnly: true},
+	{name: "leaks", run: leaks, clients: dockerLike, long: true},
+	{name: "containerd-restart", run: dockerSurvivesContainerd, clients: dockerOnly, long: true},
+	{name: "classic-builder", run: classicBuilder, clients: dockerOnly},
+	{name: "buildkit", run: buildKit, clients: dockerOnly},
+	{name: "actions-job", run: actionsJob, clients: dockerOnly, needsGCC: true},
+	{name: "compose", run: compose, clients: dockerOnly},
+
+	{name: "task", run: task, clients: ctrOnly},
+	{name: "task-oom", run: taskOutOfMemory, clients: ctrOnly},
+	{name: "task-loggers", run: taskLoggers, clients: ctrOnly, long: true},
+	{name: "task-never-started", run: taskNeverStarted, clients: ctrOnly, long: true},
+	{name: "daemon-restart", run: daemonRestart, clients: ctrOnly},
+	{name: "killed-shim", run: killedShim, clients: ctrOnly},
+	{name: "runtime-options", run: runtimeOptions, clients: ctrOnly, csbxOnly: true},
+	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
+}
+
+func runAll() bool {
+	return os.Getenv("CSBX_TEST_ENGINES") == "all"
+}
+
+// fixtures are the files that all engines share.
+type fixtures struct {
+	probe, busybox, gcc string
+}
+
+func TestEngines(t *testing.T) {
+	if daemon.InLab() && !runAll() {
+		t.Skip("the table takes hours in the lab host; TestDockerRun runs there")
+	}
+	daemon.Bin(t, "csbx-runtime")
+	shared := fixtures{probe: buildProbe(t), gcc: saveGCC(t)}
+	shared.busybox = saveBusybox(t, shared.probe)
+
+	for _, e := range engines {
+		t.Run(e.name, func(t *testing.T) {
+			if !e.short && !runAll() {
+				t.Skip("make test-engines runs this engine")
+			}
+			onRunc, onCsbx := e.install(t, false), e.install(t, true)
+			for _, c := range cases {
+				if slices.Contains(c.clients, e.client) {
+					t.Run(c.name, func(t *testing.T) { c.compare(t, shared, onRunc, onCsbx) })
+				}
+			}
+		})
+	}
+}
+
+// compare runs the case on both runtimes at once, and compares what it saw.
+func (c testCase) compare(t *testing.T, shared fixtures, onRunc, onCsbx *installation) {
+	if c.long && !runAll() {
+		t.Skip("make test-engines runs this case")
+	}
+	var want, got map[string]string
+	var both sync.WaitGroup
+	if !c.csbxOnly {
+		both.Go(func() { t.Run("runc", func(t *testing.T) { want = c.observe(t, shared, onRunc) }) })
+	}
+	both.Go(func() { t.Run("csbx", func(t *testing.T) { got = c.observe(t, shared, onCsbx) }) })
+	both.Wait()
+	if want == nil || got == nil {
+		return // One side failed, or did not run.
+	}
+	for _, label := range slices.Sorted(maps.Keys(want)) {
+		if got[label] != want[label] {
+			t.Errorf("%s differs\nrunc: %s\ncsbx: %s", label, excerpt(want[label]), excerpt(got[label]))
+		}
+	}
+}
+
+func (c testCase) observe(t *testing.T, shared fixtures, i *installation) map[string]string {
+	i.load(t, shared.busybox)
+	if c.needsGCC {
+		i.load(t, shared.gcc)
+	}
+	s := newSession(t, i)
+	s.probe = shared.probe
+	c.run(s)
+	return s.observed
+}

@@ -1,0 +1,84 @@
+package daemon
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"testing"
+)
+
+// Image describes an image of one layer, since the tests have no registry.
+type Image struct {
+	// Name is the full reference, such as docker.io/library/busybox:latest.
+	Name string
+	// Root names a root file system of the test cache, such as "busybox".
+	Root string
+	// Exclude lists tar patterns of what to leave out of Root.
+	Exclude []string
+	// Programs are files to add to /bin.
+	Programs []string
+	// Cmd is the default command.
+	Cmd []string
+}
+
+// Save writes the image in the format of "docker save", which every engine
+// loads, and returns the file's path.
+func (i Image) Save(t testing.TB) string {
+	t.Helper()
+	dir := t.TempDir()
+	layer := filepath.Join(dir, "layer.tar")
+	args := []string{"--create", "--numeric-owner", "--file", layer}
+	for _, pattern := range i.Exclude {
+		args = append(args, "--exclude", pattern)
+	}
+	runTar(t, append(args, "--directory", Cached(t, filepath.Join("roots", i.Root)), ".")...)
+	for _, program := range i.Programs {
+		runTar(t, "--append", "--file", layer, "--transform", "s,^,./bin/,", "--directory", filepath.Dir(program), filepath.Base(program))
+	}
+
+	type object = map[string]any
+	writeJSON(t, filepath.Join(dir, "config.json"), object{
+		"architecture": runtime.GOARCH,
+		"os":           "linux",
+		"created":      "2020-01-01T00:00:00Z",
+		"config":       object{"Cmd": i.Cmd, "Env": []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}},
+		"rootfs":       object{"type": "layers", "diff_ids": []string{digest(t, layer)}},
+		"history":      []object{{"created": "2020-01-01T00:00:00Z"}},
+	})
+	writeJSON(t, filepath.Join(dir, "manifest.json"), []object{
+		{"Config": "config.json", "RepoTags": []string{i.Name}, "Layers": []string{"layer.tar"}},
+	})
+	archive := filepath.Join(dir, "image.tar")
+	runTar(t, "--create", "--remove-files", "--file", archive, "--directory", dir, "manifest.json", "config.json", "layer.tar")
+	return archive
+}
+
+func runTar(t testing.TB, args ...string) {
+	t.Helper()
+	if output, err := exec.Command("tar", args...).CombinedOutput(); err != nil {
+		t.Fatalf("tar %q: %v: %s", args, err, output)
+	}
+}
+
+func writeJSON(t testing.TB, path string, value any) {
+	t.Helper()
+	data, err := json.Marshal(value)
+	check(t, err)
+	check(t, os.WriteFile(path, data, 0o644))
+}
+
+func digest(t testing.TB, path string) string {
+	t.Helper()
+	file, err := os.Open(path)
+	check(t, err)
+	defer file.Close()
+	hash := sha256.New()
+	_, err = io.Copy(hash, file)
+	check(t, err)
+	return fmt.Sprintf("sha256:%x", hash.Sum(nil))
+}
