@@ -92,7 +92,6 @@ func TestOwnersAndModes(t *testing.T) {
 
 func TestACLsAreEnforcedAndInherited(t *testing.T) {
 	s, host := startSandbox(t, ""), tmpfs(t)
-	guest := s.share(Export{Source: host})
 	if _, err := unix.Getxattr(host, "system.posix_acl_default", nil); errors.Is(err, unix.EOPNOTSUPP) {
 		t.Skip("this kernel's tmpfs has no ACLs")
 	}
@@ -101,8 +100,15 @@ func TestACLsAreEnforcedAndInherited(t *testing.T) {
 	for _, word := range []uint32{7<<16 | 1, 0, 5<<16 | 2, 999, 4, 0, 7<<16 | 0x10, 0, 0x20, 0} {
 		acl = binary.LittleEndian.AppendUint32(acl, word)
 	}
-	check(t, unix.Setxattr(guest, "system.posix_acl_default", acl, 0))
-	check(t, as(0, 0, nil, guest, "umask 77; echo secret >f"))
+	plain := s.share(Export{Source: tmpfs(t)}) + "/f"
+	put(t, plain, "")
+	wantErr(t, "an ACL on an export that has none", unix.Setxattr(plain, "system.posix_acl_access", acl, 0), unix.EOPNOTSUPP)
+
+	check(t, unix.Setxattr(host, "system.posix_acl_default", acl, 0))
+	guest := s.share(Export{Source: host})
+	check(t, as(0, 0, nil, guest, "umask 77; echo secret >f; mkdir d; chgrp 50 d; chmod g+s d"))
+	check(t, unix.Setxattr(guest+"/d", "system.posix_acl_access", acl, 0))
+	equal(t, "a setgid folder", describe(t, host+"/d"), "0:50 2770")
 	equal(t, "mode, which the umask must not touch", describe(t, host+"/f"), "0:0 660")
 	check(t, as(999, 999, nil, guest, "cat f"))
 	if as(998, 0, nil, guest, "cat f") == nil {

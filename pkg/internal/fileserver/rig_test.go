@@ -25,6 +25,7 @@ import (
 
 const (
 	serveArg     = "serve-files"
+	probeArg     = "probe-filter"
 	scratchEnv   = "CSBX_FILESERVER_TEST_DIR"
 	testDeadline = time.Minute
 )
@@ -43,6 +44,12 @@ func TestMain(m *testing.M) {
 		if err != nil {
 			log.Fatal(err)
 		}
+		syscall.Exit(0)
+	case len(os.Args) == 3 && os.Args[1] == probeArg:
+		if err := loadFilter(); err != nil {
+			log.Fatal(err)
+		}
+		filterProbes[os.Args[2]]()
 		syscall.Exit(0)
 	case os.Getuid() != 0:
 	case os.Getenv(scratchEnv) == "":

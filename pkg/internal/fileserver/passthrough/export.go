@@ -48,6 +48,8 @@ type export struct {
 	// session counts the guest's connections; mounted is true during one.
 	session int
 	mounted bool
+	// acls says that the guest enforces ACLs.
+	acls    bool
 	nodes   map[uint64]*node
 	inodes  map[identity]*node
 	handles map[uint64]*handle
@@ -193,7 +195,7 @@ func (e *export) init(r *request) error {
 	out := wire.InitOut{
 		Major: wire.Major, Minor: wire.Minor,
 		Flags: wire.InitAsyncRead | wire.InitBigWrites | wire.InitDontMask | wire.InitReaddirplus |
-			wire.InitParallelDirops | wire.InitPosixACL | wire.InitMaxPages | wire.InitCacheSymlinks |
+			wire.InitParallelDirops | wire.InitMaxPages | wire.InitCacheSymlinks |
 			wire.InitKillPrivV2 | wire.InitSetxattrExt,
 		MaxBackground: 64, CongestionThreshold: 48,
 		MaxWrite: fileshare.MaxData, MaxPages: fileshare.MaxData / 4096, TimeGran: 1,
@@ -204,6 +206,11 @@ func (e *export) init(r *request) error {
 	if !e.key.root {
 		out.Flags |= wire.InitPosixLocks | wire.InitFlockLocks | wire.InitAtomicTrunc
 		out.MaxReadahead = 2 * fileshare.MaxData
+	}
+	// The guest's kernel never caches the ACL of a mount's root, so enforcing ACLs
+	// adds a round trip to every path that anyone but its owner looks up.
+	if e.acls = hasACL(e.pathOf(fd)); e.acls {
+		out.Flags |= wire.InitPosixACL
 	}
 	out.Flags &= in.Flags
 	return reply(e, out)

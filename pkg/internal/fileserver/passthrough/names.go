@@ -77,6 +77,9 @@ func (e *export) symlink(r *request) error {
 	if err != nil {
 		return err
 	}
+	if len(r.body) > 0 {
+		return unix.EINVAL
+	}
 	return e.makeEntry(r, name, 0, func(dir int) error { return unix.Symlinkat(target, dir, name) })
 }
 

@@ -117,7 +117,7 @@ func (s *Server) turn(stream int, in *fileshare.Decoder) error {
 		{Fd: int32(s.wake), Events: unix.POLLIN},
 	}
 	if congested {
-		fds[0].Fd = -1
+		fds[0].Events = 0 // a hang-up is reported all the same
 	}
 	if err := s.wait(fds[:], deadline, in); err != nil && err != unix.EINTR {
 		return err
@@ -132,6 +132,9 @@ func (s *Server) turn(stream int, in *fileshare.Decoder) error {
 	}
 	if fds[0].Revents == 0 {
 		return nil
+	}
+	if congested {
+		return io.EOF
 	}
 	switch n, err := unix.Read(stream, in.Space()); {
 	case err == unix.EAGAIN || err == unix.EINTR:

@@ -1,6 +1,7 @@
 package passthrough
 
 import (
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -14,11 +15,19 @@ const (
 	maxXattrSize = 64 << 10
 )
 
+var aclNames = []string{"system.posix_acl_access", "system.posix_acl_default"}
+
+func hasACL(path string) bool {
+	return slices.ContainsFunc(aclNames, func(name string) bool {
+		_, err := unix.Getxattr(path, name, nil)
+		return err == nil
+	})
+}
+
 // sharedXattr is the allow-list. The rest could steer the host: trusted.* and
 // user.overlay.* its overlays, and security.* its security modules.
 func sharedXattr(name string) bool {
-	switch name {
-	case "security.capability", "system.posix_acl_access", "system.posix_acl_default":
+	if name == "security.capability" || slices.Contains(aclNames, name) {
 		return true
 	}
 	return strings.HasPrefix(name, "user.") &&
@@ -99,6 +108,9 @@ func (e *export) setxattr(r *request) error {
 	}
 	if int(in.Size) != len(r.body) || in.Size > maxXattrSize {
 		return unix.EINVAL
+	}
+	if !e.acls && slices.Contains(aclNames, name) {
+		return unix.EOPNOTSUPP // rather than store what would not be enforced
 	}
 	set := func() error { return unix.Setxattr(path, name, r.body, int(in.Flags)) }
 	err = e.paying(r, int64(len(name)+len(r.body))+blockSize, func() error {

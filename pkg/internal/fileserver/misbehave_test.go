@@ -1,0 +1,289 @@
+package fileserver
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// nameRequests returns every request that carries a name, given in a folder that
+// holds "file".
+func nameRequests(d *double, dir, file uint64, name string) map[string]error {
+	d.t.Helper()
+	n := cstring(name)
+	return map[string]error{
+		"lookup":      d.try(wire.OpLookup, dir, n),
+		"create":      d.try(wire.OpCreate, dir, encode(wire.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), n),
+		"mkdir":       d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), n),
+		"mknod":       d.try(wire.OpMknod, dir, encode(wire.MknodIn{Mode: unix.S_IFIFO}), n),
+		"link":        d.try(wire.OpLink, dir, encode(file), n),
+		"unlink":      d.try(wire.OpUnlink, dir, n),
+		"rmdir":       d.try(wire.OpRmdir, dir, n),
+		"rename to":   d.try(wire.OpRename, root, encode(dir), cstring("file"), n),
+		"rename from": d.try(wire.OpRename2, dir, encode(wire.RenameIn{NewDir: root}), n, cstring("new")),
+	}
+}
+
+func TestBadNames(t *testing.T) {
+	export, marker := guarded(t)
+	check(t, os.Mkdir(export+"/dir", 0o755))
+	d := startDouble(t, "", Export{Source: export})
+	file, before := d.lookup(root, "file"), snapshot(t, export)
+	for _, name := range []string{"", ".", "..", "../outside/marker", marker, "dir/new", "dir/", "file\x00hidden", strings.Repeat("n", 256)} {
+		want := unix.EINVAL
+		if len(name) > 255 {
+			want = unix.ENAMETOOLONG
+		}
+		for request, err := range nameRequests(d, root, file, name) {
+			wantErr(t, request+" "+name, err, want)
+		}
+		wantErr(t, "symlink "+name, d.try(wire.OpSymlink, root, cstring(name), cstring("target")), want)
+	}
+	wantErr(t, "a name with no end", d.try(wire.OpLookup, root, []byte("file")), unix.EINVAL)
+	equal(t, "the export", snapshot(t, export), before)
+}
+
+func TestSymlinksAreNotFollowed(t *testing.T) {
+	export, marker := guarded(t)
+	check(t, errors.Join(os.Symlink(marker, export+"/absolute"), os.Symlink("../outside", export+"/relative"), os.Symlink("file", export+"/inner")))
+	d := startDouble(t, "", Export{Source: export, Root: true})
+	file, before := d.lookup(root, "file"), stat(t, export+"/file")
+	for _, name := range []string{"absolute", "relative", "inner"} {
+		link := d.lookup(root, name)
+		for request, err := range nameRequests(d, link, file, "marker") {
+			wantErr(t, request, err, unix.ENOTDIR)
+		}
+		wantErr(t, "read", d.try(wire.OpRead, link, encode(wire.IOIn{Size: 9})), unix.EINVAL)
+		wantErr(t, "write", d.write(link, 0, "x"), unix.EINVAL)
+		wantErr(t, "list", d.try(wire.OpReaddirplus, link, encode(wire.IOIn{Size: 4096})), unix.ENOTDIR)
+		wantErr(t, "truncate", d.try(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.EINVAL)
+		wantErr(t, "chmod", d.try(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetMode})), unix.EOPNOTSUPP)
+		wantErr(t, "setxattr", d.setxattr(link, "user.a", nil), unix.EPERM)
+		wantErr(t, "create", d.try(wire.OpCreate, root, encode(wire.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), cstring(name)), unix.ESTALE)
+		d.ok(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetUID | wire.SetMtime, UID: 7}))
+		d.ok(wire.OpLink, root, encode(link), cstring(name+"2"))
+		st := stat(t, export+"/"+name+"2")
+		equal(t, "the link itself", [3]int64{int64(st.Mode & unix.S_IFMT), int64(st.Uid), st.Mtim.Sec}, [3]int64{unix.S_IFLNK, 7, 0})
+	}
+	equal(t, "a target inside the export", stat(t, export+"/file"), before)
+}
+
+func TestSymlinkSwapsWhileRequestsRun(t *testing.T) {
+	export, marker := guarded(t)
+	check(t, errors.Join(os.Mkdir(export+"/dir", 0o755), os.Symlink(filepath.Dir(marker), export+"/link")))
+	put(t, export+"/dir/marker", "inside")
+	d := startDouble(t, `"CachedDescriptors":0`, Export{Source: export, Root: true})
+	dir := d.lookup(root, "dir")
+	file := d.lookup(dir, "marker")
+
+	var swapper sync.WaitGroup
+	stop := make(chan struct{})
+	defer swapper.Wait()
+	defer close(stop)
+	swapper.Go(func() {
+		for {
+			select {
+			case <-stop:
+				return
+			default:
+				_ = unix.Renameat2(unix.AT_FDCWD, export+"/dir", unix.AT_FDCWD, export+"/link", unix.RENAME_EXCHANGE)
+			}
+		}
+	})
+	for range 300 {
+		_ = d.try(wire.OpLookup, root, cstring("dir"))
+		_ = d.try(wire.OpLookup, dir, cstring("marker"))
+		_ = d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), cstring("new"))
+		_ = d.write(file, 0, "inside")
+		if text, err := d.call(wire.OpRead, file, encode(wire.IOIn{Size: 99})); err == nil {
+			equal(t, "contents", string(text), "inside")
+		}
+	}
+}
+
+func TestReplacedFileIsNotTakenForTheOld(t *testing.T) {
+	export, _ := guarded(t)
+	d := startDouble(t, `"CachedDescriptors":0,"Watches":0`, Export{Source: export, Root: true})
+	file := d.lookup(root, "file")
+	check(t, as(0, 0, nil, export, "echo new >new; mv new file"))
+	wantErr(t, "write", d.write(file, 0, "old"), unix.ESTALE)
+}
+
+func TestNoDevices(t *testing.T) {
+	export, _ := guarded(t)
+	// No driver has these numbers.
+	check(t, errors.Join(unix.Mknod(export+"/char", unix.S_IFCHR, 0), unix.Mknod(export+"/block", unix.S_IFBLK, 0), unix.Mkfifo(export+"/fifo", 0)))
+	d := startDouble(t, "", Export{Source: export})
+	before := snapshot(t, export)
+	for _, kind := range []uint32{unix.S_IFCHR, unix.S_IFBLK} {
+		wantErr(t, "mknod", d.try(wire.OpMknod, root, encode(wire.MknodIn{Mode: kind}), cstring("new")), unix.EPERM)
+	}
+	whiteout := encode(wire.RenameIn{NewDir: root, Flags: unix.RENAME_WHITEOUT})
+	wantErr(t, "whiteout", d.try(wire.OpRename2, root, whiteout, cstring("file"), cstring("new")), unix.EINVAL)
+	wantErr(t, "link", d.try(wire.OpLink, root, encode(d.lookup(root, "char")), cstring("new")), unix.EPERM)
+	for _, name := range []string{"char", "block", "fifo"} {
+		node := d.lookup(root, name)
+		wantErr(t, "open", d.try(wire.OpOpen, node, encode(wire.OpenIn{})), unix.EINVAL)
+		wantErr(t, "truncate", d.try(wire.OpSetattr, node, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.EINVAL)
+		wantErr(t, "create", d.try(wire.OpCreate, root, encode(wire.CreateIn{Flags: unix.O_RDWR}), cstring(name)), unix.ESTALE)
+	}
+	equal(t, "the export", snapshot(t, export), before)
+}
+
+func TestWritesClearPrivileges(t *testing.T) {
+	export, _ := guarded(t)
+	path := export + "/file"
+	capability := append(binary.LittleEndian.AppendUint32(nil, 0x02000000), make([]byte, 16)...)
+	d := startDouble(t, "", Export{Source: export})
+	file := d.lookup(root, "file")
+	handle := d.open(file, unix.O_RDWR)
+	for name, change := range map[string]func() error{
+		"write":    func() error { return d.write(file, handle, "x") },
+		"truncate": func() error { return d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetSize, Size: 1})) },
+		"O_TRUNC":  func() error { return d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC})) },
+		"fallocate": func() error {
+			return d.try(wire.OpFallocate, file, encode(wire.FallocateIn{Handle: handle, Length: 9}))
+		},
+	} {
+		check(t, errors.Join(unix.Chmod(path, 0o6755), d.setxattr(file, "security.capability", capability)))
+		check(t, change())
+		equal(t, "mode after "+name, describe(t, path), "0:0 755")
+		_, err := unix.Getxattr(path, "security.capability", nil)
+		wantErr(t, "capability after "+name, err, unix.ENODATA)
+	}
+}
+
+func TestXattrAllowList(t *testing.T) {
+	export, _ := guarded(t)
+	d := startDouble(t, "", Export{Source: export})
+	file := d.lookup(root, "file")
+	check(t, d.setxattr(file, "user.fine", []byte("x")))
+	for _, name := range []string{"trusted.overlay.opaque", "user.overlay.redirect", "security.csbx"} {
+		check(t, unix.Setxattr(export+"/file", name, []byte("host"), 0))
+		wantErr(t, "set "+name, d.setxattr(file, name, []byte("x")), unix.EOPNOTSUPP)
+		wantErr(t, "remove "+name, d.try(wire.OpRemovexattr, file, cstring(name)), unix.EOPNOTSUPP)
+		wantErr(t, "get "+name, d.try(wire.OpGetxattr, file, encode(wire.Count{N: 99}), cstring(name)), unix.ENODATA)
+	}
+	equal(t, "list", string(d.ok(wire.OpListxattr, file, encode(wire.Count{N: math.MaxUint32}))), "user.fine\x00")
+}
+
+func TestReadOnly(t *testing.T) {
+	export, _ := guarded(t)
+	check(t, os.Mkdir(export+"/mount", 0o755))
+	mountAt(t, export+"/mount", "tmpfs", "")
+	e := Export{Source: export, ReadOnly: true, Recursive: true}
+	d := startDouble(t, "", e)
+	file, before := d.lookup(root, "file"), snapshot(t, export)
+	results := nameRequests(d, d.lookup(root, "mount"), file, "new")
+	delete(results, "lookup")
+	results["open"] = d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_WRONLY}))
+	results["O_TRUNC"] = d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC}))
+	results["write"] = d.write(file, d.open(file, unix.O_RDONLY), "x")
+	results["chmod"] = d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetMode}))
+	results["setxattr"] = d.setxattr(file, "user.a", nil)
+	for request, err := range results {
+		wantErr(t, request, err, unix.EROFS)
+	}
+	equal(t, "the export", snapshot(t, export), before)
+
+	// The mounts hold even if the server's own checks do not.
+	tree := must(cloneTree(e))(t)
+	defer func() { _ = unix.Close(tree) }()
+	for _, path := range []string{".", "mount"} {
+		fd := must(unix.Openat(tree, path, unix.O_PATH|unix.O_CLOEXEC, 0))(t)
+		var fs unix.Statfs_t
+		check(t, errors.Join(unix.Fstatfs(fd, &fs), unix.Close(fd)))
+		equal(t, "flags of "+path, fs.Flags&(unix.ST_RDONLY|unix.ST_NODEV), unix.ST_RDONLY|unix.ST_NODEV)
+	}
+}
+
+func TestSingleFileExportsNothingElse(t *testing.T) {
+	export, _ := guarded(t)
+	d := startDouble(t, "", Export{Source: export + "/file"})
+	for request, err := range nameRequests(d, root, root, "file") {
+		wantErr(t, request, err, unix.ENOTDIR)
+	}
+	check(t, d.write(root, d.open(root, unix.O_WRONLY), "TE"))
+	equal(t, "contents", get(t, export+"/file"), "TExt\n")
+}
+
+func TestBadHandlesLengthsAndOrder(t *testing.T) {
+	export, _ := guarded(t)
+	put(t, export+"/other", "")
+	d := startDouble(t, "", Export{Source: export})
+	file, other := d.lookup(root, "file"), d.lookup(root, "other")
+	handle := d.open(file, unix.O_RDWR)
+	transfer := func(op wire.Opcode, in wire.IOIn, data string) error {
+		in.Handle = handle
+		return d.try(op, file, encode(in), []byte(data))
+	}
+	wantErr(t, "an unknown node", d.try(wire.OpGetattr, 1<<40), unix.ESTALE)
+	wantErr(t, "an unknown handle", d.write(file, 1<<40, "x"), unix.EBADF)
+	wantErr(t, "another file's handle", d.write(other, handle, "x"), unix.EBADF)
+	wantErr(t, "a handle for reading", d.write(file, d.open(file, unix.O_RDONLY), "x"), unix.EBADF)
+	wantErr(t, "an unknown opcode", d.try(4096, file), unix.ENOSYS)
+	wantErr(t, "a huge read", transfer(wire.OpRead, wire.IOIn{Size: math.MaxUint32}, ""), unix.EINVAL)
+	wantErr(t, "a negative offset", transfer(wire.OpWrite, wire.IOIn{Offset: -1, Size: 1}, "x"), unix.EINVAL)
+	wantErr(t, "an offset that wraps", transfer(wire.OpWrite, wire.IOIn{Offset: math.MaxInt64, Size: 1}, "x"), unix.EINVAL)
+	wantErr(t, "missing data", transfer(wire.OpWrite, wire.IOIn{Size: 100}, "x"), unix.EINVAL)
+	wantErr(t, "a backward lock", d.try(wire.OpSetlk, file, encode(wire.LockIn{Handle: handle, Lock: wire.Lock{Start: 9}})), unix.EINVAL)
+	d.uid = math.MaxUint32
+	wantErr(t, "an impossible owner", d.try(wire.OpMkdir, root, encode(wire.MkdirIn{}), cstring("d")), unix.EPERM)
+	d.uid = 0
+
+	// Every opcode, with every length of body that is too short or just nonsense.
+	put(t, export+"/scratch", "")
+	nodes := []uint64{root, d.lookup(root, "scratch")}
+	for op := range wire.Opcode(64) {
+		for size := range 100 {
+			d.send(op, nodes[size%2], bytes.Repeat([]byte{'/'}, size))
+		}
+		d.ok(wire.OpGetattr, root)
+	}
+
+	// Forgetting too much loses a node, but not while it is open, and not the root.
+	for _, node := range []uint64{root, file, other, other} {
+		d.send(wire.OpForget, node, encode(uint64(math.MaxUint64)))
+	}
+	wantErr(t, "a forgotten node", d.try(wire.OpGetattr, other), unix.ESTALE)
+	check(t, d.write(file, handle, "t"))
+	d.ok(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle}))
+	wantErr(t, "a second release", d.try(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle})), unix.EBADF)
+	equal(t, "contents", get(t, export+"/file"), "text\n")
+
+	d.export = d.add(Export{Source: export, ReadOnly: true}).ID
+	wantErr(t, "a request before INIT", d.try(wire.OpGetattr, root), unix.ESTALE)
+	d.connect(Export{Source: export, ReadOnly: true})
+	wantErr(t, "another export's node", d.try(wire.OpGetattr, file), unix.ESTALE)
+	d.export = 999
+	wantErr(t, "an unknown export", d.try(wire.OpInit, 0), unix.ESTALE)
+}
+
+func TestBrokenFramingEndsTheServer(t *testing.T) {
+	for words, stream := range map[string][]byte{
+		"exceeds the limit": bytes.Repeat([]byte{0xff}, fileshare.HeaderSize),
+		"unknown kind":      fileshare.Frame{Kind: fileshare.KindPrune}.Append(nil),
+		"does not match":    fileshare.Frame{Kind: fileshare.KindMessage, Payload: encode(wire.InHeader{Len: 4096})}.Append(nil),
+		"token of 0 bytes":  fileshare.Frame{Kind: fileshare.KindSync}.Append(nil),
+	} {
+		h := startHost(t, "")
+		must(h.stream.Write(stream))(t)
+		must(io.Copy(io.Discard, h.stream))(t)
+		if err := h.server.Wait(); err == nil || !strings.Contains(err.Error(), words) {
+			t.Errorf("got %v, want %q", err, words)
+		}
+		h.server = nil
+	}
+}
