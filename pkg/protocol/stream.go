@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"time"
 
 	"github.com/hashicorp/yamux"
@@ -85,6 +86,19 @@ func GuestSession(port io.ReadWriteCloser) (*yamux.Session, error) {
 	return yamux.Server(port, sessionConfig())
 }
 
+// OpenStream opens a stream of the session and sends its header.
+func OpenStream(session *yamux.Session, header Header) (net.Conn, error) {
+	stream, err := session.Open()
+	if err != nil {
+		return nil, err
+	}
+	if err := Write(stream, header); err != nil {
+		stream.Close()
+		return nil, err
+	}
+	return stream, nil
+}
+
 func sessionConfig() *yamux.Config {
 	config := yamux.DefaultConfig()
 	// Each waiting stream may buffer a window of 256 KiB.
@@ -98,4 +112,13 @@ func sessionConfig() *yamux.Config {
 	config.StreamCloseTimeout = 0
 	config.LogOutput = io.Discard
 	return config
+}
+
+// CloseWrite ends the sending half of a stream, or of a socket that leads to
+// one, and leaves the other half open.
+func CloseWrite(stream net.Conn) error {
+	if socket, ok := stream.(interface{ CloseWrite() error }); ok {
+		return socket.CloseWrite()
+	}
+	return stream.Close() // On a stream of the session, that is all that Close does.
 }

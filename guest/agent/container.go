@@ -1,0 +1,175 @@
+package main
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/cgroups/fscommon"
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/confine"
+	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/watch"
+	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// handOverPatience is how long an ending container waits for the stand-ins of
+// its other processes to take their statuses. One whose output nobody reads
+// never does.
+const handOverPatience = 10 * time.Second
+
+// container is a container from its creation until its first process ends.
+type container struct {
+	sandbox      *sandbox
+	id           protocol.ContainerID
+	dir          string
+	overlay      string
+	confinement  *protocol.Confinement
+	destinations map[fileshare.ExportID]string
+	oci          *oci.Container
+	init         *process
+	watch        *watch.Watch
+	undo         []func() error
+	ended        chan struct{}
+
+	// mu guards the fields below. It is held for reading while an exec is
+	// launched, so that none starts after stopping is set.
+	mu        sync.RWMutex
+	stopping  bool
+	started   time.Time
+	wallClock *time.Timer
+	execs     sync.WaitGroup
+}
+
+func (c *container) start(ctx context.Context) error {
+	if err := c.sandbox.share.Sync(ctx); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	c.started = time.Now()
+	if c.confinement != nil && c.confinement.WallClock > 0 {
+		c.wallClock = time.AfterFunc(c.confinement.WallClock, c.outOfTime)
+	}
+	c.mu.Unlock()
+	return c.oci.Start()
+}
+
+func (c *container) outOfTime() {
+	event := c.sandbox.watcher.Describe(c.init.PID)
+	event.Kind, event.Detail = protocol.EventWallClock, c.confinement.WallClock.String()
+	c.init.standIn.emit(event)
+	c.killAll()
+}
+
+func (c *container) killAll() {
+	if err := c.oci.SignalAll(unix.SIGKILL); err != nil {
+		logrus.Warnf("kill the processes of %s: %v", c.id, err)
+	}
+}
+
+func (c *container) pause(ctx context.Context) error {
+	if err := c.oci.Pause(); err != nil {
+		return err
+	}
+	return c.sandbox.share.Flush(ctx)
+}
+
+func (c *container) resume(ctx context.Context) error {
+	if err := c.sandbox.share.Sync(ctx); err != nil {
+		return err
+	}
+	return c.oci.Resume()
+}
+
+func (c *container) exec(ctx context.Context, request protocol.ExecRequest) error {
+	if err := c.sandbox.share.Sync(ctx); err != nil {
+		return err
+	}
+	if c.confinement != nil {
+		if err := confine.CheckCommand(c.init.PID, request.Process); err != nil {
+			return err
+		}
+		confine.Wrap(request.Process, false)
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.stopping {
+		return errNotRunning
+	}
+	p, err := c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Process, Cgroup: request.Cgroup})
+	if err != nil {
+		return err
+	}
+	c.execs.Go(func() {
+		status := p.wait()
+		c.flush()
+		p.finish(protocol.Exit{Status: status})
+	})
+	return nil
+}
+
+// supervise waits for the first process and winds the container up. The exit
+// goes out last: the host may end the VM as soon as it has that.
+func (c *container) supervise() {
+	defer close(c.ended)
+	exit := protocol.Exit{Status: c.init.wait()}
+	// Without a pid namespace of its own, a container can outlive its init.
+	c.killAll()
+
+	c.mu.Lock()
+	c.stopping = true
+	if !c.started.IsZero() {
+		exit.WallTime = time.Since(c.started)
+	}
+	if c.wallClock != nil {
+		c.wallClock.Stop()
+	}
+	c.mu.Unlock()
+
+	c.watch.Close()
+	// A missing figure is reported as zero.
+	microseconds, _ := fscommon.GetValueByKey(c.oci.Cgroup(), "cpu.stat", "usage_usec")
+	exit.CPUTime = time.Duration(microseconds) * time.Microsecond
+	exit.PeakMemory, _ = fscommon.GetCgroupParamUint(c.oci.Cgroup(), "memory.peak")
+
+	s := c.sandbox
+	s.mu.Lock()
+	delete(s.containers, c.id)
+	s.mu.Unlock()
+	isFirst := s.owner() == c
+	if isFirst {
+		for _, other := range s.all() {
+			other.killAll()
+			c.execs.Go(func() { <-other.ended })
+		}
+	}
+	waitAtMost(handOverPatience, c.execs.Wait)
+	c.flush()
+	if !isFirst {
+		c.release()
+	}
+	c.init.finish(exit)
+}
+
+// flush brings all writes to the host. If it cannot, no status may claim that
+// they arrived, so the sandbox ends as lost.
+func (c *container) flush() {
+	if err := c.sandbox.share.Flush(context.Background()); err != nil {
+		logrus.Fatalf("write the files of %s to the host: %v", c.id, err)
+	}
+}
+
+func waitAtMost(patience time.Duration, wait func()) {
+	waited := make(chan struct{})
+	go func() {
+		wait()
+		close(waited)
+	}()
+	select {
+	case <-waited:
+	case <-time.After(patience):
+	}
+}

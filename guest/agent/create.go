@@ -1,0 +1,177 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/confine"
+	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/watch"
+	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+const containersDir = "/run/containers"
+
+var namespaceFiles = map[specs.LinuxNamespaceType]string{
+	specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts",
+	specs.PIDNamespace: "pid", specs.UserNamespace: "user", specs.CgroupNamespace: "cgroup",
+	specs.TimeNamespace: "time",
+}
+
+func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (err error) {
+	c := &container{
+		sandbox:      s,
+		id:           request.Container,
+		dir:          filepath.Join(containersDir, string(request.Attachment.Process)),
+		confinement:  request.Confinement,
+		destinations: map[fileshare.ExportID]string{},
+		ended:        make(chan struct{}),
+	}
+	defer func() {
+		if err != nil {
+			c.release()
+		}
+	}()
+	select {
+	case <-s.shareAttached:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if err := c.mountAll(ctx, &request); err != nil {
+		return err
+	}
+	if err := s.joinNamespaces(request.Spec, request.Joins); err != nil {
+		return err
+	}
+	if c.confinement != nil {
+		if err := c.confine(request.Spec); err != nil {
+			return err
+		}
+	}
+	if c.oci, err = oci.New(string(c.id), request.Spec, request.NoNewKeyring); err != nil {
+		return err
+	}
+	c.onRelease(c.oci.Destroy)
+	if c.init, err = c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Spec.Process, First: true}); err != nil {
+		return err
+	}
+	if c.confinement != nil {
+		err = confine.CheckCommand(c.init.PID, request.Spec.Process)
+	}
+	if err == nil {
+		c.watch, err = s.watcher.Add(watch.Target{
+			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.init.standIn.emit,
+		})
+	}
+	if err != nil {
+		c.init.Signal(unix.SIGKILL)
+		c.init.wait()
+		c.init.closeFiles()
+		return err
+	}
+
+	s.mu.Lock()
+	s.containers[c.id] = c
+	if s.first == nil {
+		s.first = c
+	}
+	s.mu.Unlock()
+	go c.supervise()
+	return nil
+}
+
+// mountAll mounts the container's root and the sources of its bind mounts in
+// the guest, and points the spec at them.
+func (c *container) mountAll(ctx context.Context, request *protocol.CreateRequest) (err error) {
+	if err := os.MkdirAll(c.dir, 0o755); err != nil {
+		return err
+	}
+	c.onRelease(func() error { return os.RemoveAll(c.dir) })
+	if c.sandbox.owner() != nil {
+		// Exports that another container mounted may have changed since.
+		if err := c.sandbox.share.Sync(ctx); err != nil {
+			return err
+		}
+	}
+	spec := request.Spec
+	if spec.Root.Path, err = c.mountShare(request.Root); err != nil {
+		return err
+	}
+	for i, export := range request.Binds {
+		if spec.Mounts[i].Source, err = c.mountShare(export); err != nil {
+			return err
+		}
+		c.destinations[export.ID] = spec.Mounts[i].Destination
+	}
+	for i, memory := range request.SharedMemory {
+		if spec.Mounts[i].Source, err = c.sandbox.storage.sharedMemory(memory); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *container) mountShare(export fileshare.Mount) (string, error) {
+	path, err := c.sandbox.share.Mount(export)
+	if err == nil {
+		c.onRelease(func() error { return c.sandbox.share.Unmount(export.ID) })
+	}
+	return path, err
+}
+
+func (s *sandbox) joinNamespaces(spec *specs.Spec, joins map[specs.LinuxNamespaceType]protocol.ContainerID) error {
+	for i, namespace := range spec.Linux.Namespaces {
+		id, ok := joins[namespace.Type]
+		if !ok {
+			continue
+		}
+		other, err := s.find(id)
+		if err != nil {
+			return fmt.Errorf("join the %s namespace of %s: %w", namespace.Type, id, err)
+		}
+		spec.Linux.Namespaces[i].Path = fmt.Sprintf("/proc/%d/ns/%s", other.init.PID, namespaceFiles[namespace.Type])
+	}
+	return nil
+}
+
+// confine puts the container under its profile: on an overlay, within the
+// disk's rates, and behind the launcher.
+func (c *container) confine(spec *specs.Spec) error {
+	overlay, err := c.sandbox.storage.mountOverlay(filepath.Base(c.dir), spec.Root.Path)
+	if err != nil {
+		return err
+	}
+	c.onRelease(overlay.remove)
+	spec.Root.Path, c.overlay = overlay.merged(), scratchDir
+	if err := limitDiskRates(spec, c.confinement); err != nil {
+		return err
+	}
+	launcherDir := filepath.Join(c.dir, "launcher")
+	if err := os.Mkdir(launcherDir, 0o755); err != nil {
+		return err
+	}
+	if err := confine.Prepare(launcherDir, c.confinement, spec); err != nil {
+		return err
+	}
+	confine.Wrap(spec.Process, true)
+	return nil
+}
+
+// onRelease registers the undoing of a step. Steps are undone in reverse.
+func (c *container) onRelease(undo func() error) { c.undo = append(c.undo, undo) }
+
+func (c *container) release() {
+	for _, undo := range slices.Backward(c.undo) {
+		if err := undo(); err != nil {
+			logrus.Warnf("release %s: %v", c.id, err)
+		}
+	}
+}

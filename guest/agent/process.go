@@ -1,0 +1,198 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	// outputGrace is how long children that outlive a process may go on
+	// writing to its output. containerd allows them the same.
+	outputGrace = 2 * time.Second
+	// maxBuffered is more than a pipe or a terminal holds.
+	maxBuffered = 2 << 20
+	chunkSize   = 64 << 10
+)
+
+// process is a guest process, joined to its stand-in on the host.
+type process struct {
+	*oci.Process
+	standIn *standIn
+	input   *os.File
+	outputs map[protocol.StreamKind]*os.File
+	copying sync.WaitGroup
+}
+
+// launch starts a process in the container once its stand-in is attached.
+func (c *container) launch(ctx context.Context, attachment protocol.Attachment, launch oci.Launch) (*process, error) {
+	standIn, err := c.sandbox.standIns.await(ctx, attachment.Process)
+	if err != nil {
+		return nil, err
+	}
+	p := &process{standIn: standIn, outputs: map[protocol.StreamKind]*os.File{}}
+	if !launch.Spec.Terminal {
+		err = p.makePipes(c.oci, &launch, attachment.MergedOutput)
+	}
+	if err == nil {
+		p.Process, err = c.oci.Launch(launch)
+	}
+	closeAll(launch.Stdin, launch.Stdout, launch.Stderr)
+	if err != nil {
+		p.closeFiles()
+		return nil, err
+	}
+	if p.Terminal != nil {
+		p.input, p.outputs[protocol.StreamStdout] = p.Terminal, p.Terminal
+	}
+	go p.obey()
+	go p.copyInput(standIn.streams[protocol.StreamStdin])
+	for _, kind := range []protocol.StreamKind{protocol.StreamStdout, protocol.StreamStderr} {
+		p.copying.Go(func() { copyOutput(standIn.streams[kind], p.outputs[kind]) })
+	}
+	return p, nil
+}
+
+func (p *process) makePipes(c *oci.Container, launch *oci.Launch, merged bool) (err error) {
+	if launch.Stdin, p.input, err = os.Pipe(); err != nil {
+		return err
+	}
+	if p.outputs[protocol.StreamStdout], launch.Stdout, err = os.Pipe(); err != nil {
+		return err
+	}
+	if merged {
+		launch.Stderr = launch.Stdout
+	} else if p.outputs[protocol.StreamStderr], launch.Stderr, err = os.Pipe(); err != nil {
+		return err
+	}
+	// In a user namespace, only then can the process reopen /dev/stdout.
+	uid, gid, err := c.RootOwner()
+	if err != nil || uid == 0 && gid == 0 {
+		return err
+	}
+	return errors.Join(launch.Stdin.Chown(uid, gid), launch.Stdout.Chown(uid, gid), launch.Stderr.Chown(uid, gid))
+}
+
+func (p *process) closeFiles() {
+	closeAll(p.input, p.outputs[protocol.StreamStdout], p.outputs[protocol.StreamStderr])
+}
+
+// closeAll closes files, of which any may be nil or closed already.
+func closeAll(files ...*os.File) {
+	for _, file := range files {
+		file.Close()
+	}
+}
+
+// obey carries out the stand-in's commands, and kills the process when the
+// stand-in is gone.
+func (p *process) obey() {
+	for {
+		select {
+		case <-p.standIn.gone:
+			p.Signal(unix.SIGKILL)
+			return
+		case command := <-p.standIn.commands:
+			switch {
+			case command.Signal != 0:
+				p.Signal(unix.Signal(command.Signal))
+			case command.Resize != nil && p.Terminal != nil:
+				resize(p.Terminal, *command.Resize)
+			case command.Broken != "":
+				closeAll(p.outputs[command.Broken])
+			}
+		}
+	}
+}
+
+func resize(terminal *os.File, size protocol.WindowSize) {
+	// A terminal that has been closed has no size to keep.
+	if raw, err := terminal.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Columns})
+		})
+	}
+}
+
+func (p *process) copyInput(stream net.Conn) {
+	_, _ = copyChunks(p.input, stream)
+	if p.Terminal == nil {
+		p.input.Close()
+	}
+	// This tells the stand-in that nobody reads any longer.
+	stream.Close()
+}
+
+// copyOutput sends a process's output until it ends, or until the deadline
+// that [process.wait] sets.
+func copyOutput(stream net.Conn, output *os.File) {
+	defer stream.Close()
+	if output == nil {
+		return
+	}
+	if _, err := copyChunks(stream, output); !errors.Is(err, os.ErrDeadlineExceeded) {
+		return
+	}
+	// A slow reader on the host may have let the deadline pass with the
+	// process's own last words still in the pipe.
+	_ = output.SetReadDeadline(time.Time{})
+	_, _ = copyChunks(stream, io.LimitReader(readyBytes{output}, maxBuffered))
+}
+
+// copyChunks copies as much at a time as a pipe holds.
+func copyChunks(to io.Writer, from io.Reader) (int64, error) {
+	return io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, chunkSize))
+}
+
+// readyBytes reads what a non-blocking file holds now, and then ends.
+type readyBytes struct{ file *os.File }
+
+func (r readyBytes) Read(buffer []byte) (n int, err error) {
+	if raw, err := r.file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), buffer) })
+	}
+	if n <= 0 {
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+// wait reaps the process and returns its status.
+func (p *process) wait() int {
+	status, err := p.Wait()
+	if err != nil {
+		logrus.Fatalf("wait for process %d: %v", p.PID, err)
+	}
+	for _, output := range p.outputs {
+		_ = output.SetReadDeadline(time.Now().Add(outputGrace))
+	}
+	return status
+}
+
+// finish sends the exit after the last of the output, and returns when the
+// stand-in has taken both.
+func (p *process) finish(exit protocol.Exit) {
+	p.copying.Wait()
+	p.standIn.notify(protocol.Notice{Exit: &exit})
+	if p.Terminal == nil {
+		p.input.Close()
+	}
+	for _, output := range p.outputs {
+		// A daemon that the process left behind must not die of SIGPIPE.
+		go func() {
+			discard(output)
+			output.Close()
+		}()
+	}
+	<-p.standIn.gone
+}

@@ -1,0 +1,217 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/containerd/ttrpc"
+	"github.com/hashicorp/yamux"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/netconf"
+	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/share"
+	"github.com/csbx/csbx/guest/internal/watch"
+	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+const (
+	relayPath = "/bin/relay"
+	// agentReserve is the free memory that the containers together must leave
+	// to the kernel, the agent and the relay.
+	agentReserve = 24 << 20
+)
+
+var (
+	errNotRunning = errors.New("container not running")
+	errRelayEnded = errors.New("the file relay ended")
+)
+
+// sandbox is the state of the guest.
+type sandbox struct {
+	session       *yamux.Session
+	share         *share.Relay
+	shareAttached chan struct{}
+	watcher       *watch.Watcher
+	network       *netconf.Stack
+	standIns      standIns
+	storage       storage
+
+	mu         sync.Mutex // Guards the fields below.
+	containers map[protocol.ContainerID]*container
+	// first is the container whose stand-in owns the VM. It holds the network
+	// namespace, and the others end with it.
+	first *container
+}
+
+func newSandbox() (*sandbox, error) {
+	s := &sandbox{
+		shareAttached: make(chan struct{}),
+		containers:    map[protocol.ContainerID]*container{},
+	}
+	s.network = netconf.New(s.openStream)
+	var err error
+	if s.share, err = share.Start(relayPath, s.reportFullShare); err != nil {
+		return nil, err
+	}
+	if s.watcher, err = watch.Start(); err != nil {
+		return nil, err
+	}
+	return s, capContainerMemory()
+}
+
+// capContainerMemory limits all containers together to what the guest can
+// spare, so that one with no limit of its own starves neither agent nor relay.
+func capContainerMemory() error {
+	controllers, err := os.ReadFile("/sys/fs/cgroup/cgroup.controllers")
+	if err != nil {
+		return err
+	}
+	if err := os.Mkdir(oci.ParentCgroup, 0o755); err != nil {
+		return err
+	}
+	enable := "+" + strings.Join(strings.Fields(string(controllers)), " +")
+	for _, cgroup := range []string{"/sys/fs/cgroup", oci.ParentCgroup} {
+		if err := os.WriteFile(cgroup+"/cgroup.subtree_control", []byte(enable), 0); err != nil {
+			return err
+		}
+	}
+	var info unix.Sysinfo_t
+	if err := unix.Sysinfo(&info); err != nil {
+		return err
+	}
+	spare := info.Freeram*uint64(info.Unit) - agentReserve
+	return os.WriteFile(oci.ParentCgroup+"/memory.max", strconv.AppendUint(nil, spare, 10), 0)
+}
+
+func (s *sandbox) methods() map[string]ttrpc.Method {
+	table := map[string]ttrpc.Method{}
+	protocol.Hello.Handle(table, hello)
+	protocol.SetClock.Handle(table, setClock)
+	protocol.ConfigureNetwork.Handle(table, done(s.configureNetwork))
+	protocol.Create.Handle(table, done(s.create))
+	protocol.Start.Handle(table, done(s.byID((*container).start)))
+	protocol.Pause.Handle(table, done(s.byID((*container).pause)))
+	protocol.Resume.Handle(table, done(s.byID((*container).resume)))
+	protocol.Exec.Handle(table, done(s.exec))
+	protocol.Kill.Handle(table, done(s.kill))
+	protocol.Update.Handle(table, done(s.update))
+	protocol.Stats.Handle(table, s.stats)
+	return table
+}
+
+// done adapts a handler that has nothing to say but whether it worked.
+func done[Request any](handler func(context.Context, Request) error) func(context.Context, Request) (protocol.Empty, error) {
+	return func(ctx context.Context, request Request) (protocol.Empty, error) {
+		return protocol.Empty{}, handler(ctx, request)
+	}
+}
+
+func (s *sandbox) byID(action func(*container, context.Context) error) func(context.Context, protocol.ContainerID) error {
+	return func(ctx context.Context, id protocol.ContainerID) error {
+		c, err := s.find(id)
+		if err != nil {
+			return err
+		}
+		return action(c, ctx)
+	}
+}
+
+func (s *sandbox) find(id protocol.ContainerID) (*container, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[id]; c != nil {
+		return c, nil
+	}
+	return nil, errNotRunning
+}
+
+func (s *sandbox) all() []*container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.containers))
+}
+
+func (s *sandbox) owner() *container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.first
+}
+
+func (s *sandbox) exec(ctx context.Context, request protocol.ExecRequest) error {
+	c, err := s.find(request.Container)
+	if err != nil {
+		return err
+	}
+	return c.exec(ctx, request)
+}
+
+func (s *sandbox) kill(_ context.Context, request protocol.KillRequest) error {
+	c, err := s.find(request.Container)
+	if err != nil {
+		return err
+	}
+	if request.All {
+		return c.oci.SignalAll(unix.Signal(request.Signal))
+	}
+	c.init.Signal(unix.Signal(request.Signal))
+	return nil
+}
+
+func (s *sandbox) update(_ context.Context, request protocol.UpdateRequest) error {
+	c, err := s.find(request.Container)
+	if err != nil {
+		return err
+	}
+	return c.oci.Update(request.Resources)
+}
+
+func (s *sandbox) stats(_ context.Context, id protocol.ContainerID) (protocol.StatsResponse, error) {
+	c, err := s.find(id)
+	if err != nil {
+		return protocol.StatsResponse{}, err
+	}
+	stats, err := c.oci.Stats()
+	if err != nil {
+		return protocol.StatsResponse{}, err
+	}
+	return protocol.StatsResponse{Cgroup: *stats}, nil
+}
+
+func (s *sandbox) configureNetwork(_ context.Context, network protocol.Network) error {
+	first := s.owner()
+	if first == nil {
+		return errNotRunning
+	}
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", first.init.PID))
+	if err != nil {
+		return errNotRunning
+	}
+	defer namespace.Close()
+	return s.network.Apply(namespace, network)
+}
+
+func (s *sandbox) openStream(kind protocol.StreamKind) (net.Conn, error) {
+	return protocol.OpenStream(s.session, protocol.Header{Kind: kind})
+}
+
+// reportFullShare tells the containers that mount an export that the file
+// server refused a write to it.
+func (s *sandbox) reportFullShare(id fileshare.ExportID, pid int) {
+	for _, c := range s.all() {
+		if destination, ok := c.destinations[id]; ok {
+			event := s.watcher.Describe(pid)
+			event.Kind, event.Detail = protocol.EventDisk, destination
+			c.init.standIn.emit(event)
+		}
+	}
+}

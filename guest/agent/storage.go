@@ -1,0 +1,112 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	scratchDevice   = "/dev/vda"
+	scratchDir      = "/run/scratch"
+	sharedMemoryDir = "/run/shm"
+)
+
+// storage makes the file systems that the host never sees. Those that
+// containers share are mounted on first use, and last as long as the VM.
+type storage struct {
+	mu      sync.Mutex
+	mounted map[string]bool
+}
+
+func (s *storage) mountOnce(source, target, fstype string, flags uintptr, data string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.mounted[target] {
+		return nil
+	}
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, target, fstype, flags, data); err != nil {
+		return fmt.Errorf("mount %s in the guest: %w", source, err)
+	}
+	if s.mounted == nil {
+		s.mounted = map[string]bool{}
+	}
+	s.mounted[target] = true
+	return nil
+}
+
+func (s *storage) sharedMemory(memory protocol.SharedMemory) (string, error) {
+	dir := filepath.Join(sharedMemoryDir, memory.Key)
+	return dir, s.mountOnce("shm", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, fmt.Sprintf("mode=1777,size=%d", memory.Size))
+}
+
+// overlay is a container's folder on the scratch disk.
+type overlay string
+
+func (o overlay) merged() string { return filepath.Join(string(o), "merged") }
+
+// mountOverlay puts a writable layer on the scratch disk over lower.
+func (s *storage) mountOverlay(name, lower string) (overlay, error) {
+	// The disk is thrown away, so nothing on it needs to be durable.
+	if err := s.mountOnce(scratchDevice, scratchDir, "ext4", unix.MS_NOATIME, "noinit_itable,nobarrier"); err != nil {
+		return "", err
+	}
+	o := overlay(filepath.Join(scratchDir, name))
+	upper, work := filepath.Join(string(o), "upper"), filepath.Join(string(o), "work")
+	var root unix.Stat_t
+	err := errors.Join(
+		unix.Stat(lower, &root),
+		os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755), os.MkdirAll(o.merged(), 0o755),
+	)
+	if err == nil {
+		// The overlay's root has the owner and mode of the upper folder.
+		err = errors.Join(unix.Chown(upper, int(root.Uid), int(root.Gid)), unix.Chmod(upper, root.Mode&0o7777))
+	}
+	if err == nil {
+		options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile,redirect_dir=on", lower, upper, work)
+		err = unix.Mount("overlay", o.merged(), "overlay", 0, options)
+	}
+	if err != nil {
+		return "", fmt.Errorf("mount the overlay: %w", errors.Join(err, os.RemoveAll(string(o))))
+	}
+	return o, nil
+}
+
+func (o overlay) remove() error {
+	if err := unix.Unmount(o.merged(), unix.MNT_DETACH); err != nil {
+		return err
+	}
+	return os.RemoveAll(string(o))
+}
+
+// limitDiskRates makes the container's io.max hold the profile's rates. The
+// bundle's own block limits name host devices, and stay on the host.
+func limitDiskRates(spec *specs.Spec, confinement *protocol.Confinement) error {
+	var disk unix.Stat_t
+	if err := unix.Stat(scratchDevice, &disk); err != nil {
+		return fmt.Errorf("find the scratch disk: %w", err)
+	}
+	limit := func(rate int64) []specs.LinuxThrottleDevice {
+		if rate <= 0 {
+			return nil
+		}
+		device := specs.LinuxBlockIODevice{Major: int64(unix.Major(disk.Rdev)), Minor: int64(unix.Minor(disk.Rdev))}
+		return []specs.LinuxThrottleDevice{{LinuxBlockIODevice: device, Rate: uint64(rate)}}
+	}
+	bytes, operations := limit(confinement.DiskBytesPerSecond), limit(confinement.DiskIOPS)
+	spec.Linux.Resources.BlockIO = &specs.LinuxBlockIO{
+		ThrottleReadBpsDevice: bytes, ThrottleWriteBpsDevice: bytes,
+		ThrottleReadIOPSDevice: operations, ThrottleWriteIOPSDevice: operations,
+	}
+	return nil
+}

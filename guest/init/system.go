@@ -1,0 +1,101 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+const moduleDir = "/modules"
+
+// switchRoot stacks a bind mount of the initramfs on itself. pivot_root
+// refuses the kernel's own root mount, and this way nothing is copied.
+func switchRoot() error {
+	const stage = "/root"
+	if err := mount("/", stage, "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	if err := os.Chdir(stage); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return fmt.Errorf("move the root mount: %w", err)
+	}
+	if err := unix.Chroot("."); err != nil {
+		return fmt.Errorf("enter the root mount: %w", err)
+	}
+	return os.Chdir("/")
+}
+
+func mountSystem() error {
+	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	return errors.Join(
+		mount("proc", "/proc", "proc", inert, ""),
+		mount("sysfs", "/sys", "sysfs", inert, ""),
+		mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, "nsdelegate,favordynmods"),
+		mount("devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, ""),
+		mount("tmpfs", "/run", "tmpfs", 0, "mode=755"),
+	)
+}
+
+func mount(source, target, fstype string, flags uintptr, data string) error {
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, target, fstype, flags, data); err != nil {
+		return fmt.Errorf("mount %s: %w", target, err)
+	}
+	return nil
+}
+
+// loadModules loads the initramfs's modules in name order. They belong to the
+// default kernel; a kernel with no module support has its drivers built in,
+// and any other says what it lacks when the agent first needs it.
+func loadModules() error {
+	modules, err := filepath.Glob(moduleDir + "/*.ko")
+	if err != nil {
+		return err
+	}
+	for _, path := range modules {
+		err := loadModule(path)
+		if errors.Is(err, unix.ENOSYS) {
+			break
+		}
+		if err != nil && !errors.Is(err, unix.EEXIST) {
+			fmt.Printf("csbx: init: load %s: %v\n", path, err)
+		}
+	}
+	return os.RemoveAll(moduleDir)
+}
+
+func loadModule(path string) error {
+	module, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer module.Close()
+	return unix.FinitModule(int(module.Fd()), "", 0)
+}
+
+func tuneKernel() error {
+	for path, value := range map[string]string{
+		// Inherited by the agent and the relay: a sandbox cannot do without them.
+		"/proc/self/oom_score_adj": "-1000",
+		// An OOM kill prints its victim, and not every process, on a slow console.
+		"/proc/sys/vm/oom_dump_tasks": "0",
+		// There is no modprobe for the kernel to call.
+		"/proc/sys/kernel/modprobe": "\n",
+		// These scale with memory, and a small VM gets less than programs expect.
+		"/proc/sys/fs/file-max":                 "1048576",
+		"/proc/sys/fs/inotify/max_user_watches": "65536",
+	} {
+		if err := os.WriteFile(path, []byte(value), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}

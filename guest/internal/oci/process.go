@@ -1,0 +1,148 @@
+package oci
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/opencontainers/runc/libcontainer"
+	"github.com/opencontainers/runc/libcontainer/configs"
+	"github.com/opencontainers/runc/libcontainer/utils"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+)
+
+// Launch describes a process to start in a container.
+type Launch struct {
+	Spec  *specs.Process
+	First bool
+	// Cgroup is a child of the container's cgroup to run in, if any.
+	Cgroup string
+	// Stdin, Stdout and Stderr are unused when Spec asks for a terminal.
+	Stdin, Stdout, Stderr *os.File
+}
+
+// Process is a started process.
+type Process struct {
+	inner *libcontainer.Process
+	// PID is its id outside of the container's namespace.
+	PID int
+	// Terminal is the master of its terminal, if it has one.
+	Terminal *os.File
+}
+
+// Launch starts a process. A first process stops short of its program, until
+// [Container.Start].
+func (c *Container) Launch(launch Launch) (*Process, error) {
+	inner, err := convertProcess(launch.Spec)
+	if err != nil {
+		return nil, err
+	}
+	inner.Init = launch.First
+	if launch.Cgroup != "" {
+		inner.SubCgroupPaths = map[string]string{"": launch.Cgroup}
+	}
+	var terminalSocket *os.File
+	if launch.Spec.Terminal {
+		if terminalSocket, inner.ConsoleSocket, err = utils.NewSockPair("terminal"); err != nil {
+			return nil, err
+		}
+		defer terminalSocket.Close()
+	} else {
+		inner.Stdin, inner.Stdout, inner.Stderr = launch.Stdin, launch.Stdout, launch.Stderr
+	}
+	err = c.inner.Start(inner)
+	if inner.ConsoleSocket != nil {
+		inner.ConsoleSocket.Close()
+	}
+	if err != nil {
+		return nil, err
+	}
+	process := &Process{inner: inner}
+	if process.PID, err = inner.Pid(); err == nil && terminalSocket != nil {
+		process.Terminal, err = receiveTerminal(terminalSocket)
+	}
+	if err != nil {
+		process.Signal(unix.SIGKILL)
+		_, _ = process.Wait()
+		return nil, err
+	}
+	return process, nil
+}
+
+// receiveTerminal returns the master as a file that supports deadlines.
+func receiveTerminal(socket *os.File) (*os.File, error) {
+	master, err := utils.RecvFile(socket)
+	if err != nil {
+		return nil, fmt.Errorf("receive the terminal: %w", err)
+	}
+	defer master.Close()
+	fd, err := unix.FcntlInt(master.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "terminal"), nil
+}
+
+// Signal sends a signal, unless the process has already ended.
+func (p *Process) Signal(signal unix.Signal) { _ = p.inner.Signal(signal) }
+
+// Wait reaps the process, and returns its status as a shell would give it.
+func (p *Process) Wait() (int, error) {
+	state, err := p.inner.Wait()
+	if state == nil {
+		return 0, err
+	}
+	status, ok := state.Sys().(syscall.WaitStatus)
+	if !ok {
+		return 0, errors.New("the process has no wait status")
+	}
+	return utils.ExitStatus(unix.WaitStatus(status)), nil
+}
+
+func convertProcess(spec *specs.Process) (*libcontainer.Process, error) {
+	affinity, err := configs.ConvertCPUAffinity(spec.ExecCPUAffinity)
+	if err != nil {
+		return nil, err
+	}
+	process := &libcontainer.Process{
+		Args: spec.Args, Env: spec.Env, Cwd: spec.Cwd,
+		UID: int(spec.User.UID), GID: int(spec.User.GID),
+		NoNewPrivileges: &spec.NoNewPrivileges,
+		Scheduler:       spec.Scheduler, IOPriority: spec.IOPriority, CPUAffinity: affinity,
+	}
+	for _, gid := range spec.User.AdditionalGids {
+		process.AdditionalGroups = append(process.AdditionalGroups, int(gid))
+	}
+	if size := spec.ConsoleSize; size != nil {
+		process.ConsoleWidth, process.ConsoleHeight = uint16(size.Width), uint16(size.Height)
+	}
+	if caps := spec.Capabilities; caps != nil {
+		process.Capabilities = &configs.Capabilities{
+			Bounding: caps.Bounding, Permitted: caps.Permitted, Effective: caps.Effective,
+			Inheritable: caps.Inheritable, Ambient: caps.Ambient,
+		}
+	}
+	for _, limit := range spec.Rlimits {
+		resource, ok := rlimits[limit.Type]
+		if !ok {
+			return nil, fmt.Errorf("unknown rlimit %q", limit.Type)
+		}
+		process.Rlimits = append(process.Rlimits, configs.Rlimit{Type: resource, Soft: limit.Soft, Hard: limit.Hard})
+	}
+	return process, nil
+}
+
+var rlimits = map[string]int{
+	"RLIMIT_AS": unix.RLIMIT_AS, "RLIMIT_CORE": unix.RLIMIT_CORE, "RLIMIT_CPU": unix.RLIMIT_CPU,
+	"RLIMIT_DATA": unix.RLIMIT_DATA, "RLIMIT_FSIZE": unix.RLIMIT_FSIZE, "RLIMIT_LOCKS": unix.RLIMIT_LOCKS,
+	"RLIMIT_MEMLOCK": unix.RLIMIT_MEMLOCK, "RLIMIT_MSGQUEUE": unix.RLIMIT_MSGQUEUE, "RLIMIT_NICE": unix.RLIMIT_NICE,
+	"RLIMIT_NOFILE": unix.RLIMIT_NOFILE, "RLIMIT_NPROC": unix.RLIMIT_NPROC, "RLIMIT_RSS": unix.RLIMIT_RSS,
+	"RLIMIT_RTPRIO": unix.RLIMIT_RTPRIO, "RLIMIT_RTTIME": unix.RLIMIT_RTTIME,
+	"RLIMIT_SIGPENDING": unix.RLIMIT_SIGPENDING, "RLIMIT_STACK": unix.RLIMIT_STACK,
+}
