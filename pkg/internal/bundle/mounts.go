@@ -1,0 +1,158 @@
+package bundle
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// MaxMounts bounds the mounts of a container.
+const MaxMounts = 512
+
+// guestFileSystems need nothing of the host.
+var guestFileSystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2", "hugetlbfs", "bpf"}
+
+// kernelFileSystems are views of the host's kernel, and not files.
+var kernelFileSystems = map[int64]string{
+	unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.DEVPTS_SUPER_MAGIC: "devpts",
+	unix.CGROUP_SUPER_MAGIC: "cgroup", unix.CGROUP2_SUPER_MAGIC: "cgroup2", unix.NSFS_MAGIC: "nsfs",
+	unix.DEBUGFS_MAGIC: "debugfs", unix.TRACEFS_MAGIC: "tracefs", unix.BPF_FS_MAGIC: "bpf", unix.SECURITYFS_MAGIC: "securityfs",
+}
+
+func (p *planner) inspect(role, path string) (string, Source, error) {
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(p.dir, path)
+	}
+	source, err := p.host.Inspect(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", source, fmt.Errorf("%s %s is missing; create it, or correct %s", role, path, ConfigName)
+	}
+	if err != nil {
+		return "", source, fmt.Errorf("%s %s: %w", role, path, err)
+	}
+	if name, ok := kernelFileSystems[source.FileSystem]; ok {
+		return "", source, refuse(fmt.Sprintf("the host's %s (%s %s)", name, role, path), "mount the guest's own, or "+useRunc)
+	}
+	return path, source, nil
+}
+
+func (p *planner) planRoot() error {
+	path, source, err := p.inspect("the root folder", p.Guest.Root.Path)
+	if err != nil {
+		return err
+	}
+	if source.Type != unix.S_IFDIR {
+		return fmt.Errorf("the root %s is not a folder; unpack the image, and name that folder", path)
+	}
+	p.Root, p.Guest.Root.Path = path, ""
+	return nil
+}
+
+func (p *planner) planMounts() error {
+	if count := len(p.Guest.Mounts); count > MaxMounts {
+		return fmt.Errorf("%d mounts are over the limit of %d; mount a folder that holds several of them", count, MaxMounts)
+	}
+	for i := range p.Guest.Mounts {
+		mount := &p.Guest.Mounts[i]
+		var err error
+		switch {
+		case len(mount.UIDMappings)+len(mount.GIDMappings) > 0 || hasOption(mount, "idmap", "ridmap"):
+			err = refuse("the id-mapped mount on "+mount.Destination, "change the files' owners instead")
+		case mount.Type == "bind" || hasOption(mount, "bind", "rbind"):
+			err = p.planBind(i, mount)
+		case !slices.Contains(guestFileSystems, mount.Type):
+			err = refuse(fmt.Sprintf("the %q mount on %s", mount.Type, mount.Destination), "mount it on the host, and bind that folder")
+		}
+		if err != nil {
+			return err
+		}
+		// The guest has no SELinux to give these a meaning.
+		mount.Options = slices.DeleteFunc(mount.Options, func(option string) bool { return strings.HasPrefix(option, "context=") })
+	}
+	return nil
+}
+
+func (p *planner) planBind(index int, mount *specs.Mount) error {
+	path, source, err := p.inspect("the mount source", mount.Source)
+	if err != nil {
+		return err
+	}
+	recursive := hasOption(mount, "rbind")
+	mount.Type, mount.Source = "bind", ""
+	mount.Options = append(inheritedOptions(source), mount.Options...)
+	if !hasOption(mount, "bind", "rbind") {
+		mount.Options = append(mount.Options, "bind")
+	}
+	switch {
+	case source.Type == unix.S_IFCHR || source.Type == unix.S_IFBLK:
+		own, ok := guestDevices[deviceNumber{source.Type == unix.S_IFBLK, source.Major, source.Minor}]
+		if !ok {
+			return refuseDevice(path)
+		}
+		mount.Source = own
+		return nil
+	case source.Type == unix.S_IFDIR && source.FileSystem == unix.TMPFS_MAGIC && isSharedMemory(mount.Destination, path):
+		p.SharedMemory[index] = protocol.SharedMemory{Key: source.Identity, Size: source.Capacity}
+		return nil
+	case source.Type == unix.S_IFSOCK:
+		p.Notes = append(p.Notes, fmt.Sprintf(
+			"the host socket %s is mounted on %s but refuses connections: forwarding it would open the host to the guest", path, mount.Destination))
+	case source.Type == unix.S_IFIFO:
+		p.Notes = append(p.Notes, fmt.Sprintf("the FIFO %s is mounted on %s, but carries no data across the VM's boundary", path, mount.Destination))
+	}
+	if hasOption(mount, "shared", "rshared", "slave", "rslave") {
+		p.Notes = append(p.Notes, fmt.Sprintf("later mounts below %s do not propagate across the VM's boundary", mount.Destination))
+	}
+	p.Shares[index] = Share{Source: path, Recursive: recursive, ReadOnly: isReadOnly(mount.Options)}
+	return nil
+}
+
+// isSharedMemory recognises the tmpfs that Podman and CRI make for /dev/shm.
+// A folder that a user mounts there is shared like any other.
+func isSharedMemory(destination, source string) bool {
+	return filepath.Clean(destination) == "/dev/shm" && filepath.Base(source) == "shm" && source != "/dev/shm"
+}
+
+// inheritedOptions returns the restrictions that a bind mount on the host
+// would take over from its source.
+func inheritedOptions(source Source) (options []string) {
+	for _, flag := range []struct {
+		bit    int64
+		option string
+	}{{unix.ST_RDONLY, "ro"}, {unix.ST_NOSUID, "nosuid"}, {unix.ST_NODEV, "nodev"}, {unix.ST_NOEXEC, "noexec"}} {
+		if source.Flags&flag.bit != 0 {
+			options = append(options, flag.option)
+		}
+	}
+	return options
+}
+
+// isReadOnly follows mount(8), where the last option wins. The recursive
+// option is applied after the others.
+func isReadOnly(options []string) bool {
+	last := func(yes, no string) (result, found bool) {
+		for _, option := range options {
+			if option == yes || option == no {
+				result, found = option == yes, true
+			}
+		}
+		return result, found
+	}
+	if result, found := last("rro", "rrw"); found {
+		return result
+	}
+	result, _ := last("ro", "rw")
+	return result
+}
+
+func hasOption(mount *specs.Mount, names ...string) bool {
+	return slices.ContainsFunc(mount.Options, func(option string) bool { return slices.Contains(names, option) })
+}

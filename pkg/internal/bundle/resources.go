@@ -1,0 +1,166 @@
+package bundle
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math/bits"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/runc/libcontainer/configs"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+const (
+	// guestBaseMiB and one part in guestShare of the limit go to the guest's
+	// kernel, initramfs, agent and relay.
+	guestBaseMiB = 120
+	guestShare   = 24
+	// helpersMiB is for the monitor, the file server and the stand-ins.
+	helpersMiB = 160
+	// hostPids is for the threads of all helpers.
+	hostPids      = 4096
+	defaultPeriod = 100_000
+)
+
+// Size is the size of a VM.
+type Size struct {
+	MemoryMiB int64 `json:"memoryMiB"`
+	CPUs      int   `json:"cpus"`
+}
+
+// Capacity is what a host can give to one VM.
+type Capacity struct {
+	// DefaultMemory is for a container without a limit, and Memory is the most.
+	DefaultMemory, Memory int64
+	CPUs                  int
+}
+
+// SizeFor returns the VM in which a workload at its limit meets the guest's
+// OOM killer. It gets every CPU that the container could run on.
+func SizeFor(resources specs.LinuxResources, host Capacity) (Size, error) {
+	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
+	if limit := memoryLimit(resources); limit > 0 {
+		size.MemoryMiB = roundUp(neededMiB(min(limit, host.Memory)))
+	}
+	if cpus := cpuset(resources); cpus != "" {
+		set, err := configs.ToCPUSet(cpus)
+		if err != nil {
+			return size, fmt.Errorf("the cpuset %q is malformed (%w); use a list such as 0-3,6", cpus, err)
+		}
+		size.CPUs = min(size.CPUs, set.Count())
+	}
+	return size, nil
+}
+
+func neededMiB(limit int64) int64 {
+	limitMiB := (limit-1)>>20 + 1
+	return limitMiB + limitMiB/guestShare + guestBaseMiB
+}
+
+// roundUp rounds to a power of two, or one and a half times one, so that few
+// snapshots serve all limits. Memory that is never touched costs nothing.
+func roundUp(mib int64) int64 {
+	power := int64(1) << bits.Len64(uint64(mib-1))
+	if between := power / 4 * 3; mib <= between {
+		return between
+	}
+	return power
+}
+
+// Check refuses limits that a VM of this size cannot honour.
+func (s Size) Check(resources specs.LinuxResources) error {
+	const instead = "a VM cannot grow, so create the container anew"
+	if limit := memoryLimit(resources); limit > 0 && neededMiB(limit) > s.MemoryMiB {
+		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB; %s", limit>>20, s.MemoryMiB, instead)
+	}
+	if cpus := CPULimit(resources); cpus > s.CPUs {
+		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)
+	}
+	if set, err := configs.ToCPUSet(cpuset(resources)); err == nil && set != nil && set.Count() > s.CPUs {
+		return fmt.Errorf("a cpuset of %d CPUs does not fit this container's VM of %d; %s", set.Count(), s.CPUs, instead)
+	}
+	return nil
+}
+
+func memoryLimit(resources specs.LinuxResources) int64 {
+	if text, ok := resources.Unified["memory.max"]; ok {
+		// It is written last, so it wins. "max" parses as no limit.
+		limit, _ := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
+		return limit
+	}
+	if resources.Memory == nil || resources.Memory.Limit == nil {
+		return 0
+	}
+	return *resources.Memory.Limit
+}
+
+func cpuset(resources specs.LinuxResources) string {
+	if resources.CPU == nil {
+		return resources.Unified["cpuset.cpus"]
+	}
+	return cmp.Or(resources.Unified["cpuset.cpus"], resources.CPU.Cpus)
+}
+
+// CPULimit returns the CPU quota in whole CPUs, or zero for none.
+func CPULimit(resources specs.LinuxResources) int {
+	cpu := resources.CPU
+	if cpu == nil || cpu.Quota == nil || *cpu.Quota <= 0 {
+		return 0
+	}
+	return int((*cpu.Quota-1)/period(cpu) + 1)
+}
+
+func period(cpu *specs.LinuxCPU) int64 {
+	if cpu.Period == nil || int64(*cpu.Period) <= 0 {
+		return defaultPeriod
+	}
+	return int64(*cpu.Period)
+}
+
+// namesHostHardware tells whether a cgroup v2 file is about the host's devices or CPUs.
+func namesHostHardware(file string) bool {
+	controller, _, _ := strings.Cut(file, ".")
+	return controller == "io" || controller == "cpuset" || controller == "rdma" || controller == "misc"
+}
+
+func unifiedFor(all map[string]string, host bool) map[string]string {
+	kept := maps.Clone(all)
+	maps.DeleteFunc(kept, func(file, _ string) bool { return namesHostHardware(file) != host })
+	return kept
+}
+
+// GuestResources returns the limits of the container's cgroup in the guest.
+func GuestResources(all specs.LinuxResources) *specs.LinuxResources {
+	guest := &specs.LinuxResources{
+		Devices: all.Devices, Memory: all.Memory, Pids: all.Pids,
+		HugepageLimits: all.HugepageLimits, Unified: unifiedFor(all.Unified, false),
+	}
+	if cpu := all.CPU; cpu != nil {
+		guest.CPU = &specs.LinuxCPU{Shares: cpu.Shares, Quota: cpu.Quota, Period: cpu.Period, Burst: cpu.Burst, Idle: cpu.Idle}
+	}
+	return guest
+}
+
+// HostResources returns the limits of the cgroup that holds the VM and its
+// helpers. They are there for a guest that has escaped its own, and leave
+// room enough that an honest one never meets them.
+func HostResources(all specs.LinuxResources, size Size, vmmMiB int64) *specs.LinuxResources {
+	const pageTableShare = 128
+	host := &specs.LinuxResources{
+		Memory:  &specs.LinuxMemory{Limit: new((size.MemoryMiB + size.MemoryMiB/pageTableShare + vmmMiB + helpersMiB) << 20)},
+		Pids:    &specs.LinuxPids{Limit: new(int64(hostPids))},
+		BlockIO: all.BlockIO, Network: all.Network, Rdma: all.Rdma, Unified: unifiedFor(all.Unified, true),
+	}
+	if all.CPU != nil {
+		cpu := *all.CPU
+		cpu.Burst = nil
+		if CPULimit(all) > 0 {
+			// One CPU more, for the devices and the file server.
+			cpu.Quota = new(*cpu.Quota + period(&cpu))
+		}
+		host.CPU = &cpu
+	}
+	return host
+}

@@ -1,0 +1,160 @@
+package monitor
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/containerd/ttrpc"
+	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/internal/vmm/template"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const entropySize = 64
+
+// bootError is a guest that does not boot, which no other way of starting cures.
+type bootError struct{ error }
+
+// NewDriver finds a VMM, or says what it lacks.
+func NewDriver(kind settings.VMM, firecrackerDir string) (vmm.Driver, error) {
+	if kind == settings.QEMU {
+		return qemu.New()
+	}
+	return firecracker.New(firecrackerDir)
+}
+
+// startGuest restores a template if it can, and boots otherwise.
+func (m *monitor) startGuest(config vmm.Config) error {
+	driver, err := NewDriver(m.config.VMM, m.config.FirecrackerDir)
+	if err != nil {
+		return err
+	}
+	if m.config.TemplateDir != "" {
+		err = m.restore(driver, config)
+		if _, hopeless := errors.AsType[bootError](err); err == nil || hopeless {
+			return err
+		}
+		logrus.Warnf("booting %s afresh, because its warm start failed: %v", m.config.Container, err)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
+	defer cancel()
+	vm, err := m.boot(ctx, driver, config)
+	if err != nil {
+		return err
+	}
+	return m.connect(ctx, vm)
+}
+
+func (m *monitor) boot(ctx context.Context, driver vmm.Driver, config vmm.Config) (vmm.VM, error) {
+	vm, err := driver.Boot(ctx, config)
+	if err == nil {
+		if err = vm.Process().AwaitReady(ctx); err == nil {
+			logrus.Debug("phase: guest booted")
+			return vm, nil
+		}
+		vm.Process().Kill()
+	}
+	remedy := "check the guest's kernel and initramfs, or raise boot_timeout"
+	if m.config.VMM == settings.Firecracker {
+		remedy = "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu"
+	}
+	if ctx.Err() != nil {
+		return nil, bootError{fmt.Errorf("the guest did not boot within %v; %s (%w)", m.config.BootTimeout, remedy, err)}
+	}
+	return nil, bootError{fmt.Errorf("the guest did not boot; %s (%w)", remedy, err)}
+}
+
+func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
+	saved, err := template.Find(m.config.TemplateDir, driver.Program(), config.Machine)
+	if err != nil {
+		return err
+	}
+	// One timeout for the boot and one for the snapshot, ours or another maker's.
+	ctx, cancel := context.WithTimeout(context.Background(), 2*m.config.BootTimeout)
+	defer cancel()
+	if err := saved.Ensure(ctx, func(dir string) error { return m.makeTemplate(driver, config, dir) }); err != nil {
+		return err
+	}
+	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
+	defer cancel()
+	vm, err := driver.Restore(ctx, config, saved.Dir())
+	if err == nil {
+		logrus.Debug("phase: guest restored")
+		err = m.connect(ctx, vm)
+	}
+	if err != nil {
+		return errors.Join(err, saved.Discard())
+	}
+	return nil
+}
+
+func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string) error {
+	config.ForSnapshot = true
+	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
+	defer cancel()
+	vm, err := m.boot(ctx, driver, config)
+	if err != nil {
+		return err
+	}
+	defer vm.Process().Kill()
+	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
+	defer cancel()
+	return vm.Snapshot(ctx, dir)
+}
+
+// connect makes a waiting guest this sandbox's own, or ends its VM.
+func (m *monitor) connect(ctx context.Context, vm vmm.VM) error {
+	err := m.greet(ctx, vm)
+	if err == nil {
+		err = m.shareFiles(ctx, vm)
+	}
+	if err != nil {
+		return vm.Process().Abandon(err)
+	}
+	m.vm = vm
+	logrus.Debug("phase: guest connected")
+	return nil
+}
+
+func (m *monitor) greet(ctx context.Context, vm vmm.VM) error {
+	port, err := vm.Connect(ctx, protocol.PortControl)
+	if err != nil {
+		return err
+	}
+	if m.session, err = protocol.HostSession(port); err != nil {
+		return err
+	}
+	calls, err := m.openStream(protocol.StreamRPC)
+	if err != nil {
+		return err
+	}
+	m.agent = ttrpc.NewClient(calls)
+	request := protocol.HelloRequest{Version: protocol.Version, Time: time.Now(), Entropy: make([]byte, entropySize)}
+	_, _ = rand.Read(request.Entropy) // It cannot fail.
+	guest, err := protocol.Hello.Call(ctx, m.agent, request)
+	if err != nil {
+		return err
+	}
+	if guest.Version != protocol.Version {
+		return bootError{fmt.Errorf("the initramfs %s speaks protocol %d and this runtime speaks %d; install both from one build",
+			m.config.Machine.Initramfs, guest.Version, protocol.Version)}
+	}
+	return nil
+}
+
+func (m *monitor) shareFiles(ctx context.Context, vm vmm.VM) error {
+	port, err := vm.Connect(ctx, protocol.PortFiles)
+	if err != nil {
+		return err
+	}
+	defer port.Close()
+	return m.files.Attach(port)
+}

@@ -1,0 +1,131 @@
+// Package monitor is the long-lived host process of a sandbox. It starts the
+// VM and its helpers, stands in for the first container's process, and leads
+// other host processes to the guest.
+//
+// It is PID 1 of a pid namespace that holds the helpers, so however it ends,
+// the kernel ends them, and does so before the engine learns of its exit.
+package monitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"time"
+
+	"github.com/containerd/ttrpc"
+	"github.com/hashicorp/yamux"
+	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/standin"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	// causePatience is how long a failure of the guest's streams may wait for
+	// the death of a helper to explain it.
+	causePatience = time.Second
+	clockInterval = time.Minute
+)
+
+type monitor struct {
+	config   Config
+	recorder *report.Recorder
+	files    *fileserver.Server
+	network  *network.Network
+	vm       vmm.VM
+	session  *yamux.Session
+	agent    *ttrpc.Client
+	// lost takes the first reason for which the sandbox cannot go on.
+	lost chan error
+	// outOfTime is closed when the guest has failed to enforce its wall clock.
+	outOfTime chan struct{}
+}
+
+// Main is the process that [Prepare] describes. It returns its exit status.
+func Main() int {
+	inherited, err := inherit()
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s is started only by csbx-runtime: %v\n", ProgramName, err)
+		return standin.StatusLost
+	}
+	m := &monitor{
+		config:    inherited.config,
+		recorder:  report.NewRecorder(inherited.journal),
+		lost:      make(chan error, 1),
+		outOfTime: make(chan struct{}),
+	}
+	standIn := standin.New(m.config.StandIn, inherited.stdio, m.recorder)
+	go inherited.exitUnlessCommitted()
+	err = m.setUp(inherited)
+	inherited.reportSetUp(err)
+	if err != nil {
+		return standin.StatusLost
+	}
+	go m.serveHost(inherited.listener)
+	go m.serveGuest()
+	go m.keepClock()
+	go func() { m.lose(m.vm.Process().Err()) }()
+	go func() { m.lose(fmt.Errorf("the file server ended: %w", m.files.Wait())) }()
+
+	exit, err := m.await(standIn)
+	if err != nil {
+		logrus.Errorf("the sandbox of %s was lost: %v", m.config.Container, err)
+	}
+	m.network.Flush()
+	return standIn.Conclude(exit, err)
+}
+
+// await returns how the first container ended.
+func (m *monitor) await(standIn *standin.StandIn) (protocol.Exit, error) {
+	type result struct {
+		exit protocol.Exit
+		err  error
+	}
+	ended := make(chan result, 1)
+	go func() {
+		exit, err := standIn.Run(m.session.Open)
+		ended <- result{exit, err}
+	}()
+	select {
+	case err := <-m.lost:
+		return protocol.Exit{}, err
+	case <-m.outOfTime:
+		m.recorder.Event(protocol.Event{Kind: protocol.EventWallClock, Detail: m.config.WallClock.String()})
+		return protocol.Exit{}, errors.New("the guest did not stop at its wall-clock limit")
+	case r := <-ended:
+		if r.err != nil {
+			select {
+			case r.err = <-m.lost:
+			case <-time.After(causePatience):
+			}
+		}
+		return r.exit, r.err
+	}
+}
+
+func (m *monitor) lose(err error) {
+	select {
+	case m.lost <- err:
+	default:
+	}
+}
+
+func (m *monitor) openStream(kind protocol.StreamKind) (net.Conn, error) {
+	return protocol.OpenStream(m.session, protocol.Header{Kind: kind})
+}
+
+func (m *monitor) keepClock() {
+	for range time.Tick(clockInterval) {
+		ctx, cancel := context.WithTimeout(context.Background(), clockInterval)
+		if _, err := protocol.SetClock.Call(ctx, m.agent, time.Now()); err != nil {
+			logrus.Debugf("set the guest's clock: %v", err)
+		}
+		cancel()
+	}
+}

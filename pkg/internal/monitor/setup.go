@@ -1,0 +1,143 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+	"kernel.org/pub/linux/libs/security/libcap/cap"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// setUp starts the helpers and the guest, and then gives up root.
+func (m *monitor) setUp(inherited *inheritance) (err error) {
+	// Files get the modes that this package asks for, whatever the engine's mask.
+	unix.Umask(0o022)
+	config := vmm.Config{Machine: m.config.Machine, User: m.config.User + 1, DiskPath: m.config.DiskPath}
+	if config.WorkDir, err = mountWorkDir(m.config.Dir); err != nil {
+		return err
+	}
+	if m.files, err = fileserver.Start([]string{"/proc/self/exe", FileServerProgramName}, inherited.fileListener); err != nil {
+		return err
+	}
+	inherited.fileListener.Close()
+	if err := m.openNetwork(config.User); err != nil {
+		return err
+	}
+	if config.Disk != nil {
+		// The VM keeps the disk open, so its space is free when the VM ends.
+		defer os.Remove(config.DiskPath)
+		if err := makeScratchDisk(config); err != nil {
+			return err
+		}
+	}
+	if m.config.ConsolePath != "" {
+		if config.Log, err = os.OpenFile(m.config.ConsolePath, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+			return err
+		}
+	}
+	if err := m.startGuest(config); err != nil {
+		return err
+	}
+	if config.Disk != nil {
+		if err := os.Remove(config.DiskPath); err != nil {
+			return err
+		}
+	}
+	if err := dropPrivilege(config.WorkDir, m.config.User); err != nil {
+		return fmt.Errorf("drop the monitor's privilege: %w", err)
+	}
+	return nil
+}
+
+// mountWorkDir covers the state folder with a tmpfs that only this mount
+// namespace sees. Jails are made there, so no crash can leave one behind.
+func mountWorkDir(dir string) (string, error) {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return "", fmt.Errorf("keep the sandbox's mounts from the host: %w", err)
+	}
+	if err := unix.Mount("csbx", dir, "tmpfs", unix.MS_NOSUID, "mode=700"); err != nil {
+		return "", fmt.Errorf("mount a folder for the jail: %w", err)
+	}
+	return dir, nil
+}
+
+func (m *monitor) openNetwork(vmmUser int) (err error) {
+	config := network.Config{
+		VMMUser:    vmmUser,
+		OpenStream: m.openStream,
+		OnDenied:   m.recorder.Event,
+		Configure: func(ctx context.Context, wanted protocol.Network) error {
+			_, err := protocol.ConfigureNetwork.Call(ctx, m.agent, wanted)
+			return err
+		},
+	}
+	if m.config.Filtered {
+		if config.Policy, err = egress.Parse(m.config.Egress); err != nil {
+			return err
+		}
+	}
+	m.network, err = network.Open(config)
+	return err
+}
+
+// makeScratchDisk makes an empty file system in a sparse file. It has no
+// journal, backups or checksums, since it never outlives its VM.
+func makeScratchDisk(config vmm.Config) error {
+	disk, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return fmt.Errorf("make the scratch disk: %w", err)
+	}
+	if err := errors.Join(disk.Truncate(config.Disk.Bytes), disk.Chown(config.User, config.User), disk.Close()); err != nil {
+		return fmt.Errorf("make the scratch disk: %w", err)
+	}
+	format := exec.Command("mke2fs", "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+		"-O", "none,extent,dir_index,dir_nlink,filetype,ext_attr,large_file,huge_file,flex_bg,uninit_bg,sparse_super,sparse_super2",
+		"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", config.DiskPath)
+	if output, err := format.CombinedOutput(); errors.Is(err, exec.ErrNotFound) {
+		return errors.New("a profile's scratch disk needs mke2fs; install the package e2fsprogs")
+	} else if err != nil {
+		return fmt.Errorf("format the scratch disk: %w: %s", err, protocol.Printable(string(output), 512))
+	}
+	return nil
+}
+
+// dropPrivilege leaves the monitor with an empty root, a user of its own, and
+// CAP_NET_ADMIN, to follow its network namespace and keep its egress rules.
+func dropPrivilege(workDir string, user int) error {
+	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	root := filepath.Join(workDir, "empty")
+	keep := cap.NewSet()
+	for _, step := range []func() error{
+		func() error { return os.Mkdir(root, 0o555) },
+		func() error { return unix.Mount("empty", root, "tmpfs", inert, "mode=555") },
+		func() error { return os.Chdir(root) },
+		// libcap finds the threads to change there. It shows only the monitor.
+		func() error { return os.Mkdir("proc", 0o555) },
+		func() error {
+			return unix.Mount("proc", "proc", "proc", inert|unix.MS_RDONLY, "subset=pid,hidepid=invisible")
+		},
+		func() error { return unix.PivotRoot(".", ".") },
+		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
+		func() error { return cap.SetGroups(user) },
+		func() error { return cap.SetUID(user) },
+		func() error { return keep.SetFlag(cap.Permitted, true, cap.NET_ADMIN) },
+		func() error { return keep.SetFlag(cap.Effective, true, cap.NET_ADMIN) },
+		keep.SetProc,
+		func() error { _, err := cap.Prctlw(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); return err },
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}

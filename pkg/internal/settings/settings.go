@@ -1,0 +1,162 @@
+// Package settings reads the operator's configuration. A flag beats the
+// environment, which beats the file.
+package settings
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/csbx/csbx/pkg/internal/tomlfile"
+)
+
+const (
+	// DefaultFile is read if it exists, when no other file is named.
+	DefaultFile = "/etc/csbx/config.toml"
+
+	maxFileSize      = 1 << 20
+	minDefaultMemory = 192 << 20
+)
+
+// VMM names a virtual machine monitor.
+type VMM string
+
+// The VMMs.
+const (
+	Firecracker VMM = "firecracker"
+	QEMU        VMM = "qemu"
+)
+
+// Settings is the configuration in force.
+type Settings struct {
+	VMM            VMM    `toml:"vmm"`
+	FirecrackerDir string `toml:"firecracker_dir"`
+	Kernel         string `toml:"kernel"`
+	KernelArgs     string `toml:"kernel_args"`
+	Initramfs      string `toml:"initramfs"`
+	DataDir        string `toml:"data_dir"`
+	WarmStart      bool   `toml:"warm_start"`
+	// DefaultMemory is the size of a VM whose container has no memory limit.
+	DefaultMemory tomlfile.Size `toml:"default_memory"`
+	// MaxCPUs caps a VM's vCPUs. Zero means the host's count.
+	MaxCPUs     int               `toml:"max_cpus"`
+	BootTimeout tomlfile.Duration `toml:"boot_timeout"`
+	Profile     string            `toml:"profile"`
+	// AllowEgress is nil when the operator has not restricted the network.
+	AllowEgress []string `toml:"allow_egress"`
+	Debug       bool     `toml:"debug"`
+}
+
+// Flags holds what the command line set. Zero values leave a setting alone.
+type Flags struct {
+	File        string
+	VMM         VMM
+	Profile     string
+	AllowEgress []string
+	WarmStart   *bool
+	Debug       bool
+}
+
+// Load merges the defaults, the file, the environment and the flags.
+func Load(flags Flags, getenv func(string) string) (*Settings, error) {
+	s := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, DefaultMemory: 2 << 30}
+	if err := s.readFile(cmp.Or(flags.File, getenv("CSBX_CONFIG"))); err != nil {
+		return nil, err
+	}
+	if err := s.readEnvironment(getenv); err != nil {
+		return nil, err
+	}
+	s.VMM = cmp.Or(flags.VMM, s.VMM)
+	s.Profile = cmp.Or(flags.Profile, s.Profile)
+	s.Debug = s.Debug || flags.Debug
+	if flags.AllowEgress != nil {
+		s.AllowEgress = flags.AllowEgress
+	}
+	if flags.WarmStart != nil {
+		s.WarmStart = *flags.WarmStart
+	}
+	if s.BootTimeout == 0 {
+		s.BootTimeout = tomlfile.Duration(10 * time.Second)
+		if s.VMM == QEMU {
+			s.BootTimeout = tomlfile.Duration(5 * time.Minute)
+		}
+	}
+	return s, s.check()
+}
+
+func (s *Settings) readFile(named string) error {
+	path := cmp.Or(named, DefaultFile)
+	file, err := os.Open(path)
+	if named == "" && errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	if len(data) > maxFileSize {
+		return fmt.Errorf("%s is larger than 1 MiB, which no configuration is", path)
+	}
+	return tomlfile.Decode(path, data, s)
+}
+
+func (s *Settings) readEnvironment(getenv func(string) string) (err error) {
+	s.VMM = cmp.Or(VMM(getenv("CSBX_VMM")), s.VMM)
+	s.FirecrackerDir = cmp.Or(getenv("CSBX_FIRECRACKER_DIR"), s.FirecrackerDir)
+	s.Kernel = cmp.Or(getenv("CSBX_KERNEL"), s.Kernel)
+	s.KernelArgs = cmp.Or(getenv("CSBX_KERNEL_ARGS"), s.KernelArgs)
+	s.DataDir = cmp.Or(getenv("CSBX_DATA_DIR"), s.DataDir)
+	if value := getenv("CSBX_WARM_START"); value != "" {
+		if s.WarmStart, err = strconv.ParseBool(value); err != nil {
+			return fmt.Errorf("CSBX_WARM_START is %q; use true or false", value)
+		}
+	}
+	if value := getenv("CSBX_BOOT_TIMEOUT"); value != "" {
+		if err := s.BootTimeout.UnmarshalText([]byte(value)); err != nil {
+			return fmt.Errorf("CSBX_BOOT_TIMEOUT: %w", err)
+		}
+	}
+	return nil
+}
+
+func (s *Settings) check() error {
+	switch {
+	case s.VMM != Firecracker && s.VMM != QEMU:
+		return fmt.Errorf("unknown VMM %q; use %s or %s", s.VMM, Firecracker, QEMU)
+	case s.DefaultMemory < minDefaultMemory:
+		return fmt.Errorf("default_memory is %d bytes; a guest needs at least %d MiB", s.DefaultMemory, minDefaultMemory>>20)
+	case s.MaxCPUs < 0 || s.BootTimeout < 0:
+		return errors.New("max_cpus and boot_timeout cannot be negative")
+	case s.DataDir == "":
+		return errors.New("data_dir is empty; remove the key, or name a folder")
+	}
+	// Engines run the runtime in the bundle, which must not decide these.
+	for _, path := range []string{s.FirecrackerDir, s.Kernel, s.Initramfs, s.DataDir} {
+		if path != "" && !filepath.IsAbs(path) {
+			return fmt.Errorf("the configured path %q is relative; make it absolute", path)
+		}
+	}
+	return nil
+}
+
+// ReportDir holds the journal of each container, also after its deletion.
+func (s *Settings) ReportDir() string { return filepath.Join(s.DataDir, "reports") }
+
+// TemplateDir holds the snapshots for warm starts.
+func (s *Settings) TemplateDir() string { return filepath.Join(s.DataDir, "templates") }
+
+// ScratchDir holds a scratch disk until its VM has opened it.
+func (s *Settings) ScratchDir() string { return filepath.Join(s.DataDir, "scratch") }
+
+// ConsoleDir holds the guests' consoles and the VMMs' logs under Debug.
+func (s *Settings) ConsoleDir() string { return filepath.Join(s.DataDir, "consoles") }

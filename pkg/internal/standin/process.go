@@ -1,0 +1,71 @@
+package standin
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// ProgramName is the name under which the runtime must call [Main].
+const ProgramName = "csbx-standin"
+
+// The descriptors that the process inherits: the journal, or none, and then a
+// connection to the monitor for each of [Kinds].
+const (
+	journalFD     = 3
+	firstStreamFD = 4
+)
+
+type arguments struct {
+	Config
+	Journal bool `json:"journal,omitempty"`
+}
+
+// Command returns a stand-in process that runs as user from its first
+// instruction. It needs no privilege, since it inherits all that it uses.
+func Command(config Config, user int, journal *os.File, streams []*os.File) (*exec.Cmd, error) {
+	encoded, err := json.Marshal(arguments{Config: config, Journal: journal != nil})
+	if err != nil {
+		return nil, err
+	}
+	return &exec.Cmd{
+		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
+		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
+		ExtraFiles: append([]*os.File{journal}, streams...),
+		SysProcAttr: &syscall.SysProcAttr{
+			Credential: &syscall.Credential{Uid: uint32(user), Gid: uint32(user), Groups: []uint32{}},
+		},
+	}, nil
+}
+
+// Main is the process that [Command] starts. It returns its exit status.
+func Main() int {
+	var args arguments
+	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &args) != nil {
+		fmt.Fprintln(os.Stderr, ProgramName+" is started only by csbx-runtime")
+		return StatusLost
+	}
+	var recorder *report.Recorder
+	if args.Journal {
+		recorder = report.NewRecorder(os.NewFile(journalFD, "journal"))
+	}
+	s := New(args.Config, Stdio{In: os.Stdin, Out: os.Stdout, Err: os.Stderr}, recorder)
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return s.Conclude(protocol.Exit{}, err)
+	}
+	next := uintptr(firstStreamFD)
+	return s.Conclude(s.Run(func() (net.Conn, error) {
+		file := os.NewFile(next, "stream")
+		next++
+		defer file.Close()
+		return net.FileConn(file)
+	}))
+}

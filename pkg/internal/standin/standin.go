@@ -1,0 +1,158 @@
+// Package standin is the host's process for a guest process. An engine reaps
+// it, signals it and gives it stdio as if it were the workload itself.
+package standin
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/signal"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// StatusLost is the exit status for a process whose sandbox failed.
+const StatusLost = 255
+
+const (
+	signalBacklog = 128
+	chunkSize     = 64 << 10
+)
+
+// Kinds lists the streams of a stand-in.
+var Kinds = []protocol.StreamKind{protocol.StreamProcess, protocol.StreamStdin, protocol.StreamStdout, protocol.StreamStderr}
+
+// Config describes a stand-in.
+type Config struct {
+	Process protocol.ProcessID `json:"process"`
+	// Terminal says that the guest process has one. Stdio is then a terminal
+	// in raw mode, whose size it follows.
+	Terminal bool `json:"terminal,omitempty"`
+	// Verdict asks for the reason of a stop as a line on stderr.
+	Verdict bool `json:"verdict,omitempty"`
+}
+
+// Stdio is the files that stand for those of the guest process.
+type Stdio struct{ In, Out, Err *os.File }
+
+// StandIn relays between the host and one guest process.
+type StandIn struct {
+	config   Config
+	stdio    Stdio
+	recorder *report.Recorder
+	signals  chan os.Signal
+
+	sending sync.Mutex
+	control net.Conn
+}
+
+// New makes a stand-in of the calling process, which from now on takes all
+// signals for the guest's. Only a container's first process has a recorder.
+func New(config Config, stdio Stdio, recorder *report.Recorder) *StandIn {
+	s := &StandIn{config: config, stdio: stdio, recorder: recorder, signals: make(chan os.Signal, signalBacklog)}
+	signal.Notify(s.signals)
+	return s
+}
+
+// Run relays until the guest process has exited and its output is written.
+// dial returns a fresh stream to the guest.
+func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
+	streams := map[protocol.StreamKind]net.Conn{}
+	for _, kind := range Kinds {
+		stream, err := dial()
+		if err == nil {
+			err = protocol.Write(stream, protocol.Header{Kind: kind, Process: s.config.Process})
+		}
+		if err != nil {
+			return protocol.Exit{}, fmt.Errorf("reach the guest: %w", err)
+		}
+		streams[kind] = stream
+		if kind == protocol.StreamProcess {
+			// The size goes first, to be there when the process starts.
+			s.control = stream
+			s.sendSize()
+		}
+	}
+	go s.forwardSignals()
+	go s.copyInput(streams[protocol.StreamStdin])
+	var output sync.WaitGroup
+	var outErr, errErr error
+	output.Go(func() {
+		outErr = s.copyOutput(s.stdio.Out, streams[protocol.StreamStdout], protocol.StreamStdout)
+		if !s.config.Terminal {
+			s.stdio.Out.Close()
+		}
+	})
+	// Stderr stays open, for the verdict.
+	output.Go(func() { errErr = s.copyOutput(s.stdio.Err, streams[protocol.StreamStderr], protocol.StreamStderr) })
+	exit, err := s.awaitExit()
+	if err != nil {
+		return exit, err
+	}
+	output.Wait()
+	return exit, errors.Join(outErr, errErr)
+}
+
+func (s *StandIn) awaitExit() (protocol.Exit, error) {
+	for {
+		notice, err := protocol.Read[protocol.Notice](s.control)
+		switch {
+		case errors.Is(err, io.EOF):
+			return protocol.Exit{}, errors.New("the guest ended without an exit status")
+		case err != nil:
+			return protocol.Exit{}, fmt.Errorf("read from the guest: %w", err)
+		case notice.Event != nil && s.recorder != nil:
+			s.recorder.Event(*notice.Event)
+		case notice.Exit != nil && (notice.Exit.Status < 0 || notice.Exit.Status > 255):
+			// The host would keep its low byte, and make a success of 256.
+			return protocol.Exit{}, fmt.Errorf("the guest sent the impossible exit status %d", notice.Exit.Status)
+		case notice.Exit != nil:
+			return *notice.Exit, nil
+		}
+	}
+}
+
+// Conclude records how the process ended, or why its sandbox was lost, and
+// returns the status to exit with.
+func (s *StandIn) Conclude(exit protocol.Exit, lost error) int {
+	if lost != nil {
+		if s.recorder != nil {
+			s.recorder.Fail(lost.Error())
+		}
+		s.say("csbx: the sandbox was lost: " + lost.Error())
+		return StatusLost
+	}
+	if s.recorder != nil {
+		s.recorder.Exit(exit)
+		if verdict := s.recorder.Verdict(); s.config.Verdict && verdict != "" {
+			s.say(verdict)
+		}
+	}
+	return exit.Status
+}
+
+func (s *StandIn) send(command protocol.Command) {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	// A guest that is gone shows in awaitExit.
+	_ = protocol.Write(s.control, command)
+}
+
+func (s *StandIn) forwardSignals() {
+	for received := range s.signals {
+		switch number, _ := received.(unix.Signal); {
+		case number == unix.SIGCHLD, number == unix.SIGPIPE, number == unix.SIGURG:
+			// These are about this process itself.
+		case number == unix.SIGWINCH && s.config.Terminal:
+			s.sendSize()
+		default:
+			s.send(protocol.Command{Signal: int(number)})
+		}
+	}
+}

@@ -1,0 +1,96 @@
+package standin
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// sayPatience bounds the wait for a stderr that nobody reads.
+const sayPatience = 5 * time.Second
+
+// TakeStdio moves the process's stdio to other descriptors, and leaves
+// /dev/null in its place, so that no stray print or child can reach it.
+func TakeStdio() (Stdio, error) {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return Stdio{}, err
+	}
+	defer null.Close()
+	var files [3]*os.File
+	for fd, name := range []string{"stdin", "stdout", "stderr"} {
+		moved, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, len(files))
+		if err == nil {
+			err = unix.Dup3(int(null.Fd()), fd, 0)
+		}
+		if err != nil {
+			return Stdio{}, fmt.Errorf("take over %s: %w", name, err)
+		}
+		files[fd] = os.NewFile(uintptr(moved), name)
+	}
+	return Stdio{In: files[0], Out: files[1], Err: files[2]}, nil
+}
+
+func (s *StandIn) copyInput(stream net.Conn) {
+	if !s.config.Terminal {
+		go func() {
+			// The guest ends its side when the process has closed its stdin.
+			_, _ = stream.Read(make([]byte, 1))
+			s.stdio.In.Close()
+		}()
+	}
+	// Whatever ends the copy, the process sees the end of its input.
+	_, _ = io.CopyBuffer(struct{ io.Writer }{stream}, struct{ io.Reader }{s.stdio.In}, make([]byte, chunkSize))
+	_ = protocol.CloseWrite(stream)
+}
+
+// copyOutput copies a stream to its end. A reader that has left is the guest
+// process's business, as it would be on a pipe; any other failure loses output.
+func (s *StandIn) copyOutput(to *os.File, stream net.Conn, kind protocol.StreamKind) error {
+	_, err := io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{stream}, make([]byte, chunkSize))
+	if err == nil {
+		return nil
+	}
+	s.send(protocol.Command{Broken: kind})
+	_, _ = io.Copy(io.Discard, stream)
+	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) || s.config.Terminal && errors.Is(err, unix.EIO) {
+		return nil
+	}
+	return fmt.Errorf("pass on %s: %w", kind, err)
+}
+
+func (s *StandIn) sendSize() {
+	if !s.config.Terminal {
+		return
+	}
+	for _, file := range []*os.File{s.stdio.In, s.stdio.Out, s.stdio.Err} {
+		size, err := unix.IoctlGetWinsize(int(file.Fd()), unix.TIOCGWINSZ)
+		if err == nil && size.Row != 0 {
+			s.send(protocol.Command{Resize: &protocol.WindowSize{Rows: size.Row, Columns: size.Col}})
+			return
+		}
+	}
+}
+
+// say writes a line of csbx's own to the process's stderr.
+func (s *StandIn) say(line string) {
+	if s.config.Terminal {
+		line += "\r"
+	}
+	said := make(chan struct{})
+	go func() {
+		defer close(said)
+		_, _ = fmt.Fprintln(s.stdio.Err, line)
+	}()
+	select {
+	case <-said:
+	case <-time.After(sayPatience):
+	}
+}

@@ -1,0 +1,181 @@
+// Package firecracker runs VMs on Firecracker, under its jailer.
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	// OverheadMiB is the most that Firecracker needs on top of the guest's memory.
+	OverheadMiB = 32
+	// MaxCPUs is the most vCPUs that Firecracker gives a VM.
+	MaxCPUs = 32
+
+	guestCID = 3
+)
+
+// Driver is the [vmm.Driver] for Firecracker.
+type Driver struct{ firecracker, jailer string }
+
+// New finds firecracker and jailer in a folder or, without one, on the PATH
+// and where csbx installs them. It also checks that KVM can be opened.
+func New(dir string) (*Driver, error) {
+	firecracker, err := find(dir, "firecracker")
+	if err != nil {
+		return nil, err
+	}
+	jailer, err := find(dir, "jailer")
+	if err != nil {
+		return nil, err
+	}
+	kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
+	if err != nil {
+		return nil, fmt.Errorf("KVM is not available (%w); enable virtualization on this host, or choose emulation with --vmm qemu", err)
+	}
+	return &Driver{firecracker: firecracker, jailer: jailer}, kvm.Close()
+}
+
+func find(dir, name string) (string, error) {
+	candidates, place := []string{name, "/usr/local/bin/" + name}, "on the PATH"
+	if dir != "" {
+		candidates, place = []string{filepath.Join(dir, name)}, "in "+dir
+	}
+	for _, candidate := range candidates {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return filepath.Abs(path)
+		}
+	}
+	return "", fmt.Errorf("there is no %s %s; install Firecracker %s or later and set firecracker_dir, or choose emulation with --vmm qemu",
+		name, place, MinimumVersion)
+}
+
+// Program implements [vmm.Driver].
+func (d *Driver) Program() string { return d.firecracker }
+
+// Boot implements [vmm.Driver].
+func (d *Driver) Boot(ctx context.Context, config vmm.Config) (vmm.VM, error) {
+	files := []jailFile{{name: "kernel", source: config.Kernel}, {name: "initramfs", source: config.Initramfs}}
+	return d.start(ctx, config, files, func(v *vm) error { return v.boot(ctx, config) })
+}
+
+// Restore implements [vmm.Driver].
+func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm.VM, error) {
+	files := []jailFile{
+		{name: vmm.StateFile, source: filepath.Join(dir, vmm.StateFile)},
+		{name: vmm.MemoryFile, source: filepath.Join(dir, vmm.MemoryFile)},
+	}
+	return d.start(ctx, config, files, func(v *vm) error { return v.api.loadSnapshot(ctx) })
+}
+
+func (d *Driver) start(ctx context.Context, config vmm.Config, files []jailFile, configure func(*vm) error) (vmm.VM, error) {
+	if config.Disk != nil {
+		files = append(files, jailFile{name: diskName, source: config.DiskPath, writable: true})
+	}
+	jail, err := d.startJail(ctx, config, files)
+	if err != nil {
+		return nil, err
+	}
+	v := &vm{jail: jail, api: newAPI(jail.dial)}
+	defer v.api.close()
+	if err = v.api.checkVersion(ctx); err == nil {
+		err = configure(v)
+	}
+	if err != nil {
+		return nil, jail.process.Abandon(err)
+	}
+	return v, nil
+}
+
+type vm struct {
+	*jail
+	api *api
+}
+
+// Process implements [vmm.VM].
+func (v *vm) Process() *vmm.Process { return v.process }
+
+// Connect implements [vmm.VM].
+func (v *vm) Connect(ctx context.Context, port protocol.Port) (*os.File, error) {
+	conn, err := v.dial(ctx, vsockName)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	if err := openPort(ctx, conn, port); err != nil {
+		return nil, fmt.Errorf("connect to vsock port %d: %w", port, err)
+	}
+	return conn.File()
+}
+
+func (v *vm) boot(ctx context.Context, config vmm.Config) error {
+	ops := v.api.ops
+	_, machineErr := ops.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
+		WithBody(&models.MachineConfiguration{
+			MemSizeMib: &config.MemoryMiB, VcpuCount: new(int64(config.CPUs)),
+			// With it, a snapshot holds only the pages that were touched.
+			TrackDirtyPages: config.ForSnapshot,
+		}))
+	_, kernelErr := ops.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).
+		WithBody(&models.BootSource{
+			KernelImagePath: new("kernel"), InitrdPath: "initramfs",
+			BootArgs: config.CommandLine(protocol.TransportVsock, "reboot=k", "pci=off"),
+		}))
+	_, vsockErr := ops.PutGuestVsock(operations.NewPutGuestVsockParamsWithContext(ctx).
+		WithBody(&models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vsockName)}))
+	_, nicErr := ops.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).
+		WithIfaceID("nic").
+		WithBody(&models.NetworkInterface{IfaceID: new("nic"), HostDevName: new(network.TapName), GuestMac: vmm.GuestMAC}))
+	if err := errors.Join(machineErr, kernelErr, vsockErr, nicErr, v.addDisk(ctx, config.Disk), v.api.addBalloon(ctx)); err != nil {
+		return explain("configure the VM", err)
+	}
+	_, err := ops.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
+		WithInfo(&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
+	return explain("start the VM", err)
+}
+
+func (v *vm) addDisk(ctx context.Context, disk *vmm.Disk) error {
+	if disk == nil {
+		return nil
+	}
+	perSecond := func(rate int64) *models.TokenBucket {
+		return &models.TokenBucket{Size: &rate, RefillTime: new(int64(1000))}
+	}
+	_, err := v.api.ops.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).
+		WithDriveID(diskName).
+		WithBody(&models.Drive{
+			DriveID: new(diskName), PathOnHost: new(diskName), IsReadOnly: new(false), IsRootDevice: new(false),
+			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(disk.BytesPerSecond), Ops: perSecond(disk.IOPS)},
+		}))
+	return err
+}
+
+// Snapshot implements [vmm.VM]. Firecracker writes into its jail, from where
+// the files are copied, so that it never has a way to change a template.
+func (v *vm) Snapshot(ctx context.Context, dir string) error {
+	defer v.api.close()
+	if _, err := v.api.ops.PatchVM(operations.NewPatchVMParamsWithContext(ctx).
+		WithBody(&models.VM{State: new(models.VMStatePaused)})); err != nil {
+		return explain("pause the VM", err)
+	}
+	if _, err := v.api.ops.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).
+		WithBody(&models.SnapshotCreateParams{
+			SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff,
+			SnapshotPath: new(vmm.StateFile), MemFilePath: new(vmm.MemoryFile),
+		})); err != nil {
+		return explain("snapshot the VM", err)
+	}
+	v.process.Kill()
+	return errors.Join(v.moveOut(vmm.StateFile, dir), v.moveOut(vmm.MemoryFile, dir))
+}

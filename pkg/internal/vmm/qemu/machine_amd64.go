@@ -1,0 +1,44 @@
+package qemu
+
+import (
+	"fmt"
+	"time"
+)
+
+const (
+	programName    = "qemu-system-x86_64"
+	packageName    = "qemu-system-x86"
+	machineOptions = "microvm,acpi=on,x-option-roms=off,rtc=on"
+	// cpuModel is x86-64-v2, which current distributions require. Wider
+	// vector instructions are slower to emulate than the loops they replace.
+	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
+)
+
+// kernelArgs tells the guest the rate of its time-stamp counter, which is the
+// host's. Under emulation its own calibration is slow, and can fail.
+func kernelArgs() []string {
+	return []string{"reboot=t", "pci=off", "mitigations=off", "tsc=reliable", fmt.Sprintf("tsc_early_khz=%d", measureKHz())}
+}
+
+func measureKHz() uint64 {
+	const span = 20 * time.Millisecond
+	startTicks, start := sampleCounter()
+	time.Sleep(span)
+	endTicks, end := sampleCounter()
+	return (endTicks - startTicks) * uint64(time.Millisecond) / uint64(end.Sub(start))
+}
+
+// sampleCounter reads the counter and the clock at the same moment. Of several
+// tries it keeps the tightest, since any one may be preempted.
+func sampleCounter() (ticks uint64, at time.Time) {
+	tightest := ^uint64(0)
+	for range 16 {
+		before, now, after := readCounter(), time.Now(), readCounter()
+		if gap := after - before; gap < tightest {
+			tightest, ticks, at = gap, before+gap/2, now
+		}
+	}
+	return ticks, at
+}
+
+func readCounter() uint64

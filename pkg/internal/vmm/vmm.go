@@ -1,0 +1,93 @@
+// Package vmm is the seam between csbx and a virtual machine monitor. It
+// offers only what Firecracker has, so that all above it is the same for both.
+package vmm
+
+import (
+	"context"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Driver starts the VMs of one VMM. The caller is root, has a mount namespace
+// of its own, and is in the network namespace that holds the tap.
+type Driver interface {
+	// Boot starts a VM. Its guest is usable after [Process.AwaitReady].
+	Boot(ctx context.Context, config Config) (VM, error)
+	// Restore starts a VM from the snapshot in a folder, which it cannot change.
+	Restore(ctx context.Context, config Config, dir string) (VM, error)
+	// Program is the path of the VMM, whose snapshots suit only itself.
+	Program() string
+}
+
+// VM is a running virtual machine.
+type VM interface {
+	// Connect returns the host's end of a port, once.
+	Connect(ctx context.Context, port protocol.Port) (*os.File, error)
+	// Snapshot writes [StateFile] and [MemoryFile] to a folder. The VM must
+	// have been booted with Config.ForSnapshot, and is good for nothing after.
+	Snapshot(ctx context.Context, dir string) error
+	// Process is the VMM's process.
+	Process() *Process
+}
+
+// The files of a snapshot.
+const (
+	StateFile  = "state"
+	MemoryFile = "memory"
+)
+
+// Machine is what a guest can tell of its VM, and so what a snapshot fixes.
+type Machine struct {
+	Kernel     string `json:"kernel"`
+	Initramfs  string `json:"initramfs"`
+	KernelArgs string `json:"kernelArgs,omitempty"`
+	MemoryMiB  int64  `json:"memoryMiB"`
+	CPUs       int    `json:"cpus"`
+	// Disk is the scratch disk, if there is one.
+	Disk *Disk `json:"disk,omitempty"`
+}
+
+// Disk is the size and the speed limit of a disk. A zero rate is no limit.
+type Disk struct {
+	Bytes          int64 `json:"bytes"`
+	BytesPerSecond int64 `json:"bytesPerSecond"`
+	IOPS           int64 `json:"iops"`
+}
+
+// Config describes one VM.
+type Config struct {
+	Machine
+	// DiskPath is the file behind Machine.Disk, which User owns.
+	DiskPath string
+	// User is the uid and gid that the VMM runs as.
+	User int
+	// WorkDir is an empty folder that only root can reach, and that vanishes
+	// with the caller's mount namespace.
+	WorkDir     string
+	ForSnapshot bool
+	// Log, if set, gets the guest's console and the VMM's messages.
+	Log io.Writer
+}
+
+// GuestMAC is the address of the VM's NIC. It never appears on a network.
+const GuestMAC = "02:63:73:62:78:00"
+
+// CommandLine returns the guest kernel's arguments, around those of a driver.
+func (c Config) CommandLine(transport protocol.Transport, driverArgs ...string) string {
+	args := []string{
+		"console=ttyS0", "quiet", "panic=-1", "oops=panic",
+		// Containers make and remove namespaces, cgroups and mounts, and each
+		// would wait out a grace period.
+		"rcupdate.rcu_expedited=1",
+		// There is no such hardware to probe for, and no need for self-tests.
+		"i8042.noaux", "i8042.nokbd", "8250.nr_uarts=1", "swiotlb=noforce",
+		"cryptomgr.notests", "no_timer_check", "nowatchdog",
+		// A snapshot's pages stay shared for as long as nothing moves them.
+		"transparent_hugepage=madvise",
+		protocol.TransportVariable + "=" + string(transport),
+	}
+	return strings.Join(append(append(args, driverArgs...), strings.Fields(c.KernelArgs)...), " ")
+}
