@@ -1,0 +1,66 @@
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// ExecOptions describe a further process in a container.
+type ExecOptions struct {
+	Process *specs.Process
+	IO      IO
+	// Cgroup is a child of the container's cgroup in the guest to run in.
+	Cgroup string
+	// IgnorePaused waits for a paused container, instead of refusing it.
+	IgnorePaused bool
+}
+
+// Exec starts a process in the container.
+func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, error) {
+	switch status := c.status(); {
+	case status == specs.StateStopped || status == specs.StateCreating:
+		return nil, fmt.Errorf("cannot exec in a %s container", status)
+	case status == StatePaused && !options.IgnorePaused:
+		return nil, errors.New("cannot exec in a paused container (use --ignore-paused to override)")
+	}
+	if err := bundle.CheckProcess(options.Process); err != nil {
+		return nil, err
+	}
+	if err := options.IO.check(options.Process); err != nil {
+		return nil, err
+	}
+	// Creation has logged that the default labels are left out.
+	if _, err := bundle.StripLabels(options.Process); err != nil {
+		return nil, err
+	}
+	process := &Process{id: newProcessID(), terminal: options.Process.Terminal}
+	if err := c.exec(ctx, process, options); err != nil {
+		process.reap()
+		return nil, err
+	}
+	return process, nil
+}
+
+func (c *Container) exec(ctx context.Context, process *Process, options ExecOptions) error {
+	if err := c.startStandIn(ctx, process, options.IO, nil); err != nil {
+		return err
+	}
+	cgroup, _, err := c.cgroup()
+	if err == nil {
+		err = cgroup.AddPid("", process.cmd.Process.Pid)
+	}
+	if err != nil {
+		return runtimeFault{fmt.Errorf("join the host's cgroup: %w", err)}
+	}
+	request := protocol.ExecRequest{Container: c.guestID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
+	if _, err := call(ctx, c, protocol.Exec, request); err != nil {
+		return err
+	}
+	return process.announce(options.IO)
+}

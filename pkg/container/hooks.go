@@ -1,0 +1,38 @@
+package container
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/opencontainers/runc/libcontainer/configs"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// runCreateHooks runs the hooks that come before the guest sees the container.
+// A createContainer hook is a program of the host, so of the container's
+// namespaces it can enter only the one that is on the host.
+func (c *Container) runCreateHooks(hooks specs.Hooks) error {
+	state := c.ociState(specs.StateCreating)
+	if err := runHooks("prestart", hooks.Prestart, state); err != nil { //nolint:staticcheck // Docker up to 27 makes its network in one.
+		return err
+	}
+	if err := runHooks("createRuntime", hooks.CreateRuntime, state); err != nil || len(hooks.CreateContainer) == 0 {
+		return err
+	}
+	return inNetworkNamespace(fmt.Sprintf("/proc/%d/ns/net", state.Pid), func() error {
+		return runHooks("createContainer", hooks.CreateContainer, state)
+	})
+}
+
+func runHooks(moment string, hooks []specs.Hook, state specs.State) error {
+	for i, hook := range hooks {
+		command := configs.Command{Path: hook.Path, Args: hook.Args, Env: hook.Env}
+		if hook.Timeout != nil {
+			command.Timeout = new(time.Duration(*hook.Timeout) * time.Second)
+		}
+		if err := command.Run(&state); err != nil {
+			return fmt.Errorf("error running %s hook #%d (%s): %w", moment, i, hook.Path, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,18 @@
+// Package e2e tests the command line on real VMs.
+package e2e
+
+import (
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+func TestMain(m *testing.M) { fixture.Main(m) }
+
+// expect compares a result with the whole of what it should be.
+func expect(t *testing.T, got, want fixture.Result) {
+	t.Helper()
+	if got != want {
+		t.Errorf("got %v\nwant %v", got, want)
+	}
+}
