@@ -49,7 +49,7 @@ func (c consoles) CopyConsole(ctx context.Context, master console.Console, id, s
 		_ = terminal.Close()
 	})
 
-	var input io.ReadCloser = io.NopCloser(nil)
+	input := io.NopCloser(nil)
 	if stdin != "" {
 		// The FIFO must outlive the request, so it does not get the request's context.
 		input, err = fifo.OpenFifo(context.Background(), stdin, syscall.O_RDONLY|syscall.O_NONBLOCK, 0)

@@ -137,7 +137,7 @@ func mountRoot(layers []*types.Mount, target string) error {
 // forwardOOMs sends TaskOOM for each OOM kill in the guest, until the container stops.
 func (c *container) forwardOOMs(ctx context.Context) {
 	stream, output := io.Pipe()
-	defer stream.Close() //nolint:errcheck // Closing a pipe cannot fail.
+	defer stream.Close()
 	go func() {
 		output.CloseWithError(c.runtime.run(ctx, output, "events", "--interval", "0s", c.id))
 	}()

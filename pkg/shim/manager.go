@@ -92,7 +92,7 @@ func spawnServer(ctx context.Context, id string, opts shim.StartOpts, socket *ne
 	if err != nil {
 		return err
 	}
-	defer listener.Close() //nolint:errcheck // A copy of the descriptor.
+	defer listener.Close()
 
 	cmd := exec.Command(self, "-namespace", namespace, "-id", id, "-address", opts.Address)
 	cmd.Args[0] = os.Args[0] // The name may pin a profile.

@@ -94,7 +94,7 @@ func refusals(s *session) {
 		"--network host":            "host.*network|network.*host",
 		"--pid host":                "host.*(pid|PID)|(pid|PID).*host",
 		"--ipc host":                "host.*(ipc|IPC)|(ipc|IPC).*host",
-		"--device /dev/fuse":        "/dev/fuse",
+		"--device /dev/kmsg":        "/dev/kmsg",
 		"--network container:other": "network namespace",
 		"--pid container:other":     "(pid|PID) namespace",
 	}
