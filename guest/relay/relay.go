@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -54,7 +55,10 @@ func (r *relay) run() error {
 				fds = append(fds, unix.PollFd{Fd: int32(d.fd), Events: unix.POLLIN})
 			}
 		}
-		if err := wait(fds, r.ordered.idle() && r.chores.idle()); err != nil {
+		if !r.alone() {
+			runtime.Gosched() // or the jobs wait for the runtime to notice the poll
+		}
+		if err := wait(fds, r.alone()); err != nil {
 			return fmt.Errorf("poll: %w", err)
 		}
 		if err := r.step(fds[0].Revents, fds[1].Revents, fds[2:]); err != nil {
@@ -62,6 +66,8 @@ func (r *relay) run() error {
 		}
 	}
 }
+
+func (r *relay) alone() bool { return r.ordered.idle() && r.chores.idle() }
 
 func (r *relay) step(agent, stream int16, devices []unix.PollFd) error {
 	// Backwards, because forward removes a device that has been unmounted.

@@ -119,7 +119,7 @@ func (s *Server) turn(stream int, in *fileshare.Decoder) error {
 	if congested {
 		fds[0].Events = 0 // a hang-up is reported all the same
 	}
-	if err := s.wait(fds[:], deadline, in); err != nil && err != unix.EINTR {
+	if err := s.wait(fds[:], deadline, in); err != nil && !errors.Is(err, unix.EINTR) {
 		return err
 	}
 	if fds[2].Revents != 0 {
@@ -159,7 +159,7 @@ func (s *Server) wait(fds []unix.PollFd, deadline time.Time, in *fileshare.Decod
 		return err
 	}
 	s.mu.Lock()
-	s.out = nil
+	s.out, s.notices = nil, append([]byte(nil), s.notices...)
 	s.mu.Unlock()
 	if !in.Partial() {
 		*in = fileshare.Decoder{}
