@@ -57,7 +57,11 @@ func (c *Container) cgroup() (cgroups.Manager, *cgroups.Resources, error) {
 func (c *Container) enterCgroup(pid int) error {
 	cgroup, resources, err := c.cgroup()
 	if err == nil {
+		// On v1 the devices hierarchy must be joined even without rules, since
+		// it is the one in which the manager lists and adds processes.
+		resources.SkipDevices = false
 		err = cgroup.Apply(pid)
+		resources.SkipDevices = true
 	}
 	if err == nil {
 		err = cgroup.Set(resources)
