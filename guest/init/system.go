@@ -87,6 +87,10 @@ func tuneKernel() error {
 		"/proc/self/oom_score_adj": "-1000",
 		// An OOM kill prints its victim, and not every process, on a slow console.
 		"/proc/sys/vm/oom_dump_tasks": "0",
+		// By default a mapping larger than all memory fails. A VM is only just
+		// larger than its container's limit, so that would refuse reservations
+		// that the host grants, and turn an OOM kill into ENOMEM.
+		"/proc/sys/vm/overcommit_memory": "1",
 		// There is no modprobe for the kernel to call.
 		"/proc/sys/kernel/modprobe": "\n",
 		// These scale with memory, and a small VM gets less than programs expect.
