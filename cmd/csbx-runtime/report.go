@@ -1,0 +1,25 @@
+package main
+
+import "github.com/urfave/cli/v2"
+
+var reportCommand = &cli.Command{
+	Name:        "report",
+	Usage:       "print why a container stopped as JSON, also after its deletion",
+	ArgsUsage:   "ID",
+	Description: "Example: csbx-runtime report job1",
+	Action: func(c *cli.Context) error {
+		id, err := containerID(c, 0)
+		if err != nil {
+			return err
+		}
+		runtime, err := newRuntime(c)
+		if err != nil {
+			return err
+		}
+		report, err := runtime.Report(id)
+		if err != nil {
+			return err
+		}
+		return indentedJSON().Encode(report)
+	},
+}
