@@ -68,8 +68,15 @@ func (p *Profile) narrow(spec *specs.Spec) error {
 	if spec.Hooks != nil && len(spec.Hooks.StartContainer) > 0 {
 		return errors.New("a startContainer hook would run the image's code unfiltered; remove the hook")
 	}
-	if !slices.ContainsFunc(spec.Linux.Namespaces, func(n specs.LinuxNamespace) bool { return n.Type == specs.PIDNamespace }) {
-		return errors.New("the container needs a pid namespace; do not share the host's")
+	has := func(kind specs.LinuxNamespaceType) bool {
+		return slices.ContainsFunc(spec.Linux.Namespaces, func(n specs.LinuxNamespace) bool { return n.Type == kind })
+	}
+	if !has(specs.PIDNamespace) {
+		return errors.New("the host's pid namespace (--pid host, hostPID) cannot be used in a VM; remove that option")
+	}
+	if !has(specs.CgroupNamespace) {
+		// Or /sys/fs/cgroup would show the whole guest, and not these limits.
+		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	}
 	protocol.ConfineProcess(spec.Process)
 	if err := p.narrowMounts(spec); err != nil {
