@@ -17,6 +17,7 @@ const (
 	// kernel, initramfs, agent and relay.
 	guestBaseMiB = 120
 	guestShare   = 24
+	smallestMiB  = 256
 	// helpersMiB is for the monitor, the file server and the stand-ins.
 	helpersMiB = 160
 	// hostPids is for the threads of all helpers.
@@ -42,7 +43,7 @@ type Capacity struct {
 func SizeFor(resources specs.LinuxResources, host Capacity) (Size, error) {
 	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
 	if limit := memoryLimit(resources); limit > 0 {
-		size.MemoryMiB = roundUp(neededMiB(min(limit, host.Memory)))
+		size.MemoryMiB = max(smallestMiB, roundUp(neededMiB(min(limit, host.Memory))))
 	}
 	if cpus := cpuset(resources); cpus != "" {
 		set, err := configs.ToCPUSet(cpus)

@@ -1,0 +1,93 @@
+package bundle
+
+import (
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+var testCapacity = Capacity{DefaultMemory: 2 << 30, Memory: 16 << 30, CPUs: 8}
+
+func limits(memory, quota int64, cpus string) specs.LinuxResources {
+	return specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: &memory}, CPU: &specs.LinuxCPU{Quota: &quota, Cpus: cpus}}
+}
+
+func TestSizeFor(t *testing.T) {
+	for _, c := range []struct {
+		resources specs.LinuxResources
+		want      Size
+	}{
+		{specs.LinuxResources{}, Size{2048, 8}},
+		{limits(-1, -1, ""), Size{2048, 8}},
+		{limits(6<<20, 50000, ""), Size{256, 8}},
+		{limits(128<<20, 0, "0,2-3"), Size{256, 3}},
+		{limits(256<<20, 0, "0-63"), Size{512, 8}},
+		{limits(1<<30, 0, ""), Size{1536, 8}},
+		{limits(1<<62, 0, ""), Size{24576, 8}},
+		{specs.LinuxResources{Unified: map[string]string{"memory.max": "4294967296", "cpuset.cpus": "1"}}, Size{6144, 1}},
+	} {
+		if got, err := SizeFor(c.resources, testCapacity); err != nil || got != c.want {
+			t.Errorf("got %+v (%v), want %+v", got, err, c.want)
+		}
+	}
+	if _, err := SizeFor(limits(0, 0, "x"), testCapacity); err == nil {
+		t.Error("a malformed cpuset was taken")
+	}
+}
+
+func TestAnUpdateMustFitTheVM(t *testing.T) {
+	size := Size{MemoryMiB: 256, CPUs: 2}
+	for want, resources := range map[string]specs.LinuxResources{
+		"":             limits(128<<20, 200000, "4-5"),
+		"memory limit": limits(200<<20, 0, ""),
+		"quota":        limits(0, 200001, ""),
+		"cpuset":       limits(0, 0, "0-2"),
+	} {
+		if err := size.Check(resources); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestLimitsAreSplitBetweenGuestAndHost(t *testing.T) {
+	all := limits(128<<20, 50000, "3")
+	all.Pids, all.BlockIO = &specs.LinuxPids{Limit: new(int64(5))}, &specs.LinuxBlockIO{Weight: new(uint16(10))}
+	all.Unified = map[string]string{"io.max": "8:0 rbps=1", "memory.high": "1"}
+
+	guest := GuestResources(all)
+	if *guest.Memory.Limit != 128<<20 || *guest.Pids.Limit != 5 || *guest.CPU.Quota != 50000 || guest.CPU.Cpus != "" ||
+		guest.BlockIO != nil || !reflect.DeepEqual(guest.Unified, map[string]string{"memory.high": "1"}) {
+		t.Errorf("the guest gets %+v", guest)
+	}
+	host := HostResources(all, Size{256, 1}, 32)
+	if *host.Memory.Limit != (256+2+32+helpersMiB)<<20 || *host.Pids.Limit != hostPids || *host.CPU.Quota != 150000 || host.CPU.Cpus != "3" ||
+		host.BlockIO != all.BlockIO || !reflect.DeepEqual(host.Unified, map[string]string{"io.max": "8:0 rbps=1"}) {
+		t.Errorf("the host gets %+v", host)
+	}
+}
+
+func TestMergeKeepsWhatIsAbsentOrZero(t *testing.T) {
+	old := limits(100, 200, "1")
+	if got := Merge(old, limits(0, 0, "")); !reflect.DeepEqual(got, old) {
+		t.Errorf("zeros changed the limits to %+v", got)
+	}
+	if got := Merge(old, limits(300, 0, "2")); !reflect.DeepEqual(got, limits(300, 200, "2")) || *old.Memory.Limit != 100 {
+		t.Errorf("got %+v from %+v", got, old)
+	}
+}
+
+func TestExceeds(t *testing.T) {
+	ceiling := limits(100, 50000, "")
+	for want, resources := range map[string]specs.LinuxResources{
+		"":                        limits(99, 50000, ""),
+		"memory limit":            limits(-1, 50000, ""),
+		"CPU quota":               Merge(ceiling, specs.LinuxResources{CPU: &specs.LinuxCPU{Period: new(uint64(50000))}}),
+		"unified cgroup settings": Merge(ceiling, specs.LinuxResources{Unified: map[string]string{"pids.max": "max"}}),
+	} {
+		if got := Exceeds(resources, ceiling); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

@@ -1,0 +1,106 @@
+package template
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/csbx/csbx/pkg/internal/vmm"
+)
+
+// store is a folder of templates, and the guest files that they are made from.
+type store struct {
+	*testing.T
+	dir, kernel string
+	made        atomic.Int32
+}
+
+func newStore(t *testing.T) *store {
+	s := &store{T: t, dir: t.TempDir(), kernel: filepath.Join(t.TempDir(), "kernel")}
+	s.check(os.WriteFile(s.kernel, []byte("one"), 0o644))
+	return s
+}
+
+func (s *store) check(err error) {
+	s.Helper()
+	if err != nil {
+		s.Error(err)
+	}
+}
+
+func (s *store) find(memoryMiB int64) Template {
+	t, err := Find(s.dir, s.kernel, vmm.Machine{Kernel: s.kernel, Initramfs: s.kernel, MemoryMiB: memoryMiB})
+	s.check(err)
+	return t
+}
+
+func (s *store) ensure(memoryMiB int64) Template {
+	t := s.find(memoryMiB)
+	s.check(t.Ensure(s.Context(), func(dir string) (err error) {
+		s.made.Add(1)
+		for _, path := range snapshotFiles(dir) {
+			err = errors.Join(err, os.WriteFile(path, []byte("snapshot"), 0o644))
+		}
+		return err
+	}))
+	return t
+}
+
+func (s *store) expectMade(want int32) {
+	s.Helper()
+	if got := s.made.Load(); got != want {
+		s.Errorf("%d templates were made, want %d", got, want)
+	}
+}
+
+func TestConcurrentCallersMakeOneTemplate(t *testing.T) {
+	s := newStore(t)
+	var callers sync.WaitGroup
+	for range 16 {
+		callers.Go(func() { s.ensure(256) })
+	}
+	callers.Wait()
+	s.expectMade(1)
+}
+
+func TestAChangeMeansANewTemplate(t *testing.T) {
+	s := newStore(t)
+	s.ensure(256)
+	s.ensure(512)
+	s.expectMade(2)
+	s.check(os.WriteFile(s.kernel, []byte("another"), 0o644))
+	saved := s.ensure(256)
+	s.expectMade(3)
+	memory := filepath.Join(saved.Dir(), vmm.MemoryFile)
+	s.check(errors.Join(os.Chmod(memory, 0o644), os.Truncate(memory, 1)))
+	s.ensure(256)
+	s.ensure(256)
+	s.expectMade(4)
+}
+
+func TestAFailedSnapshotIsNotKept(t *testing.T) {
+	s := newStore(t)
+	failure := errors.New("disk full")
+	if err := s.find(256).Ensure(t.Context(), func(string) error { return failure }); !errors.Is(err, failure) {
+		t.Errorf("got %v", err)
+	}
+	s.ensure(256)
+	s.expectMade(1)
+}
+
+func TestTheStoreIsBounded(t *testing.T) {
+	s := newStore(t)
+	dead := s.find(1).Dir()
+	s.check(errors.Join(os.WriteFile(dead+lockSuffix, nil, 0o600), os.Mkdir(dead+draftSuffix, 0o700)))
+	for size := range int64(2 * MaxTemplates) {
+		s.ensure(100 + size)
+		s.ensure(100) // In constant use.
+	}
+	s.expectMade(2 * MaxTemplates)
+	if entries, err := os.ReadDir(s.dir); err != nil || len(entries) != 2*MaxTemplates {
+		t.Errorf("want %d templates and their locks, got %v (%v)", MaxTemplates, entries, err)
+	}
+}

@@ -1,0 +1,127 @@
+package e2e
+
+import (
+	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+func expectOwner(t *testing.T, path string, uid, gid uint32) {
+	t.Helper()
+	var stat unix.Stat_t
+	fixture.Check(t, unix.Lstat(path, &stat))
+	if stat.Uid != uid || stat.Gid != gid {
+		t.Errorf("%s belongs to %d:%d, want %d:%d", path, stat.Uid, stat.Gid, uid, gid)
+	}
+}
+
+func expectContent(t *testing.T, path, want string) {
+	t.Helper()
+	if got := fixture.ReadFile(t, path); got != want {
+		t.Errorf("%s holds %q, want %q", path, got, want)
+	}
+}
+
+func TestMounts(t *testing.T) {
+	b := fixture.Idle(t)
+	b.Grant("CAP_SYS_ADMIN")
+	b.Spec.Root.Readonly = true
+	outer, readOnly, nested := b.Volume("/w"), b.Volume("/w/ro", "ro"), t.TempDir()
+	fixture.Check(t, os.Mkdir(readOnly+"/rw", 0o755))
+	b.Bind(nested, "/w/ro/rw")
+	fixture.Check(t, os.Mkdir(outer+"/tmpfs", 0o755))
+	fixture.Check(t, unix.Mount("tmpfs", outer+"/tmpfs", "tmpfs", 0, ""))
+	t.Cleanup(func() { fixture.Check(t, unix.Unmount(outer+"/tmpfs", unix.MNT_DETACH)) })
+	files := t.TempDir()
+	fixture.WriteFile(t, files+"/single", "one\n", 0o644)
+	fixture.WriteFile(t, files+"/fixed", "fixed\n", 0o644)
+	b.Bind(files+"/single", "/etc/single")
+	b.Bind(files+"/fixed", "/etc/fixed", "rro")
+	b.Bind(os.DevNull, "/etc/nothing")
+	socket, err := net.Listen("unix", files+"/s")
+	fixture.Check(t, err)
+	defer socket.Close()
+	b.Bind(files+"/s", "/run/host.sock")
+	b.Flags = []string{"--log", b.Dir + "/log"}
+	b.Start()
+
+	t.Run("the host sees the guest's writes", func(t *testing.T) {
+		b.Output(`echo a >/w/a; echo b >/w/ro/rw/b; echo c >/w/tmpfs/c; echo two >>/etc/single; echo gone >/etc/nothing`)
+		expectContent(t, outer+"/a", "a\n")
+		expectContent(t, nested+"/b", "b\n")
+		expectContent(t, outer+"/tmpfs/c", "c\n")
+		expectContent(t, files+"/single", "one\ntwo\n")
+	})
+	t.Run("the guest sees the host's changes to what it has cached", func(t *testing.T) {
+		const look = `cat /w/a /w/new /etc/single /etc/new 2>/dev/null; ls /w/ro/rw`
+		b.Output(look)
+		fixture.WriteFile(t, outer+"/a", "A\n", 0o644)
+		fixture.WriteFile(t, outer+"/new", "new\n", 0o644)
+		fixture.WriteFile(t, files+"/single", "three\n", 0o644)
+		fixture.WriteFile(t, b.Rootfs+"/etc/new", "root\n", 0o644)
+		fixture.Check(t, os.Rename(nested+"/b", nested+"/renamed"))
+		expect(t, b.Exec(look), fixture.Result{Stdout: "A\nnew\nthree\nroot\nrenamed\n"})
+	})
+	t.Run("read-only holds against a guest that remounts", func(t *testing.T) {
+		result := b.Exec(`for m in / /w/ro /etc/fixed; do mount -o remount,rw $m; mount -o remount,bind,rw $m; done 2>/dev/null
+			echo x >/x; echo x >/w/ro/x; echo x >/etc/fixed`)
+		if strings.Count(result.Stderr, "Read-only file system") != 3 {
+			t.Error(result)
+		}
+		expectContent(t, files+"/fixed", "fixed\n")
+		for _, path := range []string{b.Rootfs + "/x", readOnly + "/x"} {
+			if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
+				t.Errorf("%s was made: %v", path, err)
+			}
+		}
+	})
+	t.Run("a host socket is there, and the log says why it is dead", func(t *testing.T) {
+		b.Output(`test -S /run/host.sock`)
+		if log := fixture.ReadFile(t, b.Dir+"/log"); !strings.Contains(log, "refuses connections") {
+			t.Errorf("the log is %q", log)
+		}
+	})
+}
+
+func TestPOSIXOnABindMount(t *testing.T) {
+	b := fixture.New(t, fixture.Busybox, "/posixsuite", "-test.v")
+	b.Bind(filepath.Join(filepath.Dir(b.Program), ".stage/test/e2e/posixsuite"), "/posixsuite", "ro")
+	b.Volume("/w")
+	b.Spec.Process.Env = append(b.Spec.Process.Env, "TMPDIR=/w")
+	result := b.Run()
+	passed := strings.Count(result.Stdout, "--- PASS")
+	if result.Status != 0 || passed == 0 {
+		t.Fatalf("status %d\n%s%s", result.Status, result.Stdout, result.Stderr)
+	}
+	t.Logf("%d cases passed, and %d skipped themselves", passed, strings.Count(result.Stdout, "--- SKIP"))
+}
+
+func TestGCCBuildsZlibInAVolume(t *testing.T) {
+	const user, group = 1234, 5678
+	// The crash shows that the status of a signal comes through a real build's output.
+	b := fixture.New(t, fixture.GCC, "sh", "-c", `CFLAGS=-O0 ./configure --static && make test &&
+		echo 'int main(void) { return *(volatile int *)0; }' >crash.c && gcc -o crash crash.c && exec ./crash`)
+	b.Spec.Process.Cwd, b.Spec.Process.User = "/src", specs.User{UID: user, GID: group}
+	dir := b.Volume("/src")
+	fixture.Check(t, exec.Command("cp", "-a", fixture.Cached("src", "zlib")+"/.", dir).Run())
+	fixture.Check(t, exec.Command("chown", "-R", "1234:5678", dir).Run())
+	if result := b.Run(); result.Status != 139 || !strings.Contains(result.Stdout, "*** zlib test OK ***") {
+		t.Fatalf("status %d\n%s%s", result.Status, result.Stdout, result.Stderr)
+	}
+	for _, name := range []string{"libz.a", "deflate.o", "example", "configure.log"} {
+		expectOwner(t, filepath.Join(dir, name), user, group)
+	}
+	if archive := fixture.ReadFile(t, dir+"/libz.a"); !strings.HasPrefix(archive, "!<arch>") || !strings.Contains(archive, "inflateInit") {
+		t.Error("libz.a on the host is not the library")
+	}
+}

@@ -1,0 +1,87 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// clone runs a container on the templates in data, and returns what it knows
+// of randomness, and how its guest came to be.
+func clone(t *testing.T, data string, flags ...string) (random, log string) {
+	b := fixture.Shell(t, `date +%s; cat /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | md5sum`)
+	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(64 << 20))}
+	b.Env, b.Flags = []string{"CSBX_DATA_DIR=" + data}, append(flags, "--debug", "--log", b.Dir+"/log")
+	before := time.Now().Unix()
+	result := b.Run()
+	now, random, _ := strings.Cut(result.Stdout, "\n")
+	if seconds, _ := strconv.ParseInt(now, 10, 64); result.Status != 0 || seconds < before-1 || seconds > time.Now().Unix()+1 {
+		t.Errorf("a run that began at %d gave %v", before, result)
+	}
+	return random, fixture.ReadFile(t, b.Dir+"/log")
+}
+
+func TestWarmStart(t *testing.T) {
+	const booted, restored = "guest booted", "guest restored"
+	data := t.TempDir()
+	var randoms, logs [2]string
+	var runs sync.WaitGroup
+	for i := range randoms {
+		runs.Go(func() { randoms[i], logs[i] = clone(t, data) })
+	}
+	runs.Wait()
+	if both := logs[0] + logs[1]; strings.Count(both, booted) != 1 || strings.Count(both, restored) != 2 {
+		t.Fatalf("two first starts should share one boot:\n%s", both)
+	}
+	for line := range strings.Lines(randoms[0]) {
+		if strings.Contains(randoms[1], line) {
+			t.Errorf("two clones share %q", line)
+		}
+	}
+	states, err := filepath.Glob(data + "/templates/*/state")
+	if err != nil || len(states) != 1 {
+		t.Fatalf("the templates are %v: %v", states, err)
+	}
+
+	t.Run("a damaged template is made anew", func(t *testing.T) {
+		fixture.Check(t, os.Truncate(filepath.Join(filepath.Dir(states[0]), "memory"), 4096))
+		if _, log := clone(t, data); !strings.Contains(log, booted) {
+			t.Error(log)
+		}
+	})
+	t.Run("a store that cannot be used means a cold boot", func(t *testing.T) {
+		data := t.TempDir()
+		fixture.WriteFile(t, data+"/templates", "not a folder", 0o644)
+		if _, log := clone(t, data); !strings.Contains(log, "afresh") || strings.Contains(log, restored) {
+			t.Error(log)
+		}
+	})
+}
+
+func TestFreedMemoryGoesBackToTheHost(t *testing.T) {
+	const usedMiB = 192
+	b := fixture.Idle(t)
+	b.Spec.Mounts = append(b.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/m", Options: []string{"size=256m"}})
+	b.Start()
+	pids := b.HostPIDs()
+	residentMiB := func() (total int) {
+		for _, pid := range pids {
+			pages, _ := strconv.Atoi(strings.Fields(fixture.ReadFile(t, fmt.Sprintf("/proc/%d/statm", pid)))[1])
+			total += pages * os.Getpagesize() >> 20
+		}
+		return total
+	}
+	b.Output(fmt.Sprintf("dd if=/dev/zero of=/m/f bs=1M count=%d", usedMiB))
+	full := residentMiB()
+	b.Output("rm /m/f")
+	fixture.Eventually(t, "half of the freed memory is back", func() bool { return residentMiB() < full-usedMiB/2 })
+}
