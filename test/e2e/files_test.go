@@ -56,6 +56,7 @@ func TestMounts(t *testing.T) {
 	b.Start()
 
 	t.Run("the host sees the guest's writes", func(t *testing.T) {
+		b := b.In(t)
 		b.Output(`echo a >/w/a; echo b >/w/ro/rw/b; echo c >/w/tmpfs/c; echo two >>/etc/single; echo gone >/etc/nothing`)
 		expectContent(t, outer+"/a", "a\n")
 		expectContent(t, nested+"/b", "b\n")
@@ -63,6 +64,7 @@ func TestMounts(t *testing.T) {
 		expectContent(t, files+"/single", "one\ntwo\n")
 	})
 	t.Run("the guest sees the host's changes to what it has cached", func(t *testing.T) {
+		b := b.In(t)
 		const look = `cat /w/a /w/new /etc/single /etc/new 2>/dev/null; ls /w/ro/rw`
 		b.Output(look)
 		fixture.WriteFile(t, outer+"/a", "A\n", 0o644)
@@ -73,6 +75,7 @@ func TestMounts(t *testing.T) {
 		expect(t, b.Exec(look), fixture.Result{Stdout: "A\nnew\nthree\nroot\nrenamed\n"})
 	})
 	t.Run("read-only holds against a guest that remounts", func(t *testing.T) {
+		b := b.In(t)
 		result := b.Exec(`for m in / /w/ro /etc/fixed; do mount -o remount,rw $m; mount -o remount,bind,rw $m; done 2>/dev/null
 			echo x >/x; echo x >/w/ro/x; echo x >/etc/fixed`)
 		if strings.Count(result.Stderr, "Read-only file system") != 3 {
@@ -86,6 +89,7 @@ func TestMounts(t *testing.T) {
 		}
 	})
 	t.Run("a host socket is there, and the log says why it is dead", func(t *testing.T) {
+		b := b.In(t)
 		b.Output(`test -S /run/host.sock`)
 		if log := fixture.ReadFile(t, b.Dir+"/log"); !strings.Contains(log, "refuses connections") {
 			t.Errorf("the log is %q", log)
@@ -108,7 +112,7 @@ func TestPOSIXOnABindMount(t *testing.T) {
 
 func TestGCCBuildsZlibInAVolume(t *testing.T) {
 	const user, group = 1234, 5678
-	// The crash shows that the status of a signal comes through a real build's output.
+	// The program at the end shows the status of a crash.
 	b := fixture.New(t, fixture.GCC, "sh", "-c", `CFLAGS=-O0 ./configure --static && make test &&
 		echo 'int main(void) { return *(volatile int *)0; }' >crash.c && gcc -o crash crash.c && exec ./crash`)
 	b.Spec.Process.Cwd, b.Spec.Process.User = "/src", specs.User{UID: user, GID: group}

@@ -31,25 +31,29 @@ func TestExec(t *testing.T) {
 	first := b.Start()
 
 	t.Run("gives all output and the status", func(t *testing.T) {
+		b := b.In(t)
 		expect(t, b.Exec(`seq 30000; seq 20000 >&2; exit 9`), fixture.Result{Stdout: numbers(30000), Stderr: numbers(20000), Status: 9})
 	})
 	t.Run("takes stdin to its end", func(t *testing.T) {
+		b := b.In(t)
 		b.Stdin = strings.NewReader(numbers(100000))
-		defer func() { b.Stdin = nil }()
 		expect(t, b.Exec(`cat`), fixture.Result{Stdout: numbers(100000)})
 	})
 	t.Run("keeps the order of merged output", func(t *testing.T) {
+		b := b.In(t)
 		output, err := b.Command("exec", b.ID, "sh", "-c", `for n in $(seq 1 2 200); do echo $n; echo $((n+1)) >&2; done`).CombinedOutput()
 		if err != nil || string(output) != numbers(200) {
 			t.Errorf("%v: %s", err, output)
 		}
 	})
 	t.Run("takes its flags, in the container's namespaces", func(t *testing.T) {
+		b := b.In(t)
 		script := `echo $(id -u) $(id -G) $PWD "$V"; tr '\0' ' ' </proc/1/cmdline; echo again >/dev/stdout`
 		expect(t, b.Exec(script, "--user", "12:34", "-g", "56", "--cwd", "/tmp", "-e", "V=a, b "),
 			fixture.Result{Stdout: "12 34 56 /tmp a, b \nsleep 86400 again\n"})
 	})
 	t.Run("fails as runc does for a missing command", func(t *testing.T) {
+		b := b.In(t)
 		result := b.Call("exec", b.ID, "absent")
 		expectRefusal(t, result, "executable file not found")
 		if result.Status != 255 {
@@ -57,9 +61,11 @@ func TestExec(t *testing.T) {
 		}
 	})
 	t.Run("ends although a child keeps its output", func(t *testing.T) {
+		b := b.In(t)
 		expect(t, b.Exec(`sleep 86400 & echo left`), fixture.Result{Stdout: "left\n"})
 	})
 	t.Run("gets SIGPIPE when its reader leaves", func(t *testing.T) {
+		b := b.In(t)
 		cmd := b.Command("exec", b.ID, "yes")
 		output, err := cmd.StdoutPipe()
 		fixture.Check(t, err)
@@ -72,18 +78,21 @@ func TestExec(t *testing.T) {
 		}
 	})
 	t.Run("takes the signals of its stand-in", func(t *testing.T) {
+		b := b.In(t)
 		process := b.Detach("exec", "--detach", b.ID, "sh", "-c", `echo ready; exec sleep 86400`)
 		process.AwaitOutput("ready")
 		fixture.Check(t, unix.Kill(process.PID, unix.SIGUSR1))
 		expect(t, process.Wait(), fixture.Result{Stdout: "ready\n", Status: 128 + int(unix.SIGUSR1)})
 	})
 	t.Run("dies with its stand-in", func(t *testing.T) {
+		b := b.In(t)
 		process := b.Detach("exec", "--detach", b.ID, "sh", "-c", `echo $$ >/tmp/pid; echo ready; exec sleep 86400`)
 		process.AwaitOutput("ready")
 		fixture.Check(t, unix.Kill(process.PID, unix.SIGKILL))
 		b.Output(`while [ -d /proc/$(cat /tmp/pid) ]; do sleep 0.1; done`)
 	})
 	t.Run("is killed with its container", func(t *testing.T) {
+		b := b.In(t)
 		process := b.Detach("exec", "--detach", b.ID, "sleep", "86400")
 		b.Must("kill", b.ID, "KILL")
 		expect(t, process.Wait(), fixture.Result{Status: 137})

@@ -144,8 +144,9 @@ func (p *planner) planNamespaces() error {
 		// The nearest thing to the host's UTS namespace is a copy of it.
 		p.Guest.Hostname = p.host.Name
 	}
-	// Without these the container would share the agent's.
-	for _, kind := range []specs.LinuxNamespaceType{specs.UTSNamespace, specs.MountNamespace} {
+	// Without these the container would share the agent's. Engines on cgroup
+	// v1 ask for no cgroup namespace, and still expect their own at /sys/fs/cgroup.
+	for _, kind := range []specs.LinuxNamespaceType{specs.UTSNamespace, specs.MountNamespace, specs.CgroupNamespace} {
 		if !has(kind) {
 			linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: kind})
 		}

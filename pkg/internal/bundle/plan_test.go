@@ -166,7 +166,7 @@ func TestTheGuestLearnsNoPathOfTheHost(t *testing.T) {
 
 func TestTheContainerNeverSharesTheAgentsNamespaces(t *testing.T) {
 	p := mustPlan(t, namespace(specs.UTSNamespace, ""), namespace(specs.MountNamespace, ""), func(s *specs.Spec) { s.Hostname = "" })
-	for _, kind := range []specs.LinuxNamespaceType{specs.UTSNamespace, specs.MountNamespace} {
+	for _, kind := range []specs.LinuxNamespaceType{specs.UTSNamespace, specs.MountNamespace, specs.CgroupNamespace} {
 		if !slices.Contains(p.Guest.Linux.Namespaces, specs.LinuxNamespace{Type: kind}) {
 			t.Errorf("no %s namespace", kind)
 		}
