@@ -1,0 +1,165 @@
+package bench
+
+import (
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// runTrue returns a measure of `run true`, after one run to fill the caches.
+func runTrue(b *testing.B, s subject) func() float64 {
+	bundle := fixture.New(b, fixture.Busybox, "true")
+	s.apply(bundle)
+	bundle.Save()
+	bundle.Must("run", bundle.ID)
+	return func() float64 { return milliseconds(func() { bundle.Must("run", bundle.ID) }) }
+}
+
+// bareBoot returns a measure of the same VM booting to an init that only
+// reboots. The runtime reports that as a guest that did not boot.
+func bareBoot(b *testing.B) func() float64 {
+	dir := b.TempDir()
+	fixture.WriteFile(b, dir+"/init.c", "#include <sys/reboot.h>\nint main(void) { return reboot(RB_AUTOBOOT); }\n", 0o644)
+	onHost(b, `cd "$1"; gcc -static -o init init.c; echo init | busybox cpio -o -H newc >initramfs; echo "initramfs = '$1/initramfs'" >config.toml`, dir)
+	bundle := fixture.New(b, fixture.Busybox, "true")
+	csbx("", "--warm-start=false", "--config", dir+"/config.toml").apply(bundle)
+	bundle.Save()
+	return func() float64 {
+		return milliseconds(func() {
+			if result := bundle.Call("run", bundle.ID); !strings.Contains(result.Stderr, "Restarting system") {
+				b.Fatal(result)
+			}
+		})
+	}
+}
+
+func BenchmarkStart(b *testing.B) {
+	heading(b, "Start to exit of `true`")
+	// Taking turns spreads the host's moods over all three.
+	measures := []func() float64{runTrue(b, csbx("")), runTrue(b, csbx("", "--warm-start=false")), bareBoot(b)}
+	samples := make([][]float64, len(measures))
+	for range runs(7) {
+		for i, measure := range measures {
+			samples[i] = append(samples[i], measure())
+		}
+	}
+	warm, cold := row("csbx, warm", "ms", samples[0]), row("csbx, cold", "ms", samples[1])
+	floor := row("the VMM alone, booting to an empty init", "ms", samples[2])
+	for _, s := range slices.Concat(
+		[]subject{csbx("csbx, warm, under c-build", "--profile", "c-build")},
+		minimal(b, "csbx, warm, minimal kernel"), minimal(b, "csbx, cold, minimal kernel", "--warm-start=false"), others(),
+	) {
+		row(s.name, "ms", repeat(runs(5), runTrue(b, s)))
+	}
+	atMost("warm / cold", warm/cold, 0.35)
+	atMost("warm / the VMM alone", warm/floor, 0.5)
+}
+
+func BenchmarkPhases(b *testing.B) {
+	heading(b, "The phases of a warm start: the time until each, from the one before")
+	log := b.TempDir() + "/log"
+	measure := runTrue(b, csbx("", "--debug", "--log", log, "--log-format", "json"))
+	var order []string
+	samples := map[string][]float64{}
+	for range runs(7) {
+		fixture.WriteFile(b, log, "", 0o644)
+		last := time.Now()
+		note := func(phase string, at time.Time) {
+			if samples[phase] == nil {
+				order = append(order, phase)
+			}
+			samples[phase], last = append(samples[phase], at.Sub(last).Seconds()*1000), at
+		}
+		measure()
+		end := time.Now()
+		for line := range strings.Lines(fixture.ReadFile(b, log)) {
+			var entry struct {
+				Msg  string
+				Time time.Time
+			}
+			fixture.Check(b, json.Unmarshal([]byte(line), &entry))
+			if phase, ok := strings.CutPrefix(entry.Msg, "phase: "); ok {
+				note(phase, entry.Time)
+			}
+		}
+		note("exited and deleted", end)
+	}
+	for _, phase := range order {
+		row(phase, "ms", samples[phase])
+	}
+}
+
+func idle(b *testing.B, s subject) *fixture.Bundle {
+	bundle := fixture.Idle(b)
+	s.apply(bundle)
+	bundle.Start()
+	return bundle
+}
+
+func BenchmarkExec(b *testing.B) {
+	heading(b, "exec of `true`")
+	for _, s := range append([]subject{csbx("csbx")}, others()...) {
+		bundle := idle(b, s)
+		row(s.name, "ms", repeat(runs(9), func() float64 { return milliseconds(func() { bundle.Must("exec", bundle.ID, "/bin/true") }) }))
+	}
+}
+
+var pssLine = regexp.MustCompile(`Pss:\s+(\d+) kB`)
+
+func BenchmarkMemory(b *testing.B) {
+	const sandboxes = 10
+	heading(b, "Host memory (PSS) of an idle sandbox, among 10")
+	s := csbx("")
+	runTrue(b, s) // So that none of the ten has also made the template.
+	var bundles []*fixture.Bundle
+	for range sandboxes {
+		bundles = append(bundles, idle(b, s))
+	}
+	totals, parts := make([]float64, sandboxes), map[string][]float64{}
+	names := []string{"monitor", "file server", "VMM"}
+	for i, bundle := range bundles {
+		pids := bundle.HostPIDs()
+		slices.Sort(pids) // The order in which they were started.
+		for j, pid := range pids {
+			kib, _ := strconv.ParseFloat(pssLine.FindStringSubmatch(fixture.ReadFile(b, fmt.Sprintf("/proc/%d/smaps_rollup", pid)))[1], 64)
+			if !fixture.OnFirecracker() && j == len(names)-1 {
+				kib += unmappedGuestKiB(b, pid)
+			}
+			totals[i], parts[names[j]] = totals[i]+kib/1024, append(parts[names[j]], kib/1024)
+		}
+	}
+	for _, name := range names {
+		row(name, "MiB", parts[name])
+	}
+	if total := row("the whole sandbox", "MiB", totals); fixture.OnFirecracker() {
+		atMost("MiB for a sandbox", total, 48)
+	}
+}
+
+// unmappedGuestKiB is the part of QEMU's copy of the snapshot that it has not
+// touched yet. PSS leaves that out, but the host pays for it.
+func unmappedGuestKiB(b *testing.B, pid int) float64 {
+	var blocks, mapped float64
+	_, err := fmt.Sscan(onHost(b, `stat -Lc %b "$(find /proc/$1/fd -lname '*guest-memory*' | head -n 1)"; awk '/^RssShmem/ {print $2}' /proc/$1/status`,
+		strconv.Itoa(pid)), &blocks, &mapped)
+	fixture.Check(b, err)
+	return blocks/2 - mapped
+}
+
+func BenchmarkLoad(b *testing.B) {
+	const sandboxes = 40
+	heading(b, "A warm start beside idle sandboxes")
+	measure := runTrue(b, csbx(""))
+	alone := row("with none", "ms", repeat(runs(7), measure))
+	for range sandboxes {
+		idle(b, csbx(""))
+	}
+	atMost("with 40 / with none", row("with 40", "ms", repeat(runs(7), measure))/alone, 1.3)
+}
