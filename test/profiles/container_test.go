@@ -3,6 +3,7 @@ package profiles
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -81,14 +82,14 @@ func TestVerdicts(t *testing.T) {
 		{"/probes/ptrace_libc", "", 159, "denied-syscall", "denied system call ptrace; use the profile c-debug"},
 		{"/probes/ok_pipe_child", "", 159, "denied-syscall", "denied system call clone; c-run allows no child processes"},
 		{"/probes/cpu_spin", "limits.cpu_time = 1", 152, "cpu-time-limit", "reached the CPU-time limit"},
-		{"/probes/mem_malloc", "limits.memory = '32M'", 137, "oom", "was killed at the memory limit"},
+		{"/probes/mem_malloc", "", 137, "oom", "was killed at the memory limit"},
 		{"sleep 86400", "limits.wall_clock = '3s'", 137, "wall-clock-limit", "was killed at the wall-clock limit"},
 		{"/probes/ok_abort", "limits.pids = 16", 134, "", ""},
 	} {
 		args := strings.Fields(tc.program)
 		name := filepath.Base(args[0])
 		t.Run(name, func(t *testing.T) {
-			b := confine(t, fixture.New(t, fixture.Busybox, args...), "c-run", tc.setting)
+			b := confine(t, fixture.New(t, fixture.Busybox, args...), "c-run", small, tc.setting)
 			got, r := b.Run(), reportOf(t, b)
 			if got.Status != tc.status || r.ExitStatus != tc.status || r.Cause != tc.cause {
 				t.Errorf("got %v\nand %+v", got, r)
@@ -105,7 +106,7 @@ func TestVerdicts(t *testing.T) {
 }
 
 func TestMountBudget(t *testing.T) {
-	b := confine(t, fixture.Shell(t, "exec dd if=/dev/zero of=/out/file bs=1M count=40"), "c-build", `disk.size = "16MiB"`, `limits.memory = "64m"`)
+	b := confine(t, fixture.Shell(t, "exec dd if=/dev/zero of=/out/file bs=1M count=40"), "c-build", small, "disk.size = '16MiB'")
 	out := b.Volume("/out")
 	got, r := b.Run(), reportOf(t, b)
 	info, err := os.Stat(filepath.Join(out, "file"))
@@ -126,8 +127,34 @@ func TestExportedList(t *testing.T) {
 	}
 }
 
+// TestPodEventsStayWithTheirContainer has the process reaped at once, so that
+// only its lineage says whose it was.
+func TestPodEventsStayWithTheirContainer(t *testing.T) {
+	pod := confine(t, fixture.Idle(t), "c-build", small)
+	pod.Spec.Annotations = map[string]string{
+		"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": pod.ID,
+		"io.kubernetes.cri.sandbox-memory": "134217728",
+	}
+	sandbox := pod.Start()
+	member := confine(t, fixture.Shell(t, "/probes/mount; /probes/mem_malloc; (/probes/bpf; true); true"), "c-build", small)
+	member.StateRoot = pod.StateRoot
+	member.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
+	for i := range member.Spec.Linux.Namespaces {
+		if n := &member.Spec.Linux.Namespaces[i]; n.Type == specs.NetworkNamespace {
+			n.Path = fmt.Sprintf("/proc/%d/ns/net", sandbox.PID)
+		}
+	}
+	got, r := member.Run(), reportOf(t, member)
+	if got.Status != 0 || !r.has("denied-syscall", "mount", "mount") || !r.has("oom", "", "mem_malloc") || !r.has("denied-syscall", "bpf", "bpf") {
+		t.Errorf("%v\n%+v", got, r)
+	}
+	if r := reportOf(t, pod); r.Outcome != "running" || len(r.Events) > 0 {
+		t.Errorf("the sandbox's report is %+v", r)
+	}
+}
+
 func TestMissingCommandFailsCreate(t *testing.T) {
-	b := confine(t, fixture.New(t, fixture.Busybox, "absent"), "c-run")
+	b := confine(t, fixture.New(t, fixture.Busybox, "absent"), "c-run", small)
 	b.Save()
 	if d, got := b.TryDetach("create", b.ID); d != nil || !strings.Contains(got.Stderr, `exec: "absent": executable file not found in $PATH`) {
 		t.Error(got)

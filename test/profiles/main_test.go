@@ -60,6 +60,9 @@ func probeDir(t *testing.T) string {
 	return dir
 }
 
+// small gives the tests one size of VM, and so one snapshot to start from.
+const small = "limits.memory = '64m'\nlimits.cpus = 1"
+
 // confine puts a bundle under a profile, with the probes in /probes. Further
 // lines make it a file that extends the profile.
 func confine(t *testing.T, b *fixture.Bundle, profile string, lines ...string) *fixture.Bundle {

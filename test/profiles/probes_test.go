@@ -79,7 +79,7 @@ func testProbes(t *testing.T, profile string, uid uint32) {
 		}
 		script += fmt.Sprintf("echo -n '=%[1]s '; (%[2]s exec %[3]s /probes/%[1]s) 2>/dev/null; echo \" $?\"\n", p.name, limit, prefix)
 	}
-	b := confine(t, fixture.Shell(t, script), container, `limits = { memory = "64m", pids = 32, cpus = 1 }`, `disk.size = "16m"`)
+	b := confine(t, fixture.Shell(t, script), container, small, "limits.pids = 32", "disk.size = '16m'")
 	b.Spec.Process.User.UID, b.Spec.Process.User.GID = uid, uid
 	result := b.Run()
 	outputs := strings.Split(result.Stdout, "=")[1:]

@@ -4,4 +4,4 @@ VM_TESTS += ./test/profiles
 
 # Whole builds, which take long under emulation.
 test-toolchains: setup build $(CACHE)/roots/tools-bookworm $(CACHE)/roots/tools-trixie
-	@test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/profiles/toolchains
+	@TEST_TIMEOUT=6h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/profiles/toolchains
