@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -245,4 +246,26 @@ func cachedPages(t *testing.T, mapped []byte) (count int) {
 		count += int(page & 1)
 	}
 	return count
+}
+
+func TestWarmRootNeedsNoServer(t *testing.T) {
+	s, host := startSandbox(t, ""), folder(t)
+	check(t, as(0, 0, nil, host, "mkdir d; echo text >d/f; ln -s d/f l"))
+	guest := s.share(Export{Source: host, Root: true})
+	// As another user, for whom ACLs would be fetched.
+	use := func() error { return as(999, 999, nil, guest, "cat l; echo d/*; [ ! -e d/absent ]") }
+	// Reading makes the kernel fetch access times once more.
+	check(t, errors.Join(use(), use()))
+
+	check(t, unix.Kill(s.server.pid, unix.SIGSTOP))
+	defer func() { check(t, unix.Kill(s.server.pid, unix.SIGCONT)) }()
+	eventually(t, "the server has stopped", func() bool { return strings.Contains(get(t, s.proc("status")), "(stopped)") })
+	result := make(chan error, 1)
+	go func() { result <- use() }()
+	select {
+	case err := <-result:
+		check(t, err)
+	case <-time.After(testDeadline):
+		t.Error("the guest asked the server about what it should have cached")
+	}
 }
