@@ -61,13 +61,14 @@ func currentNamespace() namespace {
 	return namespace{must(os.Open("/proc/thread-self/ns/net"))}
 }
 
+// newNamespace returns a namespace that lasts as long as the isolated process,
+// like the servers in it.
 func newNamespace(t *testing.T) (made namespace) {
 	t.Helper()
 	currentNamespace().do(func() {
 		check(t, unix.Unshare(unix.CLONE_NEWNET))
 		made = currentNamespace()
 	})
-	t.Cleanup(func() { _ = made.Close() })
 	made.ip(t, "link set lo up")
 	return made
 }
