@@ -4,15 +4,14 @@ import (
 	"bufio"
 	"bytes"
 	"fmt"
-	"net"
-	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/opencontainers/runc/libcontainer/utils"
+	"github.com/containerd/console"
+	"github.com/containerd/go-runc"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
@@ -120,24 +119,15 @@ func TestTerminalThroughAConsoleSocket(t *testing.T) {
 		for size in '50 190' '30 100'; do until [ "$(stty size)" = "$size" ]; do sleep 0.1; done; echo "is $size"; done
 		trap 'exit 5' INT; echo waiting; while :; do sleep 0.1; done`)
 	b.Spec.Process.Terminal = true
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: filepath.Join(t.TempDir(), "s")})
+	socket, err := runc.NewConsoleSocket(filepath.Join(t.TempDir(), "s"))
 	fixture.Check(t, err)
-	defer listener.Close()
-	process := b.Create("--console-socket", listener.Addr().String())
-	conn, err := listener.AcceptUnix()
+	defer socket.Close()
+	process := b.Create("--console-socket", socket.Path())
+	master, err := socket.ReceiveMaster()
 	fixture.Check(t, err)
-	socket, err := conn.File()
-	fixture.Check(t, err)
-	received, err := utils.RecvFile(socket)
-	fixture.Check(t, err)
-	fd := int(received.Fd())
-	fixture.Check(t, unix.SetNonblock(fd, true))
-	pollable, err := unix.Dup(fd)
-	fixture.Check(t, err)
-	master := os.NewFile(uintptr(pollable), "master")
 	defer master.Close()
-	defer received.Close()
-	fixture.Check(t, master.SetDeadline(time.Now().Add(fixture.Patience)))
+	// Ending the stand-in ends a read that would wait for ever.
+	defer time.AfterFunc(fixture.Patience, func() { _ = unix.Kill(process.PID, unix.SIGKILL) }).Stop()
 
 	var screen []byte
 	await := func(text string) {
@@ -151,15 +141,15 @@ func TestTerminalThroughAConsoleSocket(t *testing.T) {
 		}
 	}
 	send := func(keys string) {
-		_, err := master.WriteString(keys)
+		_, err := master.Write([]byte(keys))
 		fixture.Check(t, err)
 	}
-	fixture.Check(t, unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 50, Col: 190}))
+	fixture.Check(t, master.Resize(console.WinSize{Height: 50, Width: 190}))
 	b.Must("start", b.ID)
 	await("/dev/pts/0\r\n")
 	send("hi\r")
 	await("is 50 190")
-	fixture.Check(t, unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 30, Col: 100}))
+	fixture.Check(t, master.Resize(console.WinSize{Height: 30, Width: 100}))
 	await("waiting\r\n")
 	// One echo, and one carriage return for each line.
 	if want := "/dev/pts/0\r\nhi\r\ngot hi\r\nis 50 190\r\nis 30 100\r\nwaiting\r\n"; string(screen) != want {

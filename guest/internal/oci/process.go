@@ -73,15 +73,20 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 
 // receiveTerminal returns the master as a file that supports deadlines.
 func receiveTerminal(socket *os.File) (*os.File, error) {
-	master, err := utils.RecvFile(socket)
+	name, control := make([]byte, unix.PathMax), make([]byte, unix.CmsgSpace(4))
+	// It was sent before the process counted as started.
+	_, size, _, _, err := unix.Recvmsg(int(socket.Fd()), name, control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
 	if err != nil {
 		return nil, fmt.Errorf("receive the terminal: %w", err)
 	}
-	defer master.Close()
-	fd, err := unix.FcntlInt(master.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
+	var fds []int
+	if messages, err := unix.ParseSocketControlMessage(control[:size]); err == nil && len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0]) // A failure leaves none.
 	}
+	if len(fds) != 1 {
+		return nil, errors.New("the process sent no terminal")
+	}
+	fd := fds[0]
 	if err := unix.SetNonblock(fd, true); err != nil {
 		unix.Close(fd)
 		return nil, err
