@@ -122,7 +122,7 @@ func execs(s *session) {
 		{"ip route | grep -c ^default", "1"},
 		{"grep -E '^(Cap|Seccomp:|NoNewPrivs|Umask|Groups|SigBlk)' /proc/self/status", ""},
 		{"ls /proc/self/fd", ""},
-		{"ls /dev", ""},
+		{"ls /dev | grep -vx core", ""}, // That link is there if the kernel has /proc/kcore.
 		{"echo out >/dev/stdout | cat; echo $HOME", ""},
 	})
 	s.want("the kernel is the host's", s.sharesKernel(s.sh("cat /identity")), !s.csbx)
