@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"github.com/opencontainers/cgroups"
 	_ "github.com/opencontainers/cgroups/devices" // Enforces device rules.
@@ -42,6 +44,8 @@ type Container struct {
 	// cgroup is reached apart from inner, whose lock is held for as long as
 	// an exec waits for a paused container.
 	cgroup *fs2.Manager
+	// started is nil until Start.
+	started atomic.Pointer[time.Time]
 }
 
 // New checks the spec and prepares a container for its first process.
@@ -93,7 +97,11 @@ func (c *Container) RootOwner() (uid, gid int, err error) {
 }
 
 // Start lets the first process run its program.
-func (c *Container) Start() error { return c.inner.Exec() }
+func (c *Container) Start() error {
+	err := c.inner.Exec()
+	c.started.Store(new(time.Now()))
+	return err
+}
 
 // Pause freezes every process.
 func (c *Container) Pause() error { return c.cgroup.Freeze(cgroups.Frozen) }

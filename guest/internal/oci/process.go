@@ -25,7 +25,8 @@ type Launch struct {
 
 // Process is a started process.
 type Process struct {
-	inner *libcontainer.Process
+	inner     *libcontainer.Process
+	container *Container
 	// PID is its id outside of the container's namespace.
 	PID int
 	// Terminal is the master of its terminal, if it has one.
@@ -59,7 +60,7 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	process := &Process{inner: inner}
+	process := &Process{inner: inner, container: c}
 	if process.PID, err = inner.Pid(); err == nil && terminalSocket != nil {
 		process.Terminal, err = receiveTerminal(terminalSocket)
 	}
@@ -93,9 +94,6 @@ func receiveTerminal(socket *os.File) (*os.File, error) {
 	}
 	return os.NewFile(uintptr(fd), "terminal"), nil
 }
-
-// Signal sends a signal, unless the process has already ended.
-func (p *Process) Signal(signal unix.Signal) { _ = p.inner.Signal(signal) }
 
 // Wait reaps the process, and returns its status as a shell would give it.
 func (p *Process) Wait() (int, error) {
