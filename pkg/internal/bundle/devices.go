@@ -32,7 +32,11 @@ func (p *planner) planDevices() error {
 		number := deviceNumber{device.Type == "b", device.Major, device.Minor}
 		_, inGuest := guestDevices[number]
 		switch {
-		case device.Type == "p" || inGuest:
+		case device.Type == "p":
+			// The numbers mean nothing here, and libcontainer fails on any but zero.
+			device.Major, device.Minor = 0, 0
+			kept = append(kept, device)
+		case inGuest:
 			kept = append(kept, device)
 		case privileged:
 		case p.host.HasDevice(number.block, number.major, number.minor):
