@@ -121,9 +121,8 @@ func (n *creation) decideVM(pod bundle.Pod) (err error) {
 	}
 	resources := n.plan.Resources
 	if pod.IsSandbox {
-		resources, vm.PodResources = pod.Resources, &pod.Resources
-	}
-	if vm.Size, err = bundle.SizeFor(resources, n.capacity()); err != nil {
+		resources, vm.PodResources, vm.Size = pod.Resources, &pod.Resources, pod.Size(n.capacity())
+	} else if vm.Size, err = bundle.SizeFor(resources, n.capacity()); err != nil {
 		return err
 	}
 	if chosen := n.policy.profile; chosen != nil {

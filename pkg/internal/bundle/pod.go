@@ -43,3 +43,18 @@ func PodOf(annotations map[string]string) Pod {
 	}
 	return Pod{}
 }
+
+// Size returns the pod's VM. Unlike [SizeFor] it leaves little slack: a kubelet
+// caps the pod at its limits plus a fixed overhead, and the guest may touch all
+// of its memory.
+func (p Pod) Size(host Capacity) Size {
+	const stepMiB = 32
+	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
+	if limit := memoryLimit(p.Resources); limit > 0 {
+		size.MemoryMiB = max(smallestMiB, (neededMiB(min(limit, host.Memory))+stepMiB-1)/stepMiB*stepMiB)
+	}
+	if cpus := CPULimit(p.Resources); cpus > 0 {
+		size.CPUs = min(size.CPUs, cpus)
+	}
+	return size
+}
