@@ -83,7 +83,7 @@ func startErrors(s *session) {
 	if s.client != "nerdctl" {
 		s.want("a missing command", code, 127)
 	}
-	s.startError("a folder", "", "/etc", "permission denied|is a directory")
+	s.startError("a folder", "", "/etc", "permission denied")
 }
 
 func moreStartErrors(s *session) {

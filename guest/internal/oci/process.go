@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
 
 	"github.com/opencontainers/runc/libcontainer"
@@ -58,7 +59,7 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 		inner.ConsoleSocket.Close()
 	}
 	if err != nil {
-		return nil, err
+		return nil, withExecveReason(err)
 	}
 	process := &Process{inner: inner, container: c}
 	if process.PID, err = inner.Pid(); err == nil && terminalSocket != nil {
@@ -70,6 +71,15 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 		return nil, err
 	}
 	return process, nil
+}
+
+// withExecveReason adds what execve says of a folder to libcontainer's words for
+// it. Docker 20.10 and Podman give 126 only for that phrase.
+func withExecveReason(err error) error {
+	if text := err.Error(); strings.Contains(text, `exec: "`) && strings.HasSuffix(text, unix.EISDIR.Error()) {
+		return fmt.Errorf("%w: %w", err, unix.EACCES)
+	}
+	return err
 }
 
 // receiveTerminal returns the master as a file that supports deadlines.
