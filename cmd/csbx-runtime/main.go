@@ -26,18 +26,22 @@ var logFile *os.File
 func main() {
 	container.RunHelper()
 	cli.VersionFlag = &cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print the version", DisableDefaultText: true}
+	cli.VersionPrinter = printVersion
 	app := &cli.App{
 		Name:    "csbx-runtime",
 		Usage:   "run OCI containers, each in a microVM of its own",
 		Version: container.Version(),
 		Flags:   globalFlags,
 		Commands: []*cli.Command{
+			checkCommand,
+			completionCommand,
 			createCommand,
 			deleteCommand,
 			doCommand,
 			eventsCommand,
 			execCommand,
 			featuresCommand,
+			installCommand,
 			killCommand,
 			listCommand,
 			pauseCommand,

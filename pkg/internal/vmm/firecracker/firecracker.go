@@ -22,6 +22,8 @@ const (
 	OverheadMiB = 32
 	// MaxCPUs is the most vCPUs that Firecracker gives a VM.
 	MaxCPUs = 32
+	// InstallDir is where a download goes, unless firecracker_dir is set.
+	InstallDir = "/usr/local/bin"
 
 	guestCID = 3
 )
@@ -32,11 +34,11 @@ type Driver struct{ firecracker, jailer string }
 // New finds firecracker and jailer in a folder or, without one, on the PATH
 // and where csbx installs them. It also checks that KVM can be opened.
 func New(dir string) (*Driver, error) {
-	firecracker, err := find(dir, "firecracker")
+	firecracker, err := Find(dir, "firecracker")
 	if err != nil {
 		return nil, err
 	}
-	jailer, err := find(dir, "jailer")
+	jailer, err := Find(dir, "jailer")
 	if err != nil {
 		return nil, err
 	}
@@ -47,8 +49,9 @@ func New(dir string) (*Driver, error) {
 	return &Driver{firecracker: firecracker, jailer: jailer}, kvm.Close()
 }
 
-func find(dir, name string) (string, error) {
-	candidates, place := []string{name, "/usr/local/bin/" + name}, "on the PATH"
+// Find returns the path of firecracker or of jailer, as [New] finds it.
+func Find(dir, name string) (string, error) {
+	candidates, place := []string{name, filepath.Join(InstallDir, name)}, "on the PATH"
 	if dir != "" {
 		candidates, place = []string{filepath.Join(dir, name)}, "in "+dir
 	}
@@ -57,7 +60,7 @@ func find(dir, name string) (string, error) {
 			return filepath.Abs(path)
 		}
 	}
-	return "", fmt.Errorf("there is no %s %s; install Firecracker %s or later and set firecracker_dir, or choose emulation with --vmm qemu",
+	return "", fmt.Errorf("there is no %s %s; run `csbx-runtime install`, set firecracker_dir to Firecracker %s or later, or choose emulation with --vmm qemu",
 		name, place, MinimumVersion)
 }
 

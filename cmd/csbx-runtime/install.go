@@ -1,0 +1,50 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/csbx/csbx/pkg/setup"
+)
+
+var installCommand = &cli.Command{
+	Name:  "install",
+	Usage: "register csbx with Docker, containerd and Podman, and offer to download Firecracker",
+	Description: "It keeps a backup of each file that it changes, and restarts no daemon.\n" +
+		"Example: csbx-runtime install --dry-run",
+	Flags: []cli.Flag{
+		&cli.BoolFlag{Name: "dry-run", Usage: "print the changes, and make none"},
+		&cli.BoolFlag{Name: "undo", Usage: "take csbx out of the engines' configuration again"},
+		&cli.BoolFlag{Name: "download", Usage: "download a missing Firecracker without asking"},
+		&cli.StringFlag{Name: "firecracker-url", Usage: "take the official release from the mirror at `URL`"},
+		&cli.StringFlag{Name: "vmm", Usage: "write `NAME` to /etc/csbx/config.toml: firecracker, or qemu for emulation"},
+	},
+	Action: func(c *cli.Context) error {
+		if c.NArg() > 0 {
+			return fmt.Errorf("usage: %s [options]", c.Command.HelpName)
+		}
+		// Engines would not pass these on, and containers would run without them.
+		for _, flag := range []string{"config", "profile", "allow-egress", "warm-start"} {
+			if c.IsSet(flag) {
+				return fmt.Errorf("install does not hand --%s to the engines; put your settings in /etc/csbx/config.toml", flag)
+			}
+		}
+		return setup.Install(c.Context, setup.InstallOptions{
+			DryRun: c.Bool("dry-run"), Undo: c.Bool("undo"), VMM: cmp.Or(c.String("vmm"), globalOptions(c).VMM),
+			FirecrackerURL: c.String("firecracker-url"), Output: os.Stdout,
+			Confirm: func(question string) bool { return c.Bool("download") || isTerminal(os.Stdin) && ask(question) },
+		})
+	},
+}
+
+func ask(question string) bool {
+	fmt.Fprint(os.Stderr, question, " [y/N] ")
+	answer, _ := bufio.NewReader(os.Stdin).ReadString('\n') // No answer is a no.
+	answer = strings.ToLower(strings.TrimSpace(answer))
+	return answer == "y" || answer == "yes"
+}

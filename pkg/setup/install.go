@@ -1,0 +1,255 @@
+// Package setup prepares a host for csbx, and tells whether it is ready.
+package setup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/engine"
+	"github.com/csbx/csbx/pkg/internal/preflight"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker/release"
+)
+
+// InstallOptions say what [Install] does.
+type InstallOptions struct {
+	// DryRun prints the changes instead of making them.
+	DryRun bool
+	// Undo takes out what an earlier Install put in.
+	Undo bool
+	// VMM, if set, is written to csbx's configuration file.
+	VMM string
+	// FirecrackerURL is a mirror of the official release. The hash stays pinned.
+	FirecrackerURL string
+	// Confirm is asked before a download. Nil declines.
+	Confirm func(question string) bool
+	// Output takes an account of what is done.
+	Output io.Writer
+}
+
+// Install registers csbx's runtime names with the host's engines, and offers
+// to download Firecracker. It restarts nothing. A fault in one engine's
+// configuration leaves that as it is, and does not hold up the others.
+func Install(ctx context.Context, options InstallOptions) error {
+	if !options.DryRun && os.Geteuid() != 0 {
+		return errors.New("only root can change the engines' configuration; use sudo, or --dry-run")
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	i := installer{InstallOptions: options, host: engine.LocalHost(filepath.Dir(self)), release: release.Official}
+	if options.FirecrackerURL != "" {
+		i.release.URL = options.FirecrackerURL
+	}
+	return i.run(ctx)
+}
+
+type installer struct {
+	InstallOptions
+	host    engine.Host
+	release release.Release
+}
+
+func (i *installer) say(topic, format string, args ...any) {
+	fmt.Fprintf(i.Output, "%s: %s\n", topic, fmt.Sprintf(format, args...))
+}
+
+func (i *installer) run(ctx context.Context) error {
+	if i.Undo && i.VMM != "" {
+		return errors.New("--undo takes no --vmm")
+	}
+	var faults []error
+	if i.Undo {
+		faults = append(faults, i.setBlock(""))
+	} else {
+		s, err := i.chooseVMM()
+		if err != nil {
+			return err
+		}
+		faults = append(faults, i.provideVMM(ctx, s))
+	}
+	engines := i.host.Find()
+	if len(engines) == 0 {
+		i.say("engines", "there is no dockerd, containerd or podman; `csbx-runtime do` needs none")
+	}
+	var reloads []string
+	for _, e := range engines {
+		changed, err := i.configure(e)
+		if err != nil {
+			faults = append(faults, fmt.Errorf("%s: %w", e.Name(), err))
+		} else if changed && e.Reload() != "" {
+			reloads = append(reloads, e.Reload())
+		}
+	}
+	if len(reloads) > 0 && !i.DryRun {
+		fmt.Fprintln(i.Output, "\nNo daemon was restarted. To take up the changes, run as root:")
+		for _, command := range reloads {
+			fmt.Fprintln(i.Output, "  "+command)
+		}
+	}
+	return errors.Join(faults...)
+}
+
+func (i *installer) configure(e engine.Engine) (changed bool, err error) {
+	makePlan := e.Register
+	if i.Undo {
+		makePlan = e.Unregister
+	}
+	plan, err := makePlan()
+	if err != nil {
+		return false, fmt.Errorf("%w (the file is untouched)", err)
+	}
+	for _, note := range plan.Notes {
+		i.say(e.Name(), "%s", note)
+	}
+	for _, change := range plan.Changes {
+		if err := i.apply(e.Name(), change); err != nil {
+			return false, err
+		}
+	}
+	if len(plan.Changes) == 0 {
+		i.say(e.Name(), "nothing to change")
+	}
+	if !i.Undo && !i.DryRun {
+		i.say(e.Name(), "%s", plan.Summary)
+	}
+	return len(plan.Changes) > 0, nil
+}
+
+func (i *installer) apply(topic string, change configfile.Change) error {
+	verb := "change"
+	if change.Old == nil {
+		verb = "create"
+	} else if change.New == nil {
+		verb = "remove"
+	}
+	if i.DryRun {
+		i.say(topic, "would %s %s", verb, change.Path)
+		change.WriteDiff(i.Output)
+		return nil
+	}
+	backup := ""
+	if !i.Undo && change.Old != nil && !change.Generated {
+		if err := change.Backup(); err != nil {
+			return err
+		}
+		backup = "; the old one is " + change.BackupPath()
+	}
+	if err := change.Apply(); err != nil {
+		return err
+	}
+	i.say(topic, "%sd %s%s", verb, change.Path, backup)
+	return nil
+}
+
+func (i *installer) settingsFile() string { return filepath.Join(i.host.Root, settings.DefaultFile) }
+
+func (i *installer) setBlock(lines string) error {
+	change, err := configfile.SetBlock(i.settingsFile(), lines)
+	if err != nil || !change.Needed() {
+		return err
+	}
+	return i.apply("csbx", change)
+}
+
+// chooseVMM returns the settings as an engine's runtime will see them, which is
+// without the caller's environment.
+func (i *installer) chooseVMM() (*settings.Settings, error) {
+	current, err := configfile.Read(i.settingsFile())
+	flags := settings.Flags{File: current.Path, VMM: settings.VMM(i.VMM)}
+	if err == nil && current.Old == nil {
+		flags.File = os.DevNull
+	}
+	s, loadErr := settings.Load(flags, func(string) string { return "" })
+	if loadErr != nil || i.VMM == "" {
+		return s, loadErr
+	}
+	if err != nil {
+		return nil, err
+	}
+	file, err := configfile.ParseTOML(current.Path, current.Old)
+	switch {
+	case err != nil:
+		return nil, err
+	case !file.Has("vmm"):
+		return s, i.setBlock(fmt.Sprintf("vmm = %q\n", s.VMM))
+	case file.String("vmm") != i.VMM:
+		return nil, fmt.Errorf("%s: you have set vmm to %q here; change that line, or leave out --vmm", file.Place("vmm"), file.String("vmm"))
+	}
+	return s, nil
+}
+
+// provideVMM never puts emulation in the place of a missing Firecracker.
+func (i *installer) provideVMM(ctx context.Context, s *settings.Settings) error {
+	if s.VMM == settings.QEMU {
+		i.say("qemu", "%s", emulationWarning)
+		return nil
+	}
+	path, firecrackerErr := findFirecracker(s.FirecrackerDir)
+	if firecrackerErr == nil {
+		i.say("firecracker", "found %s", path)
+		return nil
+	}
+	dir := s.FirecrackerDir
+	if dir == "" {
+		dir = filepath.Join(i.host.Root, firecracker.InstallDir)
+	}
+	offer := fmt.Sprintf("download %s into %s", i.release.URL, dir)
+	if path == "" {
+		i.say("firecracker", "it is missing, or its jailer is")
+	} else {
+		i.say("firecracker", "%v", firecrackerErr)
+	}
+	switch {
+	case i.DryRun:
+		i.say("firecracker", "would offer to %s", offer)
+	case i.Confirm == nil || !i.Confirm("May csbx "+offer+"?"):
+		i.say("firecracker", "no container starts without it; `csbx-runtime install --download` fetches %s", i.release.Tag)
+	default:
+		if err := i.release.Install(ctx, dir, i.progress()); err != nil {
+			return err
+		}
+		i.say("firecracker", "installed %s in %s; its SHA-256 is the pinned one", i.release.Tag, dir)
+		if path != "" && filepath.Dir(path) != dir {
+			i.say("firecracker", "remove %s, or set firecracker_dir to %q, so that the new one is found", path, dir)
+		}
+	}
+	return nil
+}
+
+// findFirecracker returns the first fault of the two programs, and the path of
+// the one that has it, if that exists.
+func findFirecracker(dir string) (string, error) {
+	path, _, err := preflight.FirecrackerProgram(dir, "firecracker")
+	if err != nil {
+		return path, err
+	}
+	if jailer, _, err := preflight.FirecrackerProgram(dir, "jailer"); err != nil {
+		return jailer, err
+	}
+	return path, nil
+}
+
+// progress prints a line for each step, which reads well in a log too.
+func (i *installer) progress() release.Progress {
+	const mebibyte = 1 << 20
+	next := int64(1)
+	return func(done, total int64) {
+		switch {
+		case done < next:
+		case total > 0:
+			i.say("firecracker", "%3d%% of %.1f MiB", 100*done/total, float64(total)/mebibyte)
+			next = max(min(done+total/5, total), done+1)
+		default:
+			i.say("firecracker", "%.1f MiB", float64(done)/mebibyte)
+			next = done + mebibyte
+		}
+	}
+}
