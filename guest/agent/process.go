@@ -32,6 +32,8 @@ type process struct {
 	input   *os.File
 	outputs map[protocol.StreamKind]*os.File
 	copying sync.WaitGroup
+	// sentOut and sentErr count the output, once copying is done.
+	sentOut, sentErr int64
 }
 
 // launch starts a process in the container once its stand-in is attached.
@@ -57,8 +59,8 @@ func (c *container) launch(ctx context.Context, attachment protocol.Attachment, 
 	}
 	go p.obey()
 	go p.copyInput(standIn.streams[protocol.StreamStdin])
-	for _, kind := range []protocol.StreamKind{protocol.StreamStdout, protocol.StreamStderr} {
-		p.copying.Go(func() { copyOutput(standIn.streams[kind], p.outputs[kind]) })
+	for kind, sent := range map[protocol.StreamKind]*int64{protocol.StreamStdout: &p.sentOut, protocol.StreamStderr: &p.sentErr} {
+		p.copying.Go(func() { *sent = copyOutput(standIn.streams[kind], p.outputs[kind]) })
 	}
 	return p, nil
 }
@@ -134,19 +136,21 @@ func (p *process) copyInput(stream net.Conn) {
 }
 
 // copyOutput sends a process's output until it ends, or until the deadline
-// that [process.wait] sets.
-func copyOutput(stream net.Conn, output *os.File) {
+// that [process.wait] sets. It returns the number of bytes.
+func copyOutput(stream net.Conn, output *os.File) int64 {
 	defer stream.Close()
 	if output == nil {
-		return
+		return 0
 	}
-	if _, err := copyChunks(stream, output); !errors.Is(err, os.ErrDeadlineExceeded) {
-		return
+	sent, err := copyChunks(stream, output)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return sent
 	}
 	// A slow reader on the host may have let the deadline pass with the
 	// process's own last words still in the pipe.
 	_ = output.SetReadDeadline(time.Time{})
-	_, _ = copyChunks(stream, io.LimitReader(readyBytes{output}, maxBuffered))
+	rest, _ := copyChunks(stream, io.LimitReader(readyBytes{output}, maxBuffered))
+	return sent + rest
 }
 
 // copyChunks copies as much at a time as a pipe holds.
@@ -183,7 +187,9 @@ func (p *process) wait() int {
 // stand-in has taken both.
 func (p *process) finish(exit protocol.Exit) {
 	p.copying.Wait()
-	p.standIn.notify(protocol.Notice{Exit: &exit})
+	p.standIn.notify(protocol.Notice{
+		Exit: &exit, Sent: map[protocol.StreamKind]int64{protocol.StreamStdout: p.sentOut, protocol.StreamStderr: p.sentErr},
+	})
 	if p.Terminal == nil {
 		p.input.Close()
 	}

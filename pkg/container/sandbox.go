@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
@@ -162,12 +161,8 @@ func call[Request, Response any](ctx context.Context, c *Container, method proto
 		return none, err
 	}
 	defer conn.Close()
-	// ttrpc does not watch the context while it sends.
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	if err := protocol.Write(conn, protocol.Header{Kind: protocol.StreamRPC}); err != nil {
 		return none, ErrNotRunning
 	}
-	client := ttrpc.NewClient(conn)
-	defer client.Close()
-	return method.Call(ctx, client, request)
+	return method.Call(ctx, conn, request)
 }

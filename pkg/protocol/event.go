@@ -39,11 +39,14 @@ type Exit struct {
 	PeakMemory uint64        `json:"peakMemory,omitempty"`
 }
 
-// Notice is a message from the guest on a [StreamProcess]. One field is set,
-// and Exit is the last.
+// Notice is a message from the guest on a [StreamProcess]. It has an Event or
+// an Exit, which is the last.
 type Notice struct {
 	Event *Event `json:"event,omitempty"`
 	Exit  *Exit  `json:"exit,omitempty"`
+	// Sent comes with Exit, and counts the bytes of each output. A stream that
+	// is cut short ends just as a whole one does, and may do so after the Exit.
+	Sent map[StreamKind]int64 `json:"sent,omitempty"`
 }
 
 // WindowSize is the size of a terminal.

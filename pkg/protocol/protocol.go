@@ -10,7 +10,7 @@ package protocol
 
 // Version is the revision of this protocol. The host and the guest files are
 // built together, and refuse each other when it differs.
-const Version = 1
+const Version = 2
 
 // Port is one of the byte streams between a VM and its host.
 type Port uint32

@@ -1,10 +1,13 @@
 package protocol
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
+	"time"
 
 	"github.com/containerd/ttrpc"
 	"google.golang.org/grpc/status"
@@ -18,9 +21,17 @@ const Service = "csbx.Agent"
 // the bodies are JSON too, and no generated code mirrors the specification.
 type Method[Request, Response any] string
 
-// Call makes the call and waits for its answer.
-func (m Method[Request, Response]) Call(ctx context.Context, client *ttrpc.Client, request Request) (Response, error) {
+// Call makes the call on a fresh [StreamRPC], waits for its answer, and closes
+// the stream.
+func (m Method[Request, Response]) Call(ctx context.Context, stream net.Conn, request Request) (Response, error) {
 	var response Response
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	// ttrpc does not watch the context while it sends.
+	defer context.AfterFunc(ctx, func() { _ = stream.SetDeadline(time.Now()) })()
+	client := ttrpc.NewClient(&oneAnswer{Conn: stream, over: ctx.Done(), abort: abort})
+	defer client.Close()
+
 	body, err := json.Marshal(request)
 	if err != nil {
 		return response, err
@@ -28,11 +39,11 @@ func (m Method[Request, Response]) Call(ctx context.Context, client *ttrpc.Clien
 	var reply wrapperspb.BytesValue
 	if err := client.Call(ctx, Service, string(m), wrapperspb.Bytes(body), &reply); err != nil {
 		if answer, ok := status.FromError(err); ok && ctx.Err() == nil {
-			return response, errors.New(Printable(answer.Message(), maxErrorLength))
+			return response, errors.New(Printable(cmp.Or(answer.Message(), "the guest gave no reason"), maxErrorLength))
 		}
-		return response, fmt.Errorf("the guest did not answer %s: %w", string(m), err)
+		return response, fmt.Errorf("the guest did not answer %s: %w", string(m), cmp.Or(context.Cause(ctx), err))
 	}
-	if err := json.Unmarshal(reply.GetValue(), &response); err != nil {
+	if err := unmarshal(reply.GetValue(), &response); err != nil {
 		return response, fmt.Errorf("the guest's answer to %s is malformed: %w", string(m), err)
 	}
 	return response, nil
@@ -40,9 +51,9 @@ func (m Method[Request, Response]) Call(ctx context.Context, client *ttrpc.Clien
 
 // Handle adds the method to a service's table, answered by handler.
 func (m Method[Request, Response]) Handle(table map[string]ttrpc.Method, handler func(context.Context, Request) (Response, error)) {
-	table[string(m)] = func(ctx context.Context, unmarshal func(any) error) (any, error) {
+	table[string(m)] = func(ctx context.Context, decode func(any) error) (any, error) {
 		var call wrapperspb.BytesValue
-		if err := unmarshal(&call); err != nil {
+		if err := decode(&call); err != nil {
 			return nil, err
 		}
 		var request Request

@@ -3,6 +3,7 @@ package protocol
 import (
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -14,9 +15,9 @@ import (
 // StreamKind says what a stream of the control session carries.
 type StreamKind string
 
-// The kinds of stream. The guest opens only those for DNS.
+// The kinds of stream. The guest opens only [StreamDNS] and [StreamAttempts].
 const (
-	// StreamRPC carries ttrpc calls to the agent.
+	// StreamRPC carries one ttrpc call to the agent.
 	StreamRPC StreamKind = "rpc"
 	// StreamProcess carries a [Command] at a time to the guest and a [Notice]
 	// at a time back. The process is killed when the stream ends.
@@ -68,8 +69,16 @@ func Read[Message any](r io.Reader) (Message, error) {
 	if _, err := io.ReadFull(r, body); err != nil {
 		return message, fmt.Errorf("message cut short: %w", err)
 	}
-	err := json.Unmarshal(body, &message)
+	err := unmarshal(body, &message)
 	return message, err
+}
+
+// unmarshal keeps the sender's bytes, which a decoder may quote, out of its error.
+func unmarshal[Message any](body []byte, message *Message) error {
+	if err := json.Unmarshal(body, message); err != nil {
+		return errors.New(Printable(err.Error(), maxErrorLength))
+	}
+	return nil
 }
 
 func errTooLarge(size int) error {
@@ -78,7 +87,7 @@ func errTooLarge(size int) error {
 
 // HostSession starts the host's end of the control session.
 func HostSession(port io.ReadWriteCloser) (*yamux.Session, error) {
-	return yamux.Client(port, sessionConfig())
+	return yamux.Client(&withoutPings{ReadWriteCloser: port}, sessionConfig())
 }
 
 // GuestSession starts the guest's end of the control session.
@@ -86,8 +95,15 @@ func GuestSession(port io.ReadWriteCloser) (*yamux.Session, error) {
 	return yamux.Server(port, sessionConfig())
 }
 
+// MaxStreams bounds the streams of a session. It is above what [MaxProcesses]
+// and the network use, and is met when a guest does not close its side of them.
+const MaxStreams = 2048
+
 // OpenStream opens a stream of the session and sends its header.
 func OpenStream(session *yamux.Session, header Header) (net.Conn, error) {
+	if session.NumStreams() >= MaxStreams {
+		return nil, fmt.Errorf("the sandbox already has %d streams open", MaxStreams)
+	}
 	stream, err := session.Open()
 	if err != nil {
 		return nil, err

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/settings"
@@ -132,14 +131,9 @@ func (m *monitor) greet(ctx context.Context, vm vmm.VM) error {
 	if m.session, err = protocol.HostSession(port); err != nil {
 		return err
 	}
-	calls, err := m.openStream(protocol.StreamRPC)
-	if err != nil {
-		return err
-	}
-	m.agent = ttrpc.NewClient(calls)
 	request := protocol.HelloRequest{Version: protocol.Version, Time: time.Now(), Entropy: make([]byte, entropySize)}
 	_, _ = rand.Read(request.Entropy) // It cannot fail.
-	guest, err := protocol.Hello.Call(ctx, m.agent, request)
+	guest, err := call(ctx, m, protocol.Hello, request)
 	if err != nil {
 		return err
 	}

@@ -14,7 +14,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/containerd/ttrpc"
 	"github.com/hashicorp/yamux"
 	"github.com/sirupsen/logrus"
 
@@ -29,7 +28,7 @@ import (
 const (
 	// causePatience is how long a failure of the guest's streams may wait for
 	// the death of a helper to explain it.
-	causePatience = time.Second
+	causePatience = 3 * time.Second
 	clockInterval = time.Minute
 )
 
@@ -40,7 +39,6 @@ type monitor struct {
 	network  *network.Network
 	vm       vmm.VM
 	session  *yamux.Session
-	agent    *ttrpc.Client
 	// lost takes the first reason for which the sandbox cannot go on.
 	lost chan error
 	// outOfTime is closed when the guest has failed to enforce its wall clock.
@@ -71,7 +69,7 @@ func Main() int {
 	go m.serveGuest()
 	go m.keepClock()
 	go func() { m.lose(m.vm.Process().Err()) }()
-	go func() { m.lose(fmt.Errorf("the file server ended: %w", m.files.Wait())) }()
+	go func() { m.lose(m.awaitFileServer()) }()
 
 	exit, err := m.await(standIn)
 	if err != nil {
@@ -109,6 +107,20 @@ func (m *monitor) await(standIn *standin.StandIn) (protocol.Exit, error) {
 	}
 }
 
+// awaitFileServer returns why the file server ended.
+func (m *monitor) awaitFileServer() error {
+	if err := m.files.Wait(); err != nil {
+		return err
+	}
+	// The stream also closes when the VMM ends, which says more.
+	select {
+	case <-m.vm.Process().Done():
+		return m.vm.Process().Err()
+	case <-time.After(causePatience):
+		return errors.New("the guest closed its file stream")
+	}
+}
+
 func (m *monitor) lose(err error) {
 	select {
 	case m.lost <- err:
@@ -120,10 +132,20 @@ func (m *monitor) openStream(kind protocol.StreamKind) (net.Conn, error) {
 	return protocol.OpenStream(m.session, protocol.Header{Kind: kind})
 }
 
+// call makes a call to the agent.
+func call[Request, Response any](ctx context.Context, m *monitor, method protocol.Method[Request, Response], request Request) (Response, error) {
+	stream, err := m.openStream(protocol.StreamRPC)
+	if err != nil {
+		var none Response
+		return none, err
+	}
+	return method.Call(ctx, stream, request)
+}
+
 func (m *monitor) keepClock() {
 	for range time.Tick(clockInterval) {
 		ctx, cancel := context.WithTimeout(context.Background(), clockInterval)
-		if _, err := protocol.SetClock.Call(ctx, m.agent, time.Now()); err != nil {
+		if _, err := call(ctx, m, protocol.SetClock, time.Now()); err != nil {
 			logrus.Debugf("set the guest's clock: %v", err)
 		}
 		cancel()

@@ -74,9 +74,12 @@ func (m *monitor) leadToGuest(conn net.Conn, header protocol.Header) {
 		}
 		cancel()
 	}
-	if stream, err := protocol.OpenStream(m.session, header); err == nil {
-		splice(conn, stream)
+	stream, err := protocol.OpenStream(m.session, header)
+	if err != nil {
+		logrus.Debugf("open a stream to the guest: %v", err)
+		return
 	}
+	splice(conn, stream)
 }
 
 func (m *monitor) joinNetwork(conn net.Conn) {
@@ -117,6 +120,9 @@ func (m *monitor) serveGuest() {
 		slots <- struct{}{}
 		stream, err := m.session.Accept()
 		if err != nil {
+			if errors.Is(err, protocol.ErrPing) {
+				m.lose(err)
+			}
 			return // The stand-in sees the end of the session too.
 		}
 		go func() {

@@ -77,7 +77,7 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 		OpenStream: m.openStream,
 		OnDenied:   m.recorder.Event,
 		Configure: func(ctx context.Context, wanted protocol.Network) error {
-			_, err := protocol.ConfigureNetwork.Call(ctx, m.agent, wanted)
+			_, err := call(ctx, m, protocol.ConfigureNetwork, wanted)
 			return err
 		},
 	}

@@ -3,6 +3,7 @@
 package standin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -82,38 +83,38 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 	go s.forwardSignals()
 	go s.copyInput(streams[protocol.StreamStdin])
 	var output sync.WaitGroup
-	var outErr, errErr error
+	var stdout, stderr copied
 	output.Go(func() {
-		outErr = s.copyOutput(s.stdio.Out, streams[protocol.StreamStdout], protocol.StreamStdout)
+		stdout = s.copyOutput(s.stdio.Out, streams[protocol.StreamStdout], protocol.StreamStdout)
 		if !s.config.Terminal {
 			s.stdio.Out.Close()
 		}
 	})
 	// Stderr stays open, for the verdict.
-	output.Go(func() { errErr = s.copyOutput(s.stdio.Err, streams[protocol.StreamStderr], protocol.StreamStderr) })
-	exit, err := s.awaitExit()
+	output.Go(func() { stderr = s.copyOutput(s.stdio.Err, streams[protocol.StreamStderr], protocol.StreamStderr) })
+	last, err := s.awaitExit()
 	if err != nil {
-		return exit, err
+		return protocol.Exit{}, err
 	}
 	output.Wait()
-	return exit, errors.Join(outErr, errErr)
+	return *last.Exit, cmp.Or(stdout.check(last), stderr.check(last))
 }
 
-func (s *StandIn) awaitExit() (protocol.Exit, error) {
+func (s *StandIn) awaitExit() (protocol.Notice, error) {
 	for {
 		notice, err := protocol.Read[protocol.Notice](s.control)
 		switch {
 		case errors.Is(err, io.EOF):
-			return protocol.Exit{}, errors.New("the guest ended without an exit status")
+			return notice, errors.New("the guest ended without an exit status")
 		case err != nil:
-			return protocol.Exit{}, fmt.Errorf("read from the guest: %w", err)
+			return notice, fmt.Errorf("read from the guest: %w", err)
 		case notice.Event != nil && s.recorder != nil:
 			s.recorder.Event(*notice.Event)
 		case notice.Exit != nil && (notice.Exit.Status < 0 || notice.Exit.Status > 255):
 			// The host would keep its low byte, and make a success of 256.
-			return protocol.Exit{}, fmt.Errorf("the guest sent the impossible exit status %d", notice.Exit.Status)
+			return notice, fmt.Errorf("the guest sent the impossible exit status %d", notice.Exit.Status)
 		case notice.Exit != nil:
-			return *notice.Exit, nil
+			return notice, nil
 		}
 	}
 }

@@ -51,19 +51,47 @@ func (s *StandIn) copyInput(stream net.Conn) {
 	_ = protocol.CloseWrite(stream)
 }
 
-// copyOutput copies a stream to its end. A reader that has left is the guest
-// process's business, as it would be on a pipe; any other failure loses output.
-func (s *StandIn) copyOutput(to *os.File, stream net.Conn, kind protocol.StreamKind) error {
-	_, err := io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{stream}, make([]byte, chunkSize))
-	if err == nil {
+// copied is what became of one output.
+type copied struct {
+	kind  protocol.StreamKind
+	bytes int64
+	// unwanted says that the reader left. That is the guest process's business,
+	// as it would be on a pipe; any other failure loses output.
+	unwanted bool
+	err      error
+}
+
+// check fails if output was lost that the guest's last notice counts.
+func (c copied) check(last protocol.Notice) error {
+	switch sent := last.Sent[c.kind]; {
+	case c.unwanted:
 		return nil
+	case c.err != nil:
+		return fmt.Errorf("pass on %s: %w", c.kind, c.err)
+	case c.bytes != sent:
+		return fmt.Errorf("%d of the %d bytes of %s arrived", c.bytes, sent, c.kind)
+	}
+	return nil
+}
+
+// copyOutput copies a stream to its end.
+func (s *StandIn) copyOutput(to *os.File, stream net.Conn, kind protocol.StreamKind) copied {
+	result, chunk := copied{kind: kind}, make([]byte, chunkSize)
+	for result.err == nil {
+		n, err := stream.Read(chunk)
+		if n > 0 {
+			result.bytes += int64(n)
+			_, result.err = to.Write(chunk[:n])
+		}
+		if err != nil {
+			return result // The count tells whether this end came too soon.
+		}
 	}
 	s.send(protocol.Command{Broken: kind})
 	_, _ = io.Copy(io.Discard, stream)
-	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) || s.config.Terminal && errors.Is(err, unix.EIO) {
-		return nil
-	}
-	return fmt.Errorf("pass on %s: %w", kind, err)
+	result.unwanted = errors.Is(result.err, unix.EPIPE) || errors.Is(result.err, unix.ECONNRESET) ||
+		s.config.Terminal && errors.Is(result.err, unix.EIO)
+	return result
 }
 
 func (s *StandIn) sendSize() {
