@@ -39,6 +39,8 @@ func mountSystem() error {
 		mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, "nsdelegate,favordynmods"),
 		mount("devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, ""),
 		mount("tmpfs", "/run", "tmpfs", 0, "mode=755"),
+		// libcontainer stages a mount with the option tmpcopyup there.
+		os.MkdirAll("/tmp", 0o755),
 	)
 }
 

@@ -16,7 +16,7 @@ func flags(s *session) {
 		"-u 1234:5678 --group-add 42 -w /var -e GREETING=hello --hostname box --add-host peer:192.0.2.9",
 		"--read-only --tmpfs /scratch:size=1m,mode=1777 --shm-size 32m --network none", init,
 		"--mount type=bind,src=" + s.path("bound") + ",dst=/bound,readonly",
-		"--cap-drop ALL --cap-add NET_ADMIN --ulimit nofile=100:200 --sysctl net.ipv4.ip_default_ttl=33",
+		"--cap-drop ALL --cap-add NET_ADMIN --ulimit nofile=100:200 --ulimit nproc=300 --sysctl net.ipv4.ip_default_ttl=33",
 		"--security-opt no-new-privileges --security-opt seccomp=" + s.path("seccomp.json"),
 	}, " "), []fact{
 		{"echo $(id -G) $(id -u) $PWD $GREETING $(hostname)", "5678 42 1234 /var hello box"},

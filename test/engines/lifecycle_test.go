@@ -19,7 +19,8 @@ func lifecycle(s *session) {
 		s.waitFor("the log", "ready\ngot USR1\n|got HUP\n", logs)
 	}
 	// On csbx this lists the host's processes for the container, not the guest's.
-	s.wantMatch("top", s.must("top main"), `PID.*\n.+`)
+	// Podman cannot do that, but given options of ps it runs ps in the container.
+	s.wantMatch("top", s.must("top main -ef"), `PID.*\n.+`)
 
 	s.must("pause main")
 	s.want("paused", s.inspect("main", "{{.State.Status}}"), "paused")
