@@ -1,0 +1,25 @@
+# Installation and packages; docs/install.md describes them.
+
+PREFIX ?= /usr/local
+DIST ?= $(CURDIR)/dist
+PACKAGING := $(CURDIR)/test/packaging
+
+.PHONY: notices install uninstall package test-package
+
+notices: build
+	@$(PACKAGING)/notices $(DEBIAN_KERNEL) $(COMMANDS:%=./cmd/%) $(GUEST_PROGRAMS:$(STAGE)/%=./%) >$(STAGE)/NOTICES
+
+install: notices
+	@$(PACKAGING)/files install '$(DESTDIR)' '$(PREFIX)'
+	@$(if $(DESTDIR),:,echo '==> Next, as root: $(PREFIX)/bin/csbx-runtime install')
+
+uninstall:
+	@$(PACKAGING)/files uninstall '$(DESTDIR)' '$(PREFIX)'
+
+package: notices
+	@$(PACKAGING)/archives '$(DIST)'
+
+# It installs a clone of the last commit, so commit first.
+test-package: packages $(CACHE)/roots/busybox $(CACHE)/roots/gcc-bookworm $(ENGINES)/sid $(ENGINES)/bookworm package
+	@test/setup/packages git
+	@CSBX_TEST_DIST='$(abspath $(DIST))' test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/packaging
