@@ -75,7 +75,7 @@ func (d *Docker) Reload() string {
 	if d.host.hasSystemd() {
 		return "systemctl reload docker"
 	}
-	return "pkill -HUP -F " + dockerPIDFile
+	return "kill -HUP $(cat " + dockerPIDFile + ")"
 }
 
 func (d *Docker) read() (configfile.Change, *configfile.JSON, error) {
