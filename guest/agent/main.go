@@ -50,6 +50,9 @@ func run() error {
 	go func() { failed <- server.Serve(context.Background(), calls) }()
 	go func() { failed <- s.serveFiles(acceptFiles) }()
 	go func() { failed <- s.serveControl(acceptControl, calls) }()
+	if err := rehearse(calls); err != nil {
+		return fmt.Errorf("rehearse: %w", err)
+	}
 	fmt.Println(protocol.ReadyLine)
 	return <-failed
 }

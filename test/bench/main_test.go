@@ -114,11 +114,17 @@ func minimal(b *testing.B, name string, flags ...string) []subject {
 
 // others returns the runtimes to compare with. They run on the host's own CPU.
 func others() (found []subject) {
-	for _, name := range []string{"runc", "runsc"} {
+	for _, command := range [][]string{
+		{"runc"},
+		// Debian's runsc takes every network namespace of a recent kernel for
+		// the host's, and so will not run its own network stack there.
+		{"runsc", "--network=host"},
+	} {
+		name := command[0]
 		if path, err := exec.LookPath(name); err != nil || fixture.InLab() {
 			fmt.Printf("   %-46s skipped: it is not installed, or this is the lab host\n", name)
 		} else {
-			found = append(found, subject{name + " (native)", func(bundle *fixture.Bundle) { bundle.Program = path }})
+			found = append(found, subject{name + " (native)", func(bundle *fixture.Bundle) { bundle.Program, bundle.Flags = path, command[1:] }})
 		}
 	}
 	return found

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -35,10 +36,13 @@ func (w *Watcher) openKernelLog() error {
 }
 
 // kernelMessages are the messages that report a guard.
-var kernelMessages = map[protocol.EventKind]*regexp.Regexp{
-	protocol.EventOOM:     regexp.MustCompile(`^(?:Memory cgroup o|O)ut of memory[^:]*: Killed process (?P<pid>\d+) \((?P<command>.*)\) total-vm:`),
-	protocol.EventCPUTime: regexp.MustCompile(`^CPU Watchdog Timeout \(\w+\): (?P<command>.*)\[(?P<pid>\d+)\]$`),
-}
+// They are compiled on first use, because the agent starts anew in each container.
+var kernelMessages = sync.OnceValue(func() map[protocol.EventKind]*regexp.Regexp {
+	return map[protocol.EventKind]*regexp.Regexp{
+		protocol.EventOOM:     regexp.MustCompile(`^(?:Memory cgroup o|O)ut of memory[^:]*: Killed process (?P<pid>\d+) \((?P<command>.*)\) total-vm:`),
+		protocol.EventCPUTime: regexp.MustCompile(`^CPU Watchdog Timeout \(\w+\): (?P<command>.*)\[(?P<pid>\d+)\]$`),
+	}
+})
 
 // parseKernelRecord reads a record of /dev/kmsg: "priority,...;message\n".
 func parseKernelRecord(record string) (protocol.Event, bool) {
@@ -48,7 +52,7 @@ func parseKernelRecord(record string) (protocol.Event, bool) {
 	if priority, _, _ := strings.Cut(prefix, ","); len(priority) != 1 || priority > "7" {
 		return protocol.Event{}, false
 	}
-	for kind, pattern := range kernelMessages {
+	for kind, pattern := range kernelMessages() {
 		match := pattern.FindStringSubmatch(message)
 		if match == nil {
 			continue

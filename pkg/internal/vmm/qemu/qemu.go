@@ -43,7 +43,7 @@ func (d *Driver) Program() string { return d.program }
 
 // Boot implements [vmm.Driver].
 func (d *Driver) Boot(_ context.Context, config vmm.Config) (vmm.VM, error) {
-	v, err := d.start(config, "")
+	v, err := d.start(config, false)
 	if err != nil {
 		return nil, err
 	}
@@ -71,12 +71,12 @@ func (v *vm) close() {
 	}
 }
 
-// start runs QEMU, to boot or, given a snapshot's folder, to wait for its state.
-func (d *Driver) start(config vmm.Config, snapshot string) (*vm, error) {
+// start runs QEMU, to boot or to wait for a snapshot's state.
+func (d *Driver) start(config vmm.Config, restoring bool) (*vm, error) {
 	v := &vm{ports: map[protocol.Port]*os.File{}}
 	c := &command{Cmd: exec.Command(d.program)}
 	defer c.closeFiles()
-	err := errors.Join(v.addMachine(c, config, snapshot), v.addStreams(c), addNIC(c), addDisk(c, config))
+	err := errors.Join(v.addMachine(c, config, restoring), v.addStreams(c), addNIC(c), addDisk(c, config))
 	if err == nil {
 		c.Dir = "/"
 		c.SysProcAttr = &syscall.SysProcAttr{
@@ -97,8 +97,8 @@ func (d *Driver) start(config vmm.Config, snapshot string) (*vm, error) {
 	return v, nil
 }
 
-func (v *vm) addMachine(c *command, config vmm.Config, snapshot string) (err error) {
-	if v.memory, err = newMemory(config.MemoryMiB, snapshot); err != nil {
+func (v *vm) addMachine(c *command, config vmm.Config, restoring bool) (err error) {
+	if v.memory, err = newMemory(config.MemoryMiB); err != nil {
 		return err
 	}
 	memory, memoryErr := c.open(fmt.Sprintf("/proc/self/fd/%d", v.memory.Fd()), os.O_RDWR)
@@ -116,10 +116,10 @@ func (v *vm) addMachine(c *command, config vmm.Config, snapshot string) (err err
 		"-global", "virtio-mmio.force-legacy=false",
 		"-device", "virtio-balloon-device,free-page-reporting=on",
 	)
-	if snapshot == "" {
-		c.add("-append", config.CommandLine(protocol.TransportSerial, kernelArgs()...))
-	} else {
+	if restoring {
 		c.add("-incoming", "defer")
+	} else {
+		c.add("-append", config.CommandLine(protocol.TransportSerial, kernelArgs()...))
 	}
 	return errors.Join(memoryErr, kernelErr, initramfsErr)
 }

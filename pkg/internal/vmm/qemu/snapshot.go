@@ -17,22 +17,13 @@ import (
 // A snapshot is a migration to a file that leaves the memory out. The memory
 // is a file of csbx's own, which it copies. QEMU cannot map one read-only.
 
-// newMemory returns a VM's memory: blank, or a copy of a snapshot's.
-func newMemory(sizeMiB int64, snapshot string) (*os.File, error) {
+func newMemory(sizeMiB int64) (*os.File, error) {
 	fd, err := unix.MemfdCreate("guest-memory", unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	memory := os.NewFile(uintptr(fd), "guest-memory")
-	if snapshot == "" {
-		return memory, memory.Truncate(sizeMiB << 20)
-	}
-	saved, err := os.Open(filepath.Join(snapshot, vmm.MemoryFile))
-	if err != nil {
-		return memory, err
-	}
-	defer saved.Close()
-	return memory, vmm.CopySparse(memory, saved)
+	return memory, memory.Truncate(sizeMiB << 20)
 }
 
 // Snapshot implements [vmm.VM].
@@ -60,11 +51,20 @@ func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vm
 		return nil, err
 	}
 	defer state.Close()
-	v, err := d.start(config, dir)
+	memory, err := os.Open(filepath.Join(dir, vmm.MemoryFile))
 	if err != nil {
 		return nil, err
 	}
-	if err := v.migrate(ctx, "migrate-incoming", state); err != nil {
+	defer memory.Close()
+	v, err := d.start(config, true)
+	if err != nil {
+		return nil, err
+	}
+	// QEMU sets itself up meanwhile, and leaves the memory alone.
+	if err = vmm.CopySparse(v.memory, memory); err == nil {
+		err = v.migrate(ctx, "migrate-incoming", state)
+	}
+	if err != nil {
 		return nil, v.process.Abandon(err)
 	}
 	return v, nil

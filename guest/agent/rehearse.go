@@ -1,0 +1,31 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+
+	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// rehearse does ahead of time what libraries do on first use: they build
+// codecs and probe the kernel. A snapshot then holds the result, and no clone
+// pays for it. No container is made.
+func rehearse(calls streamListener) error {
+	near, far := net.Pipe()
+	calls <- far
+	defer near.Close()
+	// With no version, Hello changes nothing.
+	_, err := protocol.Hello.Call(context.Background(), near, protocol.HelloRequest{})
+	// The codec of a type is built together with those of all its parts.
+	_, codecErr := json.Marshal(struct {
+		Header  protocol.Header
+		Create  protocol.CreateRequest
+		Network protocol.Network
+		Notice  protocol.Notice
+		Command protocol.Command
+	}{})
+	return errors.Join(err, codecErr, oci.Rehearse())
+}
