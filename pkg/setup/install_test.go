@@ -188,6 +188,7 @@ func TestABrokenFileIsUntouched(t *testing.T) {
 		{dockerFile, "{\n\"debug\": true,\n}", "daemon.json:3:1: "},
 		{dockerFile, `{"runtimes": []}`, "daemon.json:1:14: expected an object"},
 		{dockerFile, "\xff\xfe{\x00}\x00", "save it as UTF-8"},
+		{containerdFile, `version = "2"`, "config.toml:1:1: the version is not a number"},
 		{containerdFile, "version = 2\n[plugins\n", "config.toml:2:9: "},
 	} {
 		path, text := test[0], test[1]

@@ -46,6 +46,9 @@ func (c containerd) read() (configfile.Change, *configfile.TOML, error) {
 		return change, nil, err
 	}
 	config, err := configfile.ParseTOML(change.Path, change.Old)
+	if err == nil && config.Has("version") && config.Integer("version") < 1 {
+		err = fmt.Errorf("%s: the version is not a number from 1 up; write it like version = 2", config.Place("version"))
+	}
 	return change, config, err
 }
 
