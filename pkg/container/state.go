@@ -195,6 +195,10 @@ func (c *Container) change(action func() error) error {
 	if err := c.load(stateFile); err != nil {
 		return err
 	}
+	// A full disk must show now, and not once the guest and the state disagree.
+	if err := c.save(stateFile); err != nil {
+		return err
+	}
 	if err := action(); err != nil {
 		return err
 	}
