@@ -61,7 +61,12 @@ func (p *Process) start(cmd *exec.Cmd, io IO) error {
 	if err := utils.CloseExecFrom(3); err != nil {
 		return err
 	}
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer null.Close()
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = reopened(os.Stdin, null), reopened(os.Stdout, null), reopened(os.Stderr, null)
 	cmd.SysProcAttr.Setsid = true
 	if io.ConsoleSocket != "" {
 		terminal, err := sendTerminal(io.ConsoleSocket)
@@ -77,6 +82,17 @@ func (p *Process) start(cmd *exec.Cmd, io IO) error {
 	}
 	p.cmd = cmd
 	return nil
+}
+
+// reopened returns null if file is the same device. containerd hands over a
+// read-only /dev/null as output, and counts on the runtime to open it anew.
+func reopened(file, null *os.File) *os.File {
+	given, givenErr := file.Stat()
+	device, deviceErr := null.Stat()
+	if givenErr == nil && deviceErr == nil && os.SameFile(given, device) {
+		return null
+	}
+	return file
 }
 
 // sendTerminal makes a terminal, sends its master, and returns its other end.
