@@ -51,6 +51,7 @@ type container struct {
 	// mu guards the fields below. It is never held across a call of the runtime.
 	mu      sync.Mutex
 	execs   map[string]process.Process
+	streams map[string]stdio.Stdio // As the client named them, by exec ID.
 	exiting bool
 }
 
@@ -77,7 +78,11 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 		return nil, err
 	}
 
-	streams := stdio.Stdio{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}
+	requested := stdio.Stdio{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}
+	streams, err := separateFiles(ctx, requested)
+	if err != nil {
+		return nil, err
+	}
 	init := process.New(r.ID, runtime.client(), streams)
 	init.Bundle = r.Bundle
 	init.Rootfs = filepath.Join(r.Bundle, "rootfs")
@@ -100,6 +105,7 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 	c := &container{
 		id: r.ID, init: init, runtime: runtime, events: queue,
 		exited: make(chan struct{}), execs: map[string]process.Process{},
+		streams: map[string]stdio.Stdio{"": requested},
 	}
 	queue.send(&events.TaskCreate{
 		ContainerID: r.ID,

@@ -8,6 +8,7 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/errdefs"
 	"github.com/containerd/containerd/pkg/process"
+	"github.com/containerd/containerd/pkg/stdio"
 )
 
 // process returns the exec with that ID, or the first process if the ID is empty.
@@ -22,6 +23,12 @@ func (c *container) process(execID string) (process.Process, error) {
 		return nil, fmt.Errorf("exec %s in container %s: %w", execID, c.id, errdefs.ErrNotFound)
 	}
 	return p, nil
+}
+
+func (c *container) streamsOf(execID string) stdio.Stdio {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.streams[execID]
 }
 
 // execIDs maps the pids of started execs to their IDs.
@@ -44,8 +51,13 @@ func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) 
 	if r.Spec == nil {
 		return fmt.Errorf("exec %s has no process spec: %w", r.ExecID, errdefs.ErrInvalidArgument)
 	}
+	requested := stdio.Stdio{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}
+	streams, err := separateFiles(ctx, requested)
+	if err != nil {
+		return err
+	}
 	p, err := c.init.Exec(ctx, c.init.Bundle, &process.ExecConfig{
-		ID: r.ExecID, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Spec: r.Spec,
+		ID: r.ExecID, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: streams.Stdout, Stderr: streams.Stderr, Spec: r.Spec,
 	})
 	if err != nil {
 		return err
@@ -56,7 +68,7 @@ func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) 
 	if _, taken := c.execs[r.ExecID]; taken {
 		return fmt.Errorf("exec %s in container %s: %w", r.ExecID, c.id, errdefs.ErrAlreadyExists)
 	}
-	c.execs[r.ExecID] = p
+	c.execs[r.ExecID], c.streams[r.ExecID] = p, requested
 	c.events.send(&events.TaskExecAdded{ContainerID: c.id, ExecID: r.ExecID})
 	return nil
 }
@@ -91,5 +103,6 @@ func (c *container) deleteExec(ctx context.Context, p process.Process) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.execs, p.ID())
+	delete(c.streams, p.ID())
 	return nil
 }

@@ -164,7 +164,7 @@ func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.
 	if err != nil {
 		return nil, errdefs.ToGRPC(err)
 	}
-	streams := p.Stdio()
+	streams := c.streamsOf(r.ExecID)
 	return &taskapi.StateResponse{
 		ID:         p.ID(),
 		ExecID:     r.ExecID,

@@ -95,8 +95,10 @@ func taskLoggers(s *session) {
 	s.check(os.Chmod(s.path("logger"), 0o755))
 	const script = "echo out; echo err >&2"
 
-	s.must("run -d --log-uri file://"+s.path("file"), busybox, "file", "sh", "-c", script)
-	s.waitFor("a file", "[err out]", func() string { return fmt.Sprint(slices.Sorted(strings.FieldsSeq(s.read("file")))) })
+	if s.csbx { // The stock shim loses what stderr says after stdout has ended.
+		s.must("run -d --log-uri file://"+s.path("file"), busybox, "file", "sh", "-c", "echo out; exec >&-; sleep 1; echo err >&2")
+		s.waitFor("a file", "[err out]", func() string { return fmt.Sprint(slices.Sorted(strings.FieldsSeq(s.read("file")))) })
+	}
 
 	s.must("run -d --log-uri binary://"+s.path("logger")+"?to="+s.path("binary"), busybox, "binary", "sh", "-c", script)
 	s.waitFor("a logger", "out err", func() string { return s.read("binary.out") + " " + s.read("binary.err") })
