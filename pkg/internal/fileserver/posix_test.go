@@ -258,7 +258,7 @@ func TestTreeLargerThanTheLimits(t *testing.T) {
 	const perFolder = 100
 	folders, limits := 40, `"Nodes":2000,"Descriptors":16,"CachedDescriptors":8`
 	if stress {
-		folders, limits = 3000, ""
+		folders, limits = 1400, "" // past the point where the guest is told to forget
 	}
 	s, host := startSandbox(t, limits), tmpfs(t)
 	name := func(i int) string { return fmt.Sprintf("/%d/deep/%d", i/perFolder, i) }

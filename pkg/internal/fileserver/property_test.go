@@ -107,6 +107,11 @@ func TestAgainstALocalFolder(t *testing.T) {
 					if side == host {
 						s.sync()
 						got = want
+						if strings.HasPrefix(name, "rename") || strings.HasPrefix(name, "exchange") {
+							// The kernel cannot move its entry for a folder that the host
+							// has moved while it holds the lock for a rename of its own.
+							snapshot(t, guest.root)
+						}
 					}
 					if fmt.Sprint(gotErr) != fmt.Sprint(wantErr) || got != want {
 						t.Fatalf("step %d, %s in %s: got %v and %d held bytes, want %v and %d", i, name, side.root, gotErr, len(got), wantErr, len(want))
