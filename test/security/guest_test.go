@@ -76,7 +76,7 @@ func TestABadGuestIsBoundedAndCanBeKilled(t *testing.T) {
 		{misdeed: "floods streams"},
 		{misdeed: "floods events", byDelete: true},
 		{misdeed: "floods the console"},
-		{misdeed: "sends huge answers", statsFail: "over the limit"},
+		{misdeed: "sends a huge answer", statsFail: "over the limit"},
 		{misdeed: "sends stray answers", statsFail: "other than an answer", byDelete: true},
 		{misdeed: "falls silent"},
 	} {

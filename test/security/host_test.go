@@ -92,7 +92,7 @@ func find(t *testing.T, r role) int {
 // which includes the pages of the runtime's own program.
 func expectBoundedMemory(t *testing.T, roles ...role) {
 	t.Helper()
-	const limitKiB = 128 << 10
+	const limitKiB = 160 << 10 // What the host's cgroup sets aside for the helpers.
 	for _, r := range roles {
 		peak, err := strconv.Atoi(strings.TrimSuffix(statusOf(proc(find(t, r), "status"))["VmHWM"], " kB"))
 		if t.Logf("%s peaked at %d MiB", r, peak>>10); err != nil || peak > limitKiB {

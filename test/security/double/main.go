@@ -97,12 +97,13 @@ func (g *guest) serve() error {
 		if err != nil {
 			hang() // The monitor must find the fault by itself.
 		}
-		switch header, _ := protocol.Read[protocol.Header](stream); {
+		header, _ := protocol.Read[protocol.Header](stream)
+		switch onCall := g.onCall.Load(); {
 		case header.Kind != protocol.StreamRPC:
 			g.streams.Store(header.Kind, stream)
 			g.attached.Done()
-		case g.onCall.Load() != nil:
-			go (*g.onCall.Load())(stream)
+		case onCall != nil:
+			go (*onCall)(stream)
 		default:
 			agent <- stream
 		}

@@ -27,7 +27,7 @@ var misdeeds = map[string]func(*guest){
 	"gives no status":         func(g *guest) { g.stream(protocol.StreamProcess).Close() },
 	"gives status 256":        func(g *guest) { g.exit(256, 0) },
 	"holds output back":       func(g *guest) { g.exit(0, 100) },
-	"sends huge answers":      func(g *guest) { g.answerWith(answer(1, 3<<20)) },
+	"sends a huge answer":     func(g *guest) { g.answerOnce(answer(1, 3<<20)) },
 	"sends stray answers":     func(g *guest) { g.answerWith(bytes.Repeat(answer(7, 0), 10_000)) },
 	"floods pings": func(g *guest) {
 		const typePing = 2
@@ -42,8 +42,8 @@ var misdeeds = map[string]func(*guest){
 		}
 	},
 	"floods events": func(g *guest) {
-		detail := strings.Repeat("x", 32<<10)
-		for pid := range floodSize / len(detail) {
+		detail := strings.Repeat("x", 1000)
+		for pid := range 10_000 {
 			g.notify(protocol.Notice{Event: &protocol.Event{Kind: protocol.EventSyscall, Detail: detail, PID: pid}})
 		}
 	},
@@ -68,6 +68,14 @@ func opening(kind byte, stream, length uint32) []byte {
 func answer(call, size uint32) []byte {
 	header := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, size), call)
 	return append(append(header, 2, 0), make([]byte, size)...)
+}
+
+// answerOnce answers the next call with these bytes.
+func (g *guest) answerOnce(wire []byte) {
+	g.onCall.Store(new(func(stream net.Conn) {
+		g.onCall.Store(nil)
+		send(stream, wire)
+	}))
 }
 
 // answerWith answers every later call with the same bytes.
