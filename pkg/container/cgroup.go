@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // hostCgroup is the cgroup on the host that holds a container's stand-ins
@@ -23,15 +24,24 @@ type hostCgroup struct {
 	Dirs map[string]string `json:"dirs"`
 }
 
+const (
+	// standInMiB is the memory of an idle stand-in, with room for its buffers.
+	standInMiB = 5
+	// freeProcesses is how many processes the helpers' own allowance covers.
+	freeProcesses = 16
+)
+
+func (vm *vmRecord) overheadMiB() int64 { return vm.OverheadMiB + standInMiB*int64(vm.StandIns) }
+
 // hostResources returns the limits of the host's cgroup.
 func (r *record) hostResources() *specs.LinuxResources {
 	switch {
 	case r.VM == nil:
 		return nil
 	case r.VM.PodResources != nil:
-		return bundle.HostResources(*r.VM.PodResources, r.VM.Size, r.VM.OverheadMiB)
+		return bundle.HostResources(*r.VM.PodResources, r.VM.Size, r.VM.overheadMiB())
 	default:
-		return bundle.HostResources(r.Resources, r.VM.Size, r.VM.OverheadMiB)
+		return bundle.HostResources(r.Resources, r.VM.Size, r.VM.overheadMiB())
 	}
 }
 
@@ -70,6 +80,26 @@ func (c *Container) enterCgroup(pid int) error {
 		return fmt.Errorf("set up the host's cgroup: %w", err)
 	}
 	return nil
+}
+
+// growCgroup makes room for the stand-ins of execs. They share the VMM's
+// cgroup, so many of them would otherwise turn the host's OOM killer on it.
+func (c *Container) growCgroup() error {
+	if c.record.VM == nil {
+		return nil
+	}
+	pids, err := c.PIDs()
+	if err != nil || len(pids) <= freeProcesses+c.record.VM.StandIns {
+		return err
+	}
+	return c.change(func() error {
+		c.record.VM.StandIns = max(c.record.VM.StandIns, min(len(pids), protocol.MaxProcesses))
+		cgroup, resources, err := c.cgroup()
+		if err != nil {
+			return err
+		}
+		return cgroup.Set(resources)
+	})
 }
 
 // PIDs returns the container's processes on the host: its stand-ins, VMM and

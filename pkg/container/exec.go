@@ -55,6 +55,9 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 	if err == nil {
 		err = cgroup.AddPid("", process.cmd.Process.Pid)
 	}
+	if err == nil {
+		err = c.growCgroup()
+	}
 	if err != nil {
 		return runtimeFault{fmt.Errorf("join the host's cgroup: %w", err)}
 	}

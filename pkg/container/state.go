@@ -69,6 +69,8 @@ type record struct {
 type vmRecord struct {
 	Size        bundle.Size `json:"size"`
 	OverheadMiB int64       `json:"overheadMiB"`
+	// StandIns is how many execs the host's cgroup has been given room for.
+	StandIns int `json:"standIns,omitempty"`
 	// PodResources replaces the container's own limits on the host, in a pod.
 	PodResources *specs.LinuxResources `json:"podResources,omitempty"`
 	Egress       egressRules           `json:"egress"`

@@ -200,7 +200,8 @@ func checkDescriptors(t *testing.T, pid int, stray string) {
 	}
 }
 
-func checkCgroup(t *testing.T, id string) {
+// hostLimits returns the "memory" and "pids" limits of a container's cgroup.
+func hostLimits(id string) map[string]int64 {
 	limits := map[string]int64{}
 	for _, dir := range cgroupsNamed(id) {
 		for file, kind := range map[string]string{"memory.max": "memory", "memory.limit_in_bytes": "memory", "pids.max": "pids"} {
@@ -209,7 +210,11 @@ func checkCgroup(t *testing.T, id string) {
 			}
 		}
 	}
-	if limits["memory"] <= 0 || limits["memory"] > 16<<30 || limits["pids"] <= 0 {
+	return limits
+}
+
+func checkCgroup(t *testing.T, id string) {
+	if limits := hostLimits(id); limits["memory"] <= 0 || limits["memory"] > 16<<30 || limits["pids"] <= 0 {
 		t.Errorf("got the limits %v", limits)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -99,6 +100,26 @@ func race(t *testing.T, root string, seed int) {
 	if _, err := os.Stat(filepath.Join(root, b.ID)); err == nil || len(cgroupsNamed(b.ID)) > 0 {
 		t.Errorf("left behind: state (%v) or the cgroups %v", err, cgroupsNamed(b.ID))
 	}
+}
+
+func TestManyExecsDoNotTakeTheVMsMemory(t *testing.T) {
+	const execs = 40
+	b := doubled(t, "nothing")
+	expectClean := watchHost(t, b)
+	b.Start()
+	before := hostLimits(b.ID)["memory"]
+	for range execs {
+		b.Detach("exec", "--detach", b.ID, "sleep", "86400")
+	}
+	each, err := strconv.ParseInt(strings.TrimSuffix(statusOf(proc(find(t, standIn), "status"))["RssAnon"], " kB"), 10, 64)
+	fixture.Check(t, err)
+	// The helpers' own allowance covers the first few.
+	grown := (hostLimits(b.ID)["memory"] - before) >> 10
+	if t.Logf("a stand-in has %d KiB, and the limit grew by %d KiB", each, grown); grown < each*execs/2 {
+		t.Error("the limit has no room for the stand-ins")
+	}
+	b.Must("delete", "--force", b.ID)
+	expectClean()
 }
 
 func TestLargeStreamsArriveWholeInBoundedMemory(t *testing.T) {

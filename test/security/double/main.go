@@ -100,8 +100,10 @@ func (g *guest) serve() error {
 		header, _ := protocol.Read[protocol.Header](stream)
 		switch onCall := g.onCall.Load(); {
 		case header.Kind != protocol.StreamRPC:
-			g.streams.Store(header.Kind, stream)
-			g.attached.Done()
+			// Those of execs are left waiting.
+			if _, later := g.streams.LoadOrStore(header.Kind, stream); !later {
+				g.attached.Done()
+			}
 		case onCall != nil:
 			go (*onCall)(stream)
 		default:
@@ -135,6 +137,7 @@ func (g *guest) methods() map[string]ttrpc.Method {
 	protocol.ConfigureNetwork.Handle(table, agree)
 	protocol.SetClock.Handle(table, agree)
 	protocol.Start.Handle(table, agree)
+	protocol.Exec.Handle(table, agree)
 	protocol.Kill.Handle(table, func(_ context.Context, request protocol.KillRequest) (protocol.Empty, error) {
 		g.exit(128+request.Signal, int64(len(doneLine)))
 		return protocol.Empty{}, nil
