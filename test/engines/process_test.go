@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/containerd/console"
@@ -57,7 +58,11 @@ func (s *session) useTerminal(client *background) int {
 	s.t.Helper()
 	client.await("first size on /dev/pts\r")
 	s.check(client.terminal.Resize(console.WinSize{Height: 30, Width: 100}))
-	client.await("second size")
+	s.waitFor("the second size", "true", func() string {
+		// A client that has only just attached may not be listening for the signal yet.
+		s.check(syscall.Kill(-client.cmd.Process.Pid, syscall.SIGWINCH))
+		return fmt.Sprint(strings.Contains(client.String(), "second size"))
+	})
 	client.send("typed\r")
 	client.await("read typed")
 	client.await("trapped")
@@ -93,7 +98,10 @@ func moreStartErrors(s *session) {
 
 	s.write("script", "#!/bin/missing\n")
 	s.host.Must(s.t, "chmod", "+x", s.path("script"))
-	s.startError("a missing interpreter", "-v "+s.dir+":/w", "/w/script", "no such file or directory")
+	// This fails only at execve, where runc's status depends on its version.
+	result := s.try("run --rm -v "+s.dir+":/w", busybox, "/w/script")
+	s.wantMatch("a missing interpreter", result.Stderr, "no such file or directory")
+	s.wantMatch("a missing interpreter: exit code", fmt.Sprint(result.Code), "^(1|255)$")
 }
 
 func crash(s *session) {
