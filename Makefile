@@ -63,8 +63,9 @@ packages:
 
 setup: packages $(SETUP)
 
-demo: setup build
-	@$(AS_ROOT) test/demo/demo.sh
+demo: build
+	@test/setup/packages qemu-system-x86 busybox-static e2fsprogs
+	@test/lab/with-vmm '$(FIRECRACKER_DIR)' $(AS_ROOT) test/demo/demo.sh
 
 test: setup build test-unit test-vm
 

@@ -6,32 +6,11 @@ set -euo pipefail
 here=$(realpath "$(dirname "$0")")
 runtime=${CSBX_TEST_BIN:-$here/../../bin}/csbx-runtime
 
-dir=${FIRECRACKER_DIR:-${CSBX_FIRECRACKER_DIR:-}}
-if [ -z "$dir" ] && found=$(command -v firecracker); then
-	dir=$(dirname "$found")
-fi
-vmm=qemu
-if [ -z "$dir" ]; then
-	reason="there is none in PATH and FIRECRACKER_DIR is not set"
-elif [ ! -x "$dir/firecracker" ] || [ ! -x "$dir/jailer" ]; then
-	reason="$dir does not hold both firecracker and jailer"
-elif reason=$("$here/../lab/kvm-boots" "$dir"); then
-	vmm=firecracker
-	CSBX_FIRECRACKER_DIR=$(realpath "$dir")
-	export CSBX_FIRECRACKER_DIR
-fi
-if [ $vmm = qemu ]; then
-	echo "==> Not using Firecracker: $reason."
-	echo "    Using --vmm qemu, which emulates: it is slow, and not a security boundary."
-else
-	echo "==> Using Firecracker from $dir."
-fi
-
 # The state, the snapshots and the reports go with the demo.
 work=$(mktemp -d /var/tmp/csbx-demo.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 export CSBX_DATA_DIR=$work/data
-csbx() { "$runtime" --root "$work/state" --vmm $vmm "$@"; }
+csbx() { "$runtime" --root "$work/state" "$@"; }
 install -d -m 0777 "$work/src"
 install -m 0644 "$here"/*.c "$work/src"
 cd "$work/src"

@@ -2,7 +2,7 @@
 # or $(CACHE)/src/PACKAGE to have one made; test/setup/root lists the names.
 
 APT_PACKAGES += mmdebstrap debian-archive-keyring dpkg-dev autoconf automake libtool
-SETUP += $(addprefix $(CACHE)/,roots/busybox roots/gcc-bookworm roots/gcc-trixie src/zlib src/libyaml src/cjson)
+SETUP += $(addprefix $(CACHE)/,roots/busybox roots/gcc-bookworm src/zlib)
 
 $(CACHE)/roots/%: | packages
 	@$(CACHED) $@ $(AS_ROOT) test/setup/root $*
