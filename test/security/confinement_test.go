@@ -97,7 +97,11 @@ func confinements(jailed []string) []confinement {
 func inspect(t *testing.T, b *fixture.Bundle, jailed ...string) {
 	// The runtime inherits a descriptor and a group, as from a careless engine.
 	stray := filepath.Join(b.Dir, "stray")
-	fd, err := unix.Open(stray, unix.O_CREAT|unix.O_RDWR, 0o600)
+	file, err := os.Create(stray)
+	fixture.Check(t, err)
+	defer file.Close()
+	// A low number would be overwritten by those that the helpers are given.
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD, 200)
 	fixture.Check(t, err)
 	defer unix.Close(fd)
 	fixture.Check(t, syscall.Setgroups([]int{4242}))
