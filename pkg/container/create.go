@@ -163,7 +163,7 @@ func (c *Container) build(ctx context.Context, n *creation, options CreateOption
 		}
 	}
 	if err := c.createInGuest(ctx, n, process, options.NoNewKeyring); err != nil {
-		return process, err
+		return process, c.explain(ctx, err)
 	}
 	if err := process.announce(options.IO); err != nil {
 		return process, err
@@ -177,6 +177,18 @@ func (c *Container) build(ctx context.Context, n *creation, options CreateOption
 	}
 	logrus.Debug("phase: container created")
 	return process, nil
+}
+
+// explain gives the stand-in's reason for a sandbox that could not be reached.
+// The report that holds it is discarded with a container that was not created.
+func (c *Container) explain(ctx context.Context, err error) error {
+	if !errors.Is(err, ErrNotRunning) || !c.endedInGuest(ctx) {
+		return err
+	}
+	if ended, err := report.Read(c.record.ReportDir, c.record.ID); err == nil && ended.Outcome == report.Lost {
+		return errors.New(ended.Verdict)
+	}
+	return errors.New("the container's process on the host died; see the host's kernel log for an OOM kill")
 }
 
 // adopt records the first stand-in, and puts it in the container's cgroup.

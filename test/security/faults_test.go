@@ -96,36 +96,42 @@ func (h hold) hooks() []specs.Hook {
 }
 
 // strikeDuring kills the victim while the hook holds, and then lets the hook end.
-func (t trial) strikeDuring(h hold, cli *background) {
+func (t trial) strikeDuring(h hold, cli *background, settle func()) {
 	cli.awaitText(t.T, string(h), "\n")
 	hook, err := strconv.Atoi(strings.TrimSpace(fixture.ReadFile(t, string(h))))
 	fixture.Check(t, err)
 	t.strike(cli)
+	settle()
 	fixture.Check(t, os.Remove(string(h)))
 	fixture.Eventually(t, "the hook has ended", func() bool { return !alive(hook) })
 }
 
-func (t trial) duringCreate(reach func(*background)) {
+func (t trial) duringCreate(reason string, reach func(*background)) {
 	h := t.newHold()
 	t.b.Spec.Hooks = &specs.Hooks{CreateRuntime: h.hooks()}
 	cli := t.run()
 	reach(cli)
-	t.strikeDuring(h, cli)
+	// A monitor ends with any of its helpers, or without a creator that has committed.
+	t.strikeDuring(h, cli, func() {
+		fixture.Eventually(t, "the sandbox has ended by itself", func() bool { return lookFor(monitor) == 0 })
+	})
 	if result := cli.wait(); t.victim != theCLI {
-		expectFailure(t.T, result, "^csbx-runtime: .*(ended|died|file server)")
+		// The monitor shares this stderr, and may have had its say first.
+		result.Stderr = result.Stderr[max(0, strings.Index(result.Stderr, "csbx-runtime:")):]
+		expectFailure(t.T, result, "^csbx-runtime: "+reason)
 	}
-	// Nobody may ever call delete for a container that was not created.
-	fixture.Eventually(t, "the sandbox has ended by itself", func() bool { return len(descendants()) == 0 })
 }
 
 func (t trial) whileBooting() {
 	t.b.Flags = append(t.b.Flags, "--warm-start=false")
-	t.duringCreate(func(cli *background) { cli.await(t.T, "the VMM's start", func() bool { return lookFor(vmm) != 0 }) })
+	t.duringCreate(".*(ended|died|lost|file server|did not answer)", func(cli *background) {
+		cli.await(t.T, "the VMM's start", func() bool { return lookFor(vmm) != 0 })
+	})
 }
 
 func (t trial) whileConnected() {
 	log := debug(t.b)
-	t.duringCreate(func(cli *background) { cli.awaitText(t.T, log, "phase: guest connected") })
+	t.duringCreate(".*(lost|died)", func(cli *background) { cli.awaitText(t.T, log, "phase: guest connected") })
 }
 
 // expectLost checks how a container's stand-in ended, and what the report says.
@@ -161,7 +167,7 @@ func (t trial) whileStarting() {
 	h := t.newHold()
 	t.b.Spec.Hooks = &specs.Hooks{Poststart: h.hooks()}
 	cli := t.run()
-	t.strikeDuring(h, cli)
+	t.strikeDuring(h, cli, func() {})
 	t.expectLost(cli.wait())
 }
 
