@@ -48,9 +48,9 @@ func imageFor(name, tag, probe string) image {
 	case "pause":
 		return image{user: "65535:65535", cmd: []string{"sleep", "2147483647"}, files: []file{{"name", tag, 0o644}}}
 	case "busybox":
-		// Debian's busybox lacks these two.
+		// Debian's busybox lacks these two. pgrep leaves out the pod's pause, which here is a sleep.
 		return image{cmd: []string{"sh"}, files: []file{
-			{"bin/pgrep", "#!/bin/sh\npidof \"$1\"\n", 0o755},
+			{"bin/pgrep", "#!/bin/sh\npidof \"$1\" | xargs -n1 | grep -vx 1\n", 0o755},
 			{"bin/ipcs", "#!/bin/sh\nawk 'NR > 1 { print $2 }' /proc/sysvipc/shm\n", 0o755},
 		}}
 	case "probe":
@@ -91,8 +91,6 @@ func newRegistry(t testing.TB) *registry {
 	var base bytes.Buffer
 	archive := tar.NewWriter(&base)
 	fixture.Check(t, archive.AddFS(os.DirFS(daemon.Cached(t, "roots/busybox"))))
-	// critest masks this one, which must not hide the whole of busybox.
-	fixture.Check(t, archive.WriteHeader(&tar.Header{Typeflag: tar.TypeLink, Name: "bin/ls", Linkname: "bin/busybox", Mode: 0o755}))
 	fixture.Check(t, archive.Close())
 	return &registry{base: base.Bytes(), probe: fixture.ReadFile(t, daemon.Bin(t, ".stage/test/pod-probe"))}
 }
