@@ -13,12 +13,13 @@ import (
 // startUpGrace is how long after its start a first process may still be on
 // the way to its signal handlers. A guest's cold caches stretch the few
 // milliseconds that this takes on the host.
-const startUpGrace = 3 * time.Second
+const startUpGrace = 5 * time.Second
 
 // Signal sends a signal, unless the process has already ended.
 //
 // The kernel drops a signal that PID 1 has no handler for, so a stop that came
-// right after the start would be lost. Such a signal waits for the handler.
+// right after the start would be lost. Such a signal waits until the program
+// has a handler and has come to rest.
 func (p *Process) Signal(signal unix.Signal) {
 	if !p.tooEarlyFor(signal) {
 		_ = p.inner.Signal(signal)
@@ -41,18 +42,20 @@ func (p *Process) tooEarlyFor(signal unix.Signal) bool {
 	return err == nil && wouldMiss(string(status), signal)
 }
 
-// wouldMiss tells from a process's status file whether a signal sent now would
-// never reach its program.
+// wouldMiss tells from the status file of a process that has just been started
+// whether it is not yet ready for a signal.
 func wouldMiss(status string, signal unix.Signal) bool {
 	if signal < 1 || signal == unix.SIGKILL || signal == unix.SIGSTOP || signal == unix.SIGCONT {
 		return false
 	}
-	var isInit, isLibcontainer bool
+	var isInit, isLibcontainer, isBusy bool
 	var expected uint64
 	for line := range strings.Lines(status) {
 		switch key, value, _ := strings.Cut(strings.TrimSpace(line), ":\t"); key {
 		case "Name":
 			isLibcontainer = value == "runc:[2:INIT]"
+		case "State":
+			isBusy = strings.HasPrefix(value, "R") || strings.HasPrefix(value, "D")
 		case "NSpid":
 			isInit = strings.HasSuffix(value, "\t1")
 		case "SigBlk", "SigCgt":
@@ -60,5 +63,5 @@ func wouldMiss(status string, signal unix.Signal) bool {
 			expected |= mask
 		}
 	}
-	return isInit && (isLibcontainer || expected>>(signal-1)&1 == 0)
+	return isInit && (isLibcontainer || isBusy || expected>>(signal-1)&1 == 0)
 }
