@@ -1,6 +1,6 @@
 GUEST_PROGRAMS := $(patsubst %/main.go,$(STAGE)/%,$(wildcard guest/*/main.go))
 GUEST_MODULES := virtio_mmio virtio_blk virtio_net virtio_console virtio_balloon \
-	vmw_vsock_virtio_transport fuse overlay ext4 macvlan tun
+	vmw_vsock_virtio_transport fuse overlay ext4 macvlan tun bridge
 DEBIAN_KERNEL := $(CACHE)/kernel/debian
 MINIMAL_KERNEL := $(CACHE)/kernel/minimal-$(shell grep ^CONFIG_ guest/image/minimal.config | sha256sum | cut -c-12)
 
