@@ -1,0 +1,85 @@
+package conformance
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/daemon"
+)
+
+// exceptions are the programs that look at the container's namespaces or
+// cgroups from the host, where there are only the VM's. docs/conformance.md
+// lists the same.
+var exceptions = map[string]string{
+	"delete_resources":            readsPids,
+	"linux_cgroups_pids":          readsPids,
+	"linux_cgroups_relative_pids": readsPids,
+	"linux_cgroups_cpus":          readsQuota,
+	"linux_cgroups_relative_cpus": readsQuota,
+	"linux_ns_itype":              "it expects the container in the host's namespaces",
+	"linux_ns_path":               "it expects the container in namespaces that it made on the host",
+	"linux_ns_nopath":             "it looks for new user and cgroup namespaces on the host",
+}
+
+const (
+	readsPids  = "it reads pids.max on the host, where that bounds the VMM's threads"
+	readsQuota = "it reads the CPU quota on the host, where the VM has one CPU more"
+)
+
+// TestValidation requires of csbx every program that passes on runc.
+func TestValidation(t *testing.T) {
+	suite := daemon.Cached(t, "runtime-tools")
+	programs, err := os.ReadDir(filepath.Join(suite, "programs"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	// One folder for all, so that a snapshot serves every program.
+	config := filepath.Join(t.TempDir(), "config.toml")
+	settings := fmt.Sprintf("max_cpus = 1\ndefault_memory = \"256MiB\"\ndata_dir = %q\n", t.TempDir())
+	if err := os.WriteFile(config, []byte(settings), 0o644); err != nil {
+		t.Fatal(err)
+	}
+
+	var ran, onRunc, onCSBX, excepted int
+	for _, program := range programs {
+		name := program.Name()
+		t.Run(name, func(t *testing.T) {
+			ran++
+			want, _ := validate(t, suite, name, "RUNTIME=runc")
+			if want.fault != "" {
+				t.Skipf("it fails on runc: %.300s", want.fault)
+			}
+			onRunc++
+			got, output := validate(t, suite, name, "RUNTIME=csbx-runtime", "CSBX_CONFIG="+config)
+			t.Logf("checks that pass: %d on runc, %d on csbx", want.passed, got.passed)
+			switch reason := exceptions[name]; {
+			case got.fault == "" && got.passed >= want.passed:
+				onCSBX++
+			case reason != "":
+				excepted++
+				t.Skipf("a known exception, since %s: %.300s", reason, got.fault)
+			default:
+				t.Errorf("it passes on runc, and not on csbx: %s\n%s", got.fault, output)
+			}
+		})
+	}
+	t.Logf("of %d programs, runc passes %d; of those, csbx passes %d, and %d are known exceptions", ran, onRunc, onCSBX, excepted)
+	if ran == len(programs) && onRunc == 0 {
+		t.Error("runc passes nothing, so nothing was compared")
+	}
+}
+
+// validate runs a program in namespaces of its own: some leave containers and mounts behind.
+func validate(t *testing.T, suite, program string, env ...string) (outcome, string) {
+	t.Helper()
+	host := daemon.NewHost(t)
+	host.Env = append(append(host.Env, env...), "TMPDIR="+host.Dir)
+	result := host.Run(t, "", "env", "--chdir", suite, "./programs/"+program)
+	o := readTAP(result.Stdout)
+	if result.Code != 0 {
+		o.fault = fmt.Sprintf("exit status %d: %s", result.Code, result.Stderr)
+	}
+	return o, result.Stdout + result.Stderr
+}
