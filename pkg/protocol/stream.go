@@ -26,7 +26,7 @@ const (
 	StreamStdin  StreamKind = "stdin"
 	StreamStdout StreamKind = "stdout"
 	StreamStderr StreamKind = "stderr"
-	// StreamDNS carries name queries from the guest, framed as over TCP.
+	// StreamDNS carries a [NameQuery] from the guest.
 	StreamDNS StreamKind = "dns"
 	// StreamForward carries a connection to a port on the sandbox's localhost.
 	StreamForward StreamKind = "forward"
