@@ -15,4 +15,4 @@ fuzz: build-packages
 	@test/security/fuzz '$(FUZZTIME)' '$(value RUN)' $(FUZZFLAGS)
 
 test-race: setup
-	go test -race -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
+	go test -race -vet=off -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
