@@ -117,7 +117,12 @@ func FuzzAnswer(f *testing.F) {
 	f.Add(answerFrame(1, &ttrpc.Response{Status: status.New(codes.Unknown, "no\n").Proto()}))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		for _, wire := range [][]byte{input, answerFrame(1, answerOf(string(input)))} {
-			if _, err := callAgainst(t.Context(), wire); err != nil && (!isPrintable(err.Error()) || len(err.Error()) > 5*maxErrorLength) {
+			_, err := callAgainst(t.Context(), wire)
+			if err == nil {
+				continue
+			}
+			// In some builds, protobuf's own words have a no-break space.
+			if text := strings.Replace(err.Error(), "proto:\u00a0", "proto: ", 1); !isPrintable(text) || len(text) > 5*maxErrorLength {
 				t.Errorf("the error %.200q is not safe to print", err)
 			}
 		}
