@@ -93,7 +93,7 @@ func newNode(t *testing.T, r release, defaultRuntime string) node {
 		daemon.ContainerdSocket, int(daemon.Patience().Seconds())))
 	// Whatever registry an image names, this one answers.
 	n.serve(t, registryAddress, newRegistry(t))
-	n.WriteFile(t, "/etc/containerd/hosts/_default/hosts.toml", `server = "http://`+registryAddress+`"`)
+	n.WriteFile(t, "/etc/containerd/hosts/_default/hosts.toml", fmt.Sprintf("server = %q\n[host.%[1]q]\n", "http://"+registryAddress))
 	n.WriteFile(t, "/etc/containerd/config.toml", r.header+strings.NewReplacer(
 		"PLUGIN", r.runtimePlugin, "DEFAULT", defaultRuntime, "CNI", daemon.Cached(t, "engines/sid/usr/lib/cni"),
 	).Replace(containerdConfig))
