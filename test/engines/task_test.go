@@ -20,15 +20,19 @@ func (s *session) watchEvents() *background {
 	return events
 }
 
-// taskTopics waits for a task's deletion and returns the topics up to that.
+// wantEvents waits for a task's deletion and matches the topics up to that.
 // After it the daemon itself may repeat the exit, when it cleans up the shim.
-func taskTopics(events *background) string {
+func (s *session) wantEvents(events *background, pattern string) {
+	s.t.Helper()
+	if !s.csbx {
+		return // The stock shim can exit before it has published its last events.
+	}
 	events.await("/tasks/delete")
 	var topics []string
 	for _, match := range regexp.MustCompile(` /tasks/(\S+)`).FindAllStringSubmatch(events.String(), -1) {
 		topics = append(topics, match[1])
 	}
-	return strings.Join(topics[:slices.Index(topics, "delete")+1], " ")
+	s.wantMatch("events", strings.Join(topics[:slices.Index(topics, "delete")+1], " "), "^"+pattern+"$")
 }
 
 func (s *session) taskStatus() string {
@@ -72,7 +76,7 @@ func task(s *session) {
 	last.wait()
 
 	const exec = "exec-added exec-started exit "
-	s.want("events", taskTopics(events), "create start "+exec+exec+"paused resumed "+exec+exec+"exit delete")
+	s.wantEvents(events, "create start "+exec+exec+"paused resumed "+exec+exec+"exit delete")
 	if s.csbx { // Before 1.7.22 the stock shim sent these two in either order.
 		s.wantMatch("the last exec's exit comes first", events.String(), `"id":"last".*"exit_status":137(?s:.*)"id":"main".*"exit_status":7`)
 	}
@@ -87,7 +91,7 @@ func taskOutOfMemory(s *session) {
 	}
 	result := s.try("run --rm --memory-limit 67108864", busybox, "main", "sh", "-c", script)
 	s.wantMatch("the status", fmt.Sprint(result.Stdout, result.Code), "^137")
-	s.wantMatch("events", taskTopics(events), "^create start (oom )+exit delete")
+	s.wantEvents(events, "create start (oom )+exit delete")
 }
 
 func taskLoggers(s *session) {
@@ -114,7 +118,7 @@ func taskNeverStarted(s *session) {
 	s.want("ctr's exit code", s.try("run -d --null-io --pid-file /missing/pid "+s.bindFlag(), busybox, "main", "touch", "/w/ran").Code, 1)
 	s.want("the status", s.taskStatus(), "CREATED")
 	s.must("tasks delete --force main")
-	s.want("events", taskTopics(events), "create exit delete")
+	s.wantEvents(events, "create exit delete")
 	s.wantMatch("the command's file", s.read("ran"), "no such file")
 }
 
@@ -142,7 +146,7 @@ func killedShim(s *session) {
 	events := s.watchEvents()
 	s.must("run -d --null-io", busybox, "main", "sleep", "1000")
 	s.host.Must(s.t, "kill", "-KILL", s.onlyProcess("containerd-shim"))
-	s.want("events", taskTopics(events), "create start exit delete")
+	s.wantEvents(events, "create start exit delete")
 	s.wantMatch("the exit", events.String(), `"exit_status":137`)
 
 	// The stock shim leaves its socket behind.
