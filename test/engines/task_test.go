@@ -147,7 +147,7 @@ func killedShim(s *session) {
 	s.must("run -d --null-io", busybox, "main", "sleep", "1000")
 	s.host.Must(s.t, "kill", "-KILL", s.onlyProcess("containerd-shim"))
 	s.wantEvents(events, "create start exit delete")
-	s.wantMatch("the exit", events.String(), `"exit_status":137`)
+	events.await(`"exit_status":137`)
 
 	// The stock shim leaves its socket behind.
 	leftovers := `sleep|qemu|firecracker|csbx-runtime|/default/main(/|$)`
