@@ -41,6 +41,8 @@ func (r *Runtime) Create(ctx context.Context, id string, options CreateOptions) 
 // guestError is the guest's reason for not running a process, in runc's words.
 type guestError struct{ error }
 
+func (e guestError) Unwrap() error { return e.error }
+
 // runtimeFault is any other failure. Engines pick their exit code from an
 // error's text, and these phrases would blame the user's command for it.
 type runtimeFault struct{ error }
@@ -182,7 +184,7 @@ func (c *Container) build(ctx context.Context, n *creation, options CreateOption
 // explain gives the stand-in's reason for a sandbox that could not be reached.
 // The report that holds it is discarded with a container that was not created.
 func (c *Container) explain(ctx context.Context, err error) error {
-	if !errors.Is(err, ErrNotRunning) || !c.endedInGuest(ctx) {
+	if unreachable := errors.Is(err, ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer); !unreachable || !c.endedInGuest(ctx) {
 		return err
 	}
 	if ended, err := report.Read(c.record.ReportDir, c.record.ID); err == nil && ended.Outcome == report.Lost {

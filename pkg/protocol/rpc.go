@@ -17,6 +17,9 @@ import (
 // Service is the ttrpc name of the agent.
 const Service = "csbx.Agent"
 
+// ErrNoAnswer is in the error of a call that the guest did not answer at all.
+var ErrNoAnswer = errors.New("the guest did not answer")
+
 // Method is a call to the agent. Most of what crosses is OCI's own JSON, so
 // the bodies are JSON too, and no generated code mirrors the specification.
 type Method[Request, Response any] string
@@ -41,7 +44,7 @@ func (m Method[Request, Response]) Call(ctx context.Context, stream net.Conn, re
 		if answer, ok := status.FromError(err); ok && ctx.Err() == nil {
 			return response, errors.New(Printable(cmp.Or(answer.Message(), "the guest gave no reason"), maxErrorLength))
 		}
-		return response, fmt.Errorf("the guest did not answer %s: %w", string(m), cmp.Or(context.Cause(ctx), err))
+		return response, fmt.Errorf("%w %s: %w", ErrNoAnswer, string(m), cmp.Or(context.Cause(ctx), err))
 	}
 	if err := unmarshal(reply.GetValue(), &response); err != nil {
 		return response, fmt.Errorf("the guest's answer to %s is malformed: %w", string(m), err)
