@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -55,6 +56,10 @@ func upload(b *testing.B, s subject) float64 {
 func BenchmarkNetwork(b *testing.B) {
 	heading(b, "TCP from the container to the host, 128 MiB")
 	for _, s := range slices.Concat([]subject{csbx("csbx")}, others()) {
+		if strings.HasPrefix(s.name, "runsc") {
+			fmt.Printf("   %-46s skipped: on the host's stack, it fails blocking writes with EAGAIN\n", s.name)
+			continue
+		}
 		row(s.name, "MiB/s", repeat(runs(3), func() float64 { return upload(b, s) }))
 	}
 }

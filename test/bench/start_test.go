@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -108,6 +109,11 @@ func BenchmarkExec(b *testing.B) {
 	for _, s := range append([]subject{csbx("csbx")}, others()...) {
 		bundle := idle(b, s)
 		row(s.name, "ms", repeat(runs(9), func() float64 { return milliseconds(func() { bundle.Must("exec", bundle.ID, "/bin/true") }) }))
+		// runsc's delete waits until its orphans have been reaped, which falls to this process.
+		for _, pid := range strings.Fields(onHost(b, `pgrep -P $PPID -f '^runsc-gofer' || true`)) {
+			gofer, _ := strconv.Atoi(pid)
+			go syscall.Wait4(gofer, nil, 0, nil) //nolint:errcheck // Only its end matters.
+		}
 	}
 }
 
