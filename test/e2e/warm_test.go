@@ -85,3 +85,10 @@ func TestFreedMemoryGoesBackToTheHost(t *testing.T) {
 	b.Output("rm /m/f")
 	fixture.Eventually(t, "half of the freed memory is back", func() bool { return residentMiB() < full-usedMiB/2 })
 }
+
+func TestTheGuestCanStopItsTick(t *testing.T) {
+	// A guest with a periodic tick costs the host CPU time while it is idle.
+	b := fixture.Shell(t, `awk '/hres_active/ {print $3}' /proc/timer_list | sort -u`)
+	b.Spec.Linux.MaskedPaths = nil
+	expect(t, b.Run(), fixture.Result{Stdout: "1\n"})
+}

@@ -11,7 +11,8 @@ const (
 	machineOptions = "microvm,acpi=on,x-option-roms=off,rtc=on"
 	// cpuModel is x86-64-v2, which current distributions require. Wider
 	// vector instructions are slower to emulate than the loops they replace.
-	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
+	// Without arat the guest cannot stop its tick, and is never idle.
+	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 )
 
 // kernelArgs tells the guest the rate of its time-stamp counter, which is the
