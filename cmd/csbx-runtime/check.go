@@ -16,7 +16,7 @@ var checkCommand = &cli.Command{
 	Flags: []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print the results as JSON"}},
 	Action: func(c *cli.Context) error {
 		if c.NArg() > 0 {
-			return fmt.Errorf("usage: %s [options]", c.Command.HelpName)
+			return errUsage(c)
 		}
 		summary := struct {
 			OK     bool           `json:"ok"`

@@ -31,7 +31,7 @@ var completionCommand = &cli.Command{
 		case "fish":
 			script, err = c.App.ToFishCompletion()
 		default:
-			err = fmt.Errorf("usage: %s %s", c.Command.HelpName, c.Command.ArgsUsage)
+			err = errUsage(c)
 		}
 		if err == nil {
 			_, err = fmt.Print(script)

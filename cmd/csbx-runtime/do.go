@@ -8,7 +8,6 @@ import (
 	"syscall"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/container"
 )
@@ -26,7 +25,7 @@ var doCommand = &cli.Command{
 	},
 	Action: func(c *cli.Context) error {
 		if c.NArg() == 0 {
-			return fmt.Errorf("usage: %s [options] %s", c.Command.HelpName, c.Command.ArgsUsage)
+			return errUsage(c)
 		}
 		runtime, err := newRuntime(c)
 		if err != nil {
@@ -47,9 +46,4 @@ var doCommand = &cli.Command{
 		run := []string{"--profile", bundle.Profile, "run", "--bundle", bundle.Dir, "--", cmp.Or(c.String("name"), bundle.ID)}
 		return os.NewSyscallError("exec", syscall.Exec("/proc/self/exe", slices.Concat(global, run), os.Environ()))
 	},
-}
-
-func isTerminal(f *os.File) bool {
-	_, err := unix.IoctlGetTermios(int(f.Fd()), unix.TCGETS)
-	return err == nil
 }

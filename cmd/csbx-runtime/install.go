@@ -26,7 +26,7 @@ var installCommand = &cli.Command{
 	},
 	Action: func(c *cli.Context) error {
 		if c.NArg() > 0 {
-			return fmt.Errorf("usage: %s [options]", c.Command.HelpName)
+			return errUsage(c)
 		}
 		// Engines would not pass these on, and containers would run without them.
 		for _, flag := range []string{"config", "profile", "allow-egress", "warm-start"} {

@@ -48,7 +48,7 @@ func onProfile(verb, usage string, action func(nameOrPath string) error) *cli.Co
 		Name: verb, Usage: usage, ArgsUsage: "NAME|FILE", HideHelpCommand: true, OnUsageError: usageError,
 		Action: func(c *cli.Context) error {
 			if c.NArg() != 1 {
-				return fmt.Errorf("usage: %s %s", c.Command.HelpName, c.Command.ArgsUsage)
+				return errUsage(c)
 			}
 			return action(c.Args().First())
 		},

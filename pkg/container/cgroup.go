@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -57,24 +58,29 @@ func (c *Container) cgroup() (cgroups.Manager, *cgroups.Resources, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	// The bundle's device rules are for the workload, and hold in the guest.
-	config.SkipDevices, config.SkipFreezeOnSet = true, true
 	cgroup, err := manager.NewWithPaths(config, c.record.Cgroup.Dirs)
 	return cgroup, config.Resources, err
 }
 
+// limitCgroup brings the cgroup's limits in line with the record.
+func (c *Container) limitCgroup() error {
+	cgroup, resources, err := c.cgroup()
+	if err != nil {
+		return err
+	}
+	// The bundle's device rules are for the workload, and hold in the guest.
+	resources.SkipDevices, resources.SkipFreezeOnSet = true, true
+	return cgroup.Set(resources)
+}
+
 // enterCgroup makes the cgroup, with the first stand-in in it.
 func (c *Container) enterCgroup(pid int) error {
-	cgroup, resources, err := c.cgroup()
+	cgroup, _, err := c.cgroup()
 	if err == nil {
-		// On v1 the devices hierarchy must be joined even without rules, since
-		// it is the one in which the manager lists and adds processes.
-		resources.SkipDevices = false
 		err = cgroup.Apply(pid)
-		resources.SkipDevices = true
 	}
 	if err == nil {
-		err = cgroup.Set(resources)
+		err = c.limitCgroup()
 	}
 	if err != nil {
 		return fmt.Errorf("set up the host's cgroup: %w", err)
@@ -94,11 +100,7 @@ func (c *Container) growCgroup() error {
 	}
 	return c.change(func() error {
 		c.record.VM.StandIns = max(c.record.VM.StandIns, min(len(pids), protocol.MaxProcesses))
-		cgroup, resources, err := c.cgroup()
-		if err != nil {
-			return err
-		}
-		return cgroup.Set(resources)
+		return c.limitCgroup()
 	})
 }
 
@@ -128,9 +130,9 @@ func (c *Container) removeCgroup() error {
 	}
 	for _, pid := range pids {
 		var owner unix.Stat_t
-		process, err := identify(pid)
+		process, err := hostproc.Identify(pid)
 		if err == nil && unix.Stat(fmt.Sprintf("/proc/%d", pid), &owner) == nil && c.record.User != 0 && int(owner.Uid) == c.record.User {
-			if err := process.kill(); err != nil {
+			if err := process.Kill(); err != nil {
 				return err
 			}
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -196,7 +197,7 @@ func (c *Container) explain(ctx context.Context, err error) error {
 // adopt records the first stand-in, and puts it in the container's cgroup.
 func (c *Container) adopt(process *Process) (err error) {
 	pid := process.cmd.Process.Pid
-	if c.record.StandIn, err = identify(pid); err != nil {
+	if c.record.StandIn, err = hostproc.Identify(pid); err != nil {
 		return err
 	}
 	if c.record.VM != nil {

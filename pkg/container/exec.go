@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -66,4 +67,9 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 		return err
 	}
 	return process.announce(options.IO)
+}
+
+// ReadProcess parses the process of an exec. An error names the place in name.
+func ReadProcess(name string, r io.Reader) (*specs.Process, error) {
+	return bundle.Decode[specs.Process](name, r)
 }

@@ -6,6 +6,8 @@ import (
 
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/network"
 )
 
 // runCreateHooks runs the hooks that come before the guest sees the container.
@@ -19,7 +21,7 @@ func (c *Container) runCreateHooks(hooks specs.Hooks) error {
 	if err := runHooks("createRuntime", hooks.CreateRuntime, state); err != nil || len(hooks.CreateContainer) == 0 {
 		return err
 	}
-	return inNetworkNamespace(fmt.Sprintf("/proc/%d/ns/net", state.Pid), func() error {
+	return network.Enter(fmt.Sprintf("/proc/%d/ns/net", state.Pid), func() error {
 		return runHooks("createContainer", hooks.CreateContainer, state)
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -50,7 +51,7 @@ func (r *Runtime) decide(id, dir string) (_ *creation, err error) {
 		Format: stateFormat, ID: id, Status: specs.StateCreating, Created: time.Now().UTC(), Bundle: dir,
 		Annotations: spec.Annotations, ProcessID: newProcessID(), ReportDir: n.settings.ReportDir(),
 	}
-	if n.record.Creator, err = identify(os.Getpid()); err != nil {
+	if n.record.Creator, err = hostproc.Identify(os.Getpid()); err != nil {
 		return nil, err
 	}
 	pod := bundle.PodOf(spec.Annotations)
@@ -134,7 +135,7 @@ func (n *creation) decideVM(pod bundle.Pod) (err error) {
 			n.confinement.WallClock = 0 // Each of the pod's containers has its own.
 		}
 		n.machine.Disk = &vmm.Disk{Bytes: chosen.Disk.Bytes, BytesPerSecond: chosen.Disk.BytesPerSecond, IOPS: chosen.Disk.IOPS}
-		vm.DiskPath = filepath.Join(n.settings.ScratchDir(), bootID()+"-"+string(n.record.ProcessID))
+		vm.DiskPath = filepath.Join(n.settings.ScratchDir(), hostproc.BootID()+"-"+string(n.record.ProcessID))
 	}
 	for i, share := range n.plan.Shares {
 		if filepath.Clean(n.plan.Guest.Mounts[i].Destination) == resolvConf {

@@ -1,36 +1,10 @@
 package container
 
 import (
-	"crypto/rand"
-	"errors"
-	"fmt"
-	"os"
-	"os/user"
-	"path/filepath"
-	"strconv"
-	"strings"
-
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/adhoc"
 	"github.com/csbx/csbx/pkg/internal/profile"
-	"github.com/csbx/csbx/pkg/internal/report"
 )
-
-// Report says how a container ended, and which guards it met.
-type Report = report.Report
-
-// Report returns the report of a container, also after its deletion.
-func (r *Runtime) Report(id string) (*Report, error) {
-	if err := checkID(id); err != nil {
-		return nil, err
-	}
-	s, err := r.settings()
-	if err != nil {
-		return nil, err
-	}
-	return report.Read(s.ReportDir(), id)
-}
 
 // ProfileNames lists the built-in profiles, narrowest first.
 func ProfileNames() []string { return profile.Names() }
@@ -51,83 +25,4 @@ func ProfileSeccomp(nameOrPath string) (*specs.LinuxSeccomp, error) {
 		return nil, err
 	}
 	return p.Seccomp()
-}
-
-// Command is a command to run on the host's toolchain and the current folder.
-type Command struct {
-	Args []string
-	// Env holds NAME=VALUE, and Volumes HOST:GUEST[:ro].
-	Env, Volumes []string
-	Terminal     bool
-}
-
-// CommandBundle is a bundle made by [Runtime.EnterCommandBundle].
-type CommandBundle struct {
-	Dir string
-	// ID is an unused container id.
-	ID string
-	// Profile is the profile that the bundle must be run under.
-	Profile string
-	// Withheld is the current folder, if it is too private to be shared.
-	Withheld string
-}
-
-// EnterCommandBundle makes a bundle that only the calling thread can see, and
-// locks the goroutine to that thread. The caller goes on to exec the runtime.
-func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
-	if r.options.AllowEgress != nil {
-		return nil, errors.New("do has no network for --allow-egress to open; use an engine, or mount what is needed with -v")
-	}
-	if os.Geteuid() != 0 {
-		return nil, errors.New("only root can start a VM's jail; use sudo")
-	}
-	s, err := r.settings()
-	if err != nil {
-		return nil, err
-	}
-	cwd, err := os.Getwd()
-	if err == nil {
-		cwd, err = filepath.EvalSymlinks(cwd)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("find the current folder: %w", err)
-	}
-	c := adhoc.Command{Args: command.Args, Env: command.Env, Folder: cwd, User: invokingUser(), Terminal: command.Terminal}
-	for _, variable := range c.Env {
-		if strings.Index(variable, "=") < 1 {
-			return nil, fmt.Errorf("the variable %q has no value; write NAME=VALUE", variable)
-		}
-	}
-	for _, text := range command.Volumes {
-		volume, err := adhoc.ParseVolume(text, cwd)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := os.Stat(volume.Source); err != nil {
-			return nil, fmt.Errorf("the volume %q: %w", text, err)
-		}
-		c.Volumes = append(c.Volumes, volume)
-	}
-	b := &CommandBundle{Dir: filepath.Join(s.DataDir, "do"), ID: "do-" + strings.ToLower(rand.Text()[:10]), Profile: s.Profile}
-	if b.Profile == "" {
-		b.Profile = profile.Build
-	}
-	homes := []string{os.Getenv("HOME")}
-	if account, err := user.LookupId(fmt.Sprint(c.User.UID)); err == nil {
-		homes = append(homes, account.HomeDir)
-	}
-	if adhoc.IsPrivate(cwd, homes...) {
-		c.Folder, b.Withheld = "", cwd
-	}
-	return b, c.Enter(b.Dir)
-}
-
-// invokingUser returns the user who called sudo, or root.
-func invokingUser() specs.User {
-	uid, uidErr := strconv.ParseUint(os.Getenv("SUDO_UID"), 10, 32)
-	gid, gidErr := strconv.ParseUint(os.Getenv("SUDO_GID"), 10, 32)
-	if uidErr != nil || gidErr != nil {
-		return specs.User{}
-	}
-	return specs.User{UID: uint32(uid), GID: uint32(gid)}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -49,7 +50,7 @@ func (c *Container) startMonitor(process *Process, io IO, journal *os.File) (*mo
 	if err != nil {
 		return nil, err
 	}
-	if err := inNetworkNamespace(namespace, func() error { return process.start(pending.Cmd, io) }); err != nil {
+	if err := network.Enter(namespace, func() error { return process.start(pending.Cmd, io) }); err != nil {
 		pending.Close()
 		return nil, err
 	}
@@ -165,4 +166,13 @@ func call[Request, Response any](ctx context.Context, c *Container, method proto
 		return none, ErrNotRunning
 	}
 	return method.Call(ctx, conn, request)
+}
+
+func (c *Container) guestID() protocol.ContainerID { return protocol.ContainerID(c.record.ID) }
+
+// endedInGuest tells whether a call failed because the container has just
+// ended. Its stand-in then carries the outcome, a lost sandbox included.
+func (c *Container) endedInGuest(ctx context.Context) bool {
+	const exitPatience = 5 * time.Second
+	return ctx.Err() == nil && c.record.StandIn.AwaitExit(exitPatience)
 }

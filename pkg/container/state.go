@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -48,8 +49,8 @@ type record struct {
 	Process   *specs.Process     `json:"process"`
 	ProcessID protocol.ProcessID `json:"processID"`
 
-	Creator hostProcess `json:"creator"`
-	StandIn hostProcess `json:"standIn"`
+	Creator hostproc.Process `json:"creator"`
+	StandIn hostproc.Process `json:"standIn"`
 	// User is the uid of the stand-ins.
 	User   int        `json:"user"`
 	Cgroup hostCgroup `json:"cgroup"`
@@ -123,7 +124,7 @@ func (c *Container) status() specs.ContainerState {
 	if c.record.Status == specs.StateCreating {
 		witness = c.record.Creator
 	}
-	if !witness.alive() {
+	if !witness.Alive() {
 		return specs.StateStopped
 	}
 	return c.record.Status

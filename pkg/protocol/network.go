@@ -91,10 +91,6 @@ type Asker struct {
 	Command string `json:"command,omitempty"`
 }
 
-// StreamAttempts carries an [Attempt] at a time from a guest whose network is
-// filtered.
-const StreamAttempts StreamKind = "attempts"
-
 // Attempt names the first process that tried to reach a destination. It only
 // adds to a report; the host's rules decide what passes.
 type Attempt struct {

@@ -28,6 +28,9 @@ const (
 	StreamStderr StreamKind = "stderr"
 	// StreamDNS carries a [NameQuery] from the guest.
 	StreamDNS StreamKind = "dns"
+	// StreamAttempts carries an [Attempt] at a time from a guest whose network
+	// is filtered.
+	StreamAttempts StreamKind = "attempts"
 	// StreamForward carries a connection to a port on the sandbox's localhost.
 	StreamForward StreamKind = "forward"
 )

@@ -33,17 +33,17 @@ func (s *Stack) watchAttempts() error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = cgroup.Close() }()
+	defer cgroup.Close()
 	seen, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.LRUHash, KeySize: recordPID, ValueSize: 1, MaxEntries: 256})
 	if err != nil {
 		return err
 	}
-	defer func() { _ = seen.Close() }()
+	defer seen.Close()
 	records, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.RingBuf, MaxEntries: 64 << 10})
 	if err != nil {
 		return err
 	}
-	defer func() { _ = records.Close() }()
+	defer records.Close()
 	for hook, ipv6 := range map[ebpf.AttachType]bool{
 		ebpf.AttachCGroupInet4Connect: false, ebpf.AttachCGroupUDP4Sendmsg: false,
 		ebpf.AttachCGroupInet6Connect: true, ebpf.AttachCGroupUDP6Sendmsg: true,
@@ -66,7 +66,7 @@ func attach(cgroup *os.File, hook ebpf.AttachType, instructions asm.Instructions
 	if err != nil {
 		return err
 	}
-	defer func() { _ = program.Close() }()
+	defer program.Close()
 	return link.RawAttachProgram(link.RawAttachProgramOptions{
 		Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
 	})
@@ -120,12 +120,12 @@ func recorder(ipv6 bool, seen, records *ebpf.Map) asm.Instructions {
 // sendAttempts opens its stream when there is something to say. If it fails,
 // the host still denies and reports, but without the process.
 func (s *Stack) sendAttempts(records *ebpf.Map) {
-	defer func() { _ = records.Close() }()
+	defer records.Close()
 	reader, err := ringbuf.NewReader(records)
 	if err != nil {
 		return
 	}
-	defer func() { _ = reader.Close() }()
+	defer reader.Close()
 	var stream net.Conn
 	for {
 		record, err := reader.Read()

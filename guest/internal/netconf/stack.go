@@ -101,7 +101,7 @@ func inNamespace(namespace *os.File, work func() error) error {
 		runtime.UnlockOSThread()
 		return err
 	}
-	defer func() { _ = home.Close() }()
+	defer home.Close()
 	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
 		runtime.UnlockOSThread()
 		return fmt.Errorf("enter the network namespace: %w", err)
@@ -129,7 +129,7 @@ var localhosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6
 // Forward connects a [protocol.StreamForward] to the port of the sandbox's
 // localhost that it asks for, and closes it when the connection has ended.
 func (s *Stack) Forward(stream net.Conn) {
-	defer func() { _ = stream.Close() }()
+	defer stream.Close()
 	request, err := protocol.Read[protocol.ForwardRequest](stream)
 	if err != nil {
 		return

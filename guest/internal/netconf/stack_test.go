@@ -44,7 +44,7 @@ func newNamespace(t *testing.T) (made namespace) {
 		t.Skip("making network namespaces needs root")
 	}
 	home := must(os.Open("/proc/thread-self/ns/net"))
-	defer func() { _ = home.Close() }()
+	defer home.Close()
 	namespace{home}.do(func() {
 		check(t, unix.Unshare(unix.CLONE_NEWNET))
 		made.File = must(os.Open("/proc/thread-self/ns/net"))

@@ -145,7 +145,7 @@ func (s *Stack) askHost(request protocol.NameQuery, query []byte, clientPort uin
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = stream.Close() }()
+	defer stream.Close()
 	if err := stream.SetDeadline(time.Now().Add(queryTimeout)); err != nil {
 		return nil, err
 	}

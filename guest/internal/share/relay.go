@@ -43,7 +43,7 @@ func Start(relayPath string, onFull func(id fileshare.ExportID, pid int)) (*Rela
 		return nil, fmt.Errorf("start the file relay: %w", err)
 	}
 	theirs := os.NewFile(uintptr(pair[1]), "relay control")
-	defer func() { _ = theirs.Close() }()
+	defer theirs.Close()
 
 	cmd := exec.Command(relayPath)
 	// The relay's loop blocks without telling the scheduler. These settings keep

@@ -72,14 +72,20 @@ func roundUp(mib int64) int64 {
 
 // Check refuses limits that a VM of this size cannot honour.
 func (s Size) Check(resources specs.LinuxResources) error {
+	return s.CheckUpdate(specs.LinuxResources{}, resources)
+}
+
+// CheckUpdate is Check for the limits that differ from before. A container may
+// have been created with one that is larger than the host.
+func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
 	const instead = "a VM cannot grow, so create the container anew"
-	if limit := memoryLimit(resources); limit > 0 && neededMiB(limit) > s.MemoryMiB {
+	if limit := memoryLimit(after); limit != memoryLimit(before) && limit > 0 && neededMiB(limit) > s.MemoryMiB {
 		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB; %s", limit>>20, s.MemoryMiB, instead)
 	}
-	if cpus := CPULimit(resources); cpus > s.CPUs {
+	if cpus := CPULimit(after); cpus != CPULimit(before) && cpus > s.CPUs {
 		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)
 	}
-	if set, err := configs.ToCPUSet(cpuset(resources)); err == nil && set != nil && set.Count() > s.CPUs {
+	if set, err := configs.ToCPUSet(cpuset(after)); cpuset(after) != cpuset(before) && err == nil && set != nil && set.Count() > s.CPUs {
 		return fmt.Errorf("a cpuset of %d CPUs does not fit this container's VM of %d; %s", set.Count(), s.CPUs, instead)
 	}
 	return nil

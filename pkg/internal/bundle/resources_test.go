@@ -51,6 +51,16 @@ func TestAnUpdateMustFitTheVM(t *testing.T) {
 	}
 }
 
+func TestAnUpdateIsJudgedByWhatItChanges(t *testing.T) {
+	size, created := Size{MemoryMiB: 256, CPUs: 2}, limits(1<<40, 100000, "")
+	if err := size.CheckUpdate(created, limits(1<<40, 200000, "")); err != nil {
+		t.Errorf("a limit that it was created with was refused: %v", err)
+	}
+	if err := size.CheckUpdate(created, limits(1<<40, 300000, "")); err == nil || !strings.Contains(err.Error(), "quota") {
+		t.Errorf("beside that limit, too large a quota gave %v", err)
+	}
+}
+
 func TestLimitsAreSplitBetweenGuestAndHost(t *testing.T) {
 	all := limits(128<<20, 50000, "3")
 	all.Pids, all.BlockIO = &specs.LinuxPids{Limit: new(int64(5))}, &specs.LinuxBlockIO{Weight: new(uint16(10))}

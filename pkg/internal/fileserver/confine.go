@@ -3,13 +3,15 @@ package fileserver
 import (
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
 	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 	"kernel.org/pub/linux/libs/security/libcap/cap"
+
+	"github.com/csbx/csbx/pkg/internal/allowlist"
+	"github.com/csbx/csbx/pkg/internal/thread"
 )
 
 // capabilities are what it takes to act on files for any user of the guest.
@@ -17,6 +19,15 @@ import (
 // CAP_MKNOD so that it makes no devices, and CAP_DAC_READ_SEARCH because
 // open_by_handle_at reaches past a mount's root.
 var capabilities = []cap.Value{cap.CHOWN, cap.DAC_OVERRIDE, cap.FOWNER, cap.SETUID, cap.SETGID, cap.SETFCAP}
+
+var systemCalls = allowlist.List{Fatal: true, Calls: `
+	accept4 getsockname ppoll recvmsg sendmsg
+
+	fallocate fchmodat fchownat fdatasync flock fstatfs fsync ftruncate
+	getdents64 getxattr inotify_add_watch inotify_init1 inotify_rm_watch linkat
+	listxattr lseek mkdirat mknodat openat pread64 pwrite64 pwritev2 readlinkat
+	removexattr renameat renameat2 setfsgid setfsuid setxattr statx symlinkat
+	umask unlinkat utimensat`}
 
 // confine leaves the process with an empty root, its own descriptors as the
 // working directory, few capabilities and few system calls.
@@ -37,7 +48,7 @@ func confine() error {
 	}
 	// libcap finds the other threads under /proc, which the process must not
 	// keep. So one thread gets a root that has it, and then ends.
-	err = onDoomedThread(func() error {
+	err = thread.Dispose(func() error {
 		return inOrder(
 			step{"unshare the root", func() error { return unix.Unshare(unix.CLONE_FS) }},
 			step{"enter /proc", func() error { return unix.Fchdir(proc) }},
@@ -49,7 +60,7 @@ func confine() error {
 	}
 	return inOrder(
 		step{"close /proc", func() error { return unix.Close(proc) }},
-		step{"load the seccomp filter", loadFilter})
+		step{"load the seccomp filter", systemCalls.Load})
 }
 
 // closeStrays closes what an ancestor left open across exec. Go marks all that
@@ -114,28 +125,6 @@ func dropCapabilities() error {
 		}
 	}
 	return set.SetProc()
-}
-
-// onDoomedThread runs f on a thread that is gone by the time it returns.
-func onDoomedThread(f func() error) error {
-	var tid int
-	result := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			// Go never ends the main thread. Occupy it, so that f gets another.
-			defer runtime.UnlockOSThread()
-			result <- onDoomedThread(f)
-			return
-		}
-		tid = unix.Gettid()
-		result <- f()
-	}()
-	err := <-result
-	for tid != 0 && unix.Tgkill(unix.Getpid(), tid, 0) == nil {
-		_ = unix.Nanosleep(&unix.Timespec{Nsec: 50_000}, nil) // a thread's end has no event
-	}
-	return err
 }
 
 type step struct {

@@ -38,7 +38,7 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 			return fmt.Errorf("accept on the control socket: %w", err)
 		}
 		go func() {
-			defer func() { _ = conn.Close() }()
+			defer conn.Close()
 			for {
 				req, tree, err := receive[request](conn)
 				if err != nil || send(conn, answer(server, req, tree), -1) != nil {

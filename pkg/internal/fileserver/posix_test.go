@@ -195,7 +195,7 @@ func TestSocketsAndFIFOs(t *testing.T) {
 	check(t, as(0, 0, nil, guest, `mkfifo p; echo hi >p & [ "$(cat p)" = hi ]`))
 
 	listener = must(net.Listen("unix", host+"/own"))(t)
-	defer func() { _ = listener.Close() }()
+	defer listener.Close()
 	for _, path := range []string{guest + "/own", s.share(Export{Source: host + "/own"})} {
 		equal(t, "type", stat(t, path).Mode&unix.S_IFMT, unix.S_IFSOCK)
 		_, err := net.Dial("unix", path)

@@ -46,7 +46,7 @@ func TestMain(m *testing.M) {
 		}
 		syscall.Exit(0)
 	case len(os.Args) == 3 && os.Args[1] == probeArg:
-		if err := loadFilter(); err != nil {
+		if err := systemCalls.Load(); err != nil {
 			log.Fatal(err)
 		}
 		filterProbes[os.Args[2]]()

@@ -51,7 +51,7 @@ func start(argv []string, control *os.File) (*Server, error) {
 		return nil, err
 	}
 	link, theirs := os.NewFile(uintptr(pair[0]), "file server"), os.NewFile(uintptr(pair[1]), "parent")
-	defer func() { _ = theirs.Close() }()
+	defer theirs.Close()
 
 	// Stdio is the link too, so the server holds not even the host's /dev/null.
 	cmd := exec.Command(argv[0], argv[1:]...)

@@ -20,7 +20,7 @@ const (
 
 // ServeAttempts reads a [protocol.StreamAttempts] to its end, and closes it.
 func (n *Network) ServeAttempts(stream net.Conn) {
-	defer func() { _ = stream.Close() }()
+	defer stream.Close()
 	for n.config.Policy != nil {
 		attempt, err := protocol.Read[protocol.Attempt](stream)
 		to := attempt.Destination

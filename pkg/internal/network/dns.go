@@ -53,7 +53,7 @@ func relayed(listed []netip.Addr, filtered bool) []netip.Addr {
 
 // ServeDNS answers the query on a [protocol.StreamDNS], and closes it.
 func (n *Network) ServeDNS(stream net.Conn) {
-	defer func() { _ = stream.Close() }()
+	defer stream.Close()
 	if err := n.serveDNS(stream); err != nil {
 		logrus.WithError(err).Debug("cannot answer a name query")
 	}
@@ -145,7 +145,7 @@ func exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = conn.Close() }()
+	defer conn.Close()
 	if err := conn.SetDeadline(dialer.Deadline); err != nil {
 		return nil, err
 	}

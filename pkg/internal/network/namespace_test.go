@@ -134,7 +134,7 @@ func (n namespace) reaches(t *testing.T, transport, address string, size int) {
 	t.Helper()
 	conn, err := n.dial(transport, address)
 	check(t, err)
-	defer func() { _ = conn.Close() }()
+	defer conn.Close()
 	echoes(t, conn, size)
 }
 

@@ -224,7 +224,7 @@ func TestKilledSandboxLeavesNothing(t *testing.T) {
 	hasTap := func() bool { _, err := net.InterfaceByName(TapName); return err == nil }
 	hasTable := func(table nft.Table) bool {
 		conn, batch := must(nft.Dial()), &nft.Batch{}
-		defer func() { _ = conn.Close() }()
+		defer conn.Close()
 		batch.Flush(table)
 		return !errors.Is(conn.Commit(batch), unix.ENOENT)
 	}
@@ -240,7 +240,7 @@ func TestKilledSandboxLeavesNothing(t *testing.T) {
 		if line, err := bufio.NewReader(output).ReadString('\n'); line != "joined\n" {
 			t.Fatalf("the victim said %q, %v", line, err)
 		}
-		if _, err := Open(config); !errors.Is(err, ErrInUse) {
+		if _, err := Open(config); !errors.Is(err, errInUse) {
 			t.Errorf("a second sandbox got %v", err)
 		}
 		check(t, Cleanup("/proc/self/ns/net"))

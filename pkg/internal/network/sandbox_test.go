@@ -173,7 +173,7 @@ var testAsker = protocol.Asker{PID: 7, Command: "curl"}
 // query asks as the guest's stub does.
 func (s *sandbox) query(request protocol.NameQuery, name string, kind uint16) (*dns.Msg, error) {
 	stream := must(s.guestEnd.Open())
-	defer func() { _ = stream.Close() }()
+	defer stream.Close()
 	check(s.t, stream.SetDeadline(time.Now().Add(patience)))
 	check(s.t, protocol.Write(stream, request))
 	_ = protocol.WriteDNS(stream, must(new(dns.Msg).SetQuestion(name, kind).Pack()))

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -12,28 +11,6 @@ import (
 
 // TapName is the tap that the VM's NIC is attached to.
 const TapName = "csbx0"
-
-// ErrInUse says that another sandbox has the network namespace.
-var ErrInUse = errors.New("another sandbox uses this network namespace, and two VMs cannot share one; " +
-	"connect the containers with a network, or put them in one pod")
-
-// claim takes the caller's network namespace for as long as the file is open.
-// An abstract socket's name belongs to the namespace, and ends with its holder.
-func claim() (*os.File, error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("claim the network namespace: %w", err)
-	}
-	lock := os.NewFile(uintptr(fd), "network claim")
-	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: "@csbx/network"}); err != nil {
-		_ = lock.Close()
-		if errors.Is(err, unix.EADDRINUSE) {
-			return nil, ErrInUse
-		}
-		return nil, fmt.Errorf("claim the network namespace: %w", err)
-	}
-	return lock, nil
-}
 
 // attachTap makes the tap if it is not there.
 func attachTap(flags uint16) (*os.File, error) {
@@ -69,7 +46,7 @@ func makeTap(owner int) error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = tap.Close() }()
+	defer tap.Close()
 	if err := deafenTap(); err != nil {
 		return err
 	}
@@ -121,47 +98,4 @@ func removeTap() error {
 		return fmt.Errorf("remove tap %s: %w", TapName, err)
 	}
 	return nil
-}
-
-// Cleanup removes the tap of a sandbox whose monitor has ended, which is all
-// that can outlive one. It does nothing if the namespace is gone, or another
-// sandbox has it by now.
-func Cleanup(namespacePath string) error {
-	namespace, err := os.Open(namespacePath)
-	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH) {
-		return nil
-	} else if err != nil {
-		return fmt.Errorf("clean the network namespace: %w", err)
-	}
-	defer func() { _ = namespace.Close() }()
-	result := make(chan error)
-	go func() { result <- cleanupIn(namespace) }()
-	return <-result
-}
-
-func cleanupIn(namespace *os.File) error {
-	runtime.LockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/net")
-	if err != nil {
-		return fmt.Errorf("clean the network namespace: %w", err)
-	}
-	defer func() {
-		// A thread that cannot go home stays locked, and ends with its goroutine.
-		if unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
-			runtime.UnlockOSThread()
-		}
-		_ = home.Close()
-	}()
-	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); errors.Is(err, unix.EINVAL) {
-		return nil // Only the file that it was mounted on is left.
-	} else if err != nil {
-		return fmt.Errorf("enter network namespace %s: %w", namespace.Name(), err)
-	}
-	lock, err := claim()
-	if errors.Is(err, ErrInUse) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	return errors.Join(removeTap(), lock.Close())
 }

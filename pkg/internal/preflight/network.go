@@ -3,31 +3,22 @@ package preflight
 import (
 	"errors"
 	"fmt"
-	"runtime"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/network/nft"
+	"github.com/csbx/csbx/pkg/internal/thread"
 )
 
 // inNewNetwork runs f on a thread with a network namespace of its own. Both end with f.
 func inNewNetwork(f func() error) error {
-	result := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			// The main thread never ends. While it is held here, f gets another.
-			err := inNewNetwork(f)
-			runtime.UnlockOSThread()
-			result <- err
-		} else if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-			result <- fmt.Errorf("make a network namespace: %w; run as the host's root", err)
-		} else {
-			result <- f()
+	return thread.Dispose(func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return fmt.Errorf("make a network namespace: %w; run as the host's root", err)
 		}
-	}()
-	return <-result
+		return f()
+	})
 }
 
 // Tun makes a tap.

@@ -57,7 +57,7 @@ func Follow(ctx context.Context, dir, id string, each func(protocol.Event)) erro
 		return fmt.Errorf("follow the report of %s: %w", id, err)
 	}
 	changes := os.NewFile(uintptr(fd), "inotify")
-	defer func() { _ = changes.Close() }()
+	defer changes.Close()
 	defer context.AfterFunc(ctx, func() { _ = changes.Close() })()
 	// The name may already belong to a newer container.
 	if _, err := unix.InotifyAddWatch(fd, fmt.Sprintf("/proc/self/fd/%d", j.file.Fd()), unix.IN_MODIFY|unix.IN_CLOSE_WRITE); err != nil {

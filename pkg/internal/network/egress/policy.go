@@ -36,12 +36,11 @@ func Parse(entries []string) (*Policy, error) {
 	return policy, nil
 }
 
-// Narrow returns the policy of entries, provided that p allows all of it. A
-// nil p filters nothing, so any list narrows it.
+// Narrow returns the policy of entries, provided that p allows all of it.
 func (p *Policy) Narrow(entries []string) (*Policy, error) {
 	narrowed, err := Parse(entries)
-	if err != nil || p == nil {
-		return narrowed, err
+	if err != nil {
+		return nil, err
 	}
 	for _, wanted := range narrowed.entries {
 		if !slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) }) {

@@ -123,9 +123,6 @@ func TestNarrow(t *testing.T) {
 	if _, err := mustParse(t).Narrow([]string{"one.test"}); err == nil {
 		t.Error("an empty list was widened")
 	}
-	if narrowed, err := (*Policy)(nil).Narrow([]string{"one.test"}); err != nil || len(narrowed.Ports("one.test")) != 1 {
-		t.Errorf("narrowing no policy gave %v, %v", narrowed, err)
-	}
 }
 
 func TestPorts(t *testing.T) {

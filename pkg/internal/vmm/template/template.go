@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -38,11 +39,6 @@ type Template struct{ dir string }
 
 // Find returns the template for a machine on a VMM, in the folder store.
 func Find(store, program string, machine vmm.Machine) (Template, error) {
-	// The host's boot stands for its CPU, microcode and KVM.
-	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
-		return Template{}, err
-	}
 	// The runtime is in the key, because it decides devices and kernel arguments.
 	files, err := identify("/proc/self/exe", program, machine.Kernel, machine.Initramfs)
 	if err != nil {
@@ -52,7 +48,8 @@ func Find(store, program string, machine vmm.Machine) (Template, error) {
 	if err != nil {
 		return Template{}, err
 	}
-	key := sha256.Sum256(fmt.Appendf(nil, "%d\n%s%s%s", protocol.Version, boot, files, shape))
+	// The host's boot stands for its CPU, microcode and KVM.
+	key := sha256.Sum256(fmt.Appendf(nil, "%d\n%s\n%s%s", protocol.Version, hostproc.BootID(), files, shape))
 	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12]))}, nil
 }
 

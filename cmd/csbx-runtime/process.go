@@ -1,0 +1,43 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+
+	"github.com/csbx/csbx/pkg/container"
+)
+
+// processFlags are those of every verb that starts a process.
+func processFlags(more ...cli.Flag) []cli.Flag {
+	return append([]cli.Flag{
+		&cli.StringFlag{Name: "console-socket", Usage: "send the terminal's master to the Unix socket at `PATH`"},
+		&cli.StringFlag{Name: "pidfd-socket", Usage: "send a pidfd of the process's stand-in to the Unix socket at `PATH`"},
+		&cli.StringFlag{Name: "pid-file", Usage: "write the pid of the process's stand-in to `FILE`"},
+		&cli.IntFlag{Name: "preserve-fds", Usage: "accepted for runc's sake; any `N` but 0 is refused"},
+	}, more...)
+}
+
+func processIO(c *cli.Context, foreground bool) (container.IO, error) {
+	if c.Int("preserve-fds") > 0 || os.Getenv("LISTEN_FDS") != "" && os.Getenv("LISTEN_PID") == fmt.Sprint(os.Getpid()) {
+		return container.IO{}, errors.New("descriptors of the host (--preserve-fds, socket activation) cannot be used in a VM; use stdio, a mount or a published port")
+	}
+	return container.IO{
+		Foreground: foreground, ConsoleSocket: c.String("console-socket"),
+		PIDFile: c.String("pid-file"), PidfdSocket: c.String("pidfd-socket"),
+	}, nil
+}
+
+// await waits for a process in the foreground, and makes its status the program's.
+func await(process *container.Process) error {
+	status, err := process.Wait()
+	if err == nil && status != 0 {
+		return exitStatus(status)
+	}
+	return err
+}
+
+func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }

@@ -1,0 +1,33 @@
+package container
+
+import (
+	"context"
+
+	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Report says how a container ended, and which guards it met.
+type Report = report.Report
+
+// Report returns the report of a container, also after its deletion.
+func (r *Runtime) Report(id string) (*Report, error) {
+	if err := checkID(id); err != nil {
+		return nil, err
+	}
+	s, err := r.settings()
+	if err != nil {
+		return nil, err
+	}
+	return report.Read(s.ReportDir(), id)
+}
+
+// FollowOOM calls each for every OOM kill since the container's creation, and
+// returns when the container has stopped.
+func (c *Container) FollowOOM(ctx context.Context, each func()) error {
+	return report.Follow(ctx, c.record.ReportDir, c.record.ID, func(event protocol.Event) {
+		if event.Kind == protocol.EventOOM {
+			each()
+		}
+	})
+}
