@@ -69,15 +69,15 @@ type confinement struct {
 	role         role
 	capabilities []int
 	// asRoot is for the file server, which acts for every user of the guest.
-	asRoot, seccomp bool
-	namespaces      []string
+	asRoot     bool
+	namespaces []string
 	// root lists all that its root folder may hold. With nil, it is the host's.
 	root []string
 }
 
 func confinements(jailed []string) []confinement {
 	all := []string{"mnt", "pid", "net", "ipc", "uts"}
-	hypervisor := confinement{name: "VMM", role: vmm, seccomp: true, namespaces: all}
+	hypervisor := confinement{name: "VMM", role: vmm, namespaces: all}
 	if fixture.OnFirecracker() {
 		hypervisor.root = append([]string{"api.sock", "vsock.sock", "dev", "run", "sys", "firecracker", "firecracker.pid", "scratch"}, jailed...)
 	}
@@ -86,7 +86,7 @@ func confinements(jailed []string) []confinement {
 		{name: "monitor", role: monitor, capabilities: []int{unix.CAP_NET_ADMIN}, namespaces: all, root: []string{"proc"}},
 		{name: "stand-in", role: standIn},
 		{
-			name: "file server", role: fileServer, asRoot: true, seccomp: true, namespaces: all, root: []string{},
+			name: "file server", role: fileServer, asRoot: true, namespaces: all, root: []string{},
 			capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SETFCAP},
 		},
 	}
@@ -134,10 +134,7 @@ func (c confinement) checkThreads(t *testing.T, pid int) {
 		mask |= 1 << capability
 	}
 	some, none := fmt.Sprintf("%016x", mask), fmt.Sprintf("%016x", 0)
-	want := map[string]string{"CapEff": some, "CapPrm": some, "CapInh": none, "CapAmb": none, "NoNewPrivs": "1", "Groups": ""}
-	if c.seccomp {
-		want["Seccomp"] = "2"
-	}
+	want := map[string]string{"CapEff": some, "CapPrm": some, "CapInh": none, "CapAmb": none, "NoNewPrivs": "1", "Seccomp": "2", "Groups": ""}
 	threads, _ := filepath.Glob(proc(pid, "task/*/status"))
 	if len(threads) == 0 {
 		t.Fatal("it has ended")

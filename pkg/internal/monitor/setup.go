@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 
 	"golang.org/x/sys/unix"
-	"kernel.org/pub/linux/libs/security/libcap/cap"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/network"
@@ -107,37 +105,6 @@ func makeScratchDisk(config vmm.Config) error {
 		return errors.New("a profile's scratch disk needs mke2fs; install the package e2fsprogs")
 	} else if err != nil {
 		return fmt.Errorf("format the scratch disk: %w: %s", err, protocol.Printable(string(output), 512))
-	}
-	return nil
-}
-
-// dropPrivilege leaves the monitor with an empty root, a user of its own, and
-// CAP_NET_ADMIN, to follow its network namespace and keep its egress rules.
-func dropPrivilege(workDir string, user int) error {
-	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
-	root := filepath.Join(workDir, "empty")
-	keep := cap.NewSet()
-	for _, step := range []func() error{
-		func() error { return os.Mkdir(root, 0o555) },
-		func() error { return unix.Mount("empty", root, "tmpfs", inert, "mode=555") },
-		func() error { return os.Chdir(root) },
-		// libcap finds the threads to change there. It shows only the monitor.
-		func() error { return os.Mkdir("proc", 0o555) },
-		func() error {
-			return unix.Mount("proc", "proc", "proc", inert|unix.MS_RDONLY, "subset=pid,hidepid=invisible")
-		},
-		func() error { return unix.PivotRoot(".", ".") },
-		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
-		func() error { return cap.SetGroups(user) },
-		func() error { return cap.SetUID(user) },
-		func() error { return keep.SetFlag(cap.Permitted, true, cap.NET_ADMIN) },
-		func() error { return keep.SetFlag(cap.Effective, true, cap.NET_ADMIN) },
-		keep.SetProc,
-		func() error { _, err := cap.Prctlw(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); return err },
-	} {
-		if err := step(); err != nil {
-			return err
-		}
 	}
 	return nil
 }

@@ -1,8 +1,8 @@
 package standin
 
 import (
-	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -10,8 +10,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
-	"kernel.org/pub/linux/libs/security/libcap/cap"
 
+	"github.com/csbx/csbx/pkg/internal/allowlist"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -25,6 +25,13 @@ const (
 	journalFD     = 3
 	firstStreamFD = 4
 )
+
+// SystemCalls are what a stand-in needs for its streams, its terminal and its
+// journal. It can open no file.
+var SystemCalls = allowlist.List{
+	Calls:  "getpeername getsockname getsockopt pread64 shutdown",
+	Ioctls: []uint64{unix.TIOCGWINSZ, unix.TCGETS},
+}
 
 type arguments struct {
 	Config
@@ -59,11 +66,9 @@ func Main() int {
 	if args.Journal {
 		recorder = report.NewRecorder(os.NewFile(journalFD, "journal"))
 	}
-	// libcap does it for every thread.
-	_, confineErr := cap.Prctlw(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 	s := New(args.Config, Stdio{In: os.Stdin, Out: os.Stdout, Err: os.Stderr}, recorder)
-	if err := cmp.Or(confineErr, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)); err != nil {
-		return s.Conclude(protocol.Exit{}, err)
+	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), SystemCalls.Load()); err != nil {
+		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
 	}
 	next := uintptr(firstStreamFD)
 	return s.Conclude(s.Run(func() (net.Conn, error) {
