@@ -18,7 +18,7 @@ var systemCalls = allowlist.List{
 		pidfd_send_signal wait4 waitid
 		accept4 bind connect listen recvfrom recvmsg sendmsg sendto setsockopt`,
 	Families: []uint64{unix.AF_NETLINK, unix.AF_INET, unix.AF_INET6},
-	Ioctls:   standin.SystemCalls.Ioctls,
+	Ioctls:   append([]uint64{unix.SIOCETHTOOL}, standin.SystemCalls.Ioctls...),
 }
 
 // dropPrivilege leaves the monitor with an empty root, a user of its own, few

@@ -17,12 +17,13 @@ import (
 // Under a policy no frame of the guest's leaves. An allowed IP packet is put
 // in a new frame, for a neighbour that the host's stack has found:
 //
-//	from-guest -> check4, check6 -> route
-//	     \______________\_____________\____> deny
+//	from-guest -> the finisher -> finished -> check4, check6 -> route
+//	                                  \_____________\_____________\____> deny
 const (
-	checkChain = "check"
-	routeChain = "route"
-	denyChain  = "deny"
+	finishedChain = "finished"
+	checkChain    = "check"
+	routeChain    = "route"
+	denyChain     = "deny"
 
 	// resolvedSet holds the addresses of allowed names, each with a port or
 	// egress.AnyPort. They stay, as connections outlive a record's lifetime.
@@ -31,6 +32,7 @@ const (
 )
 
 func declareFilter(batch *nft.Batch) {
+	batch.AddHook(wireTable, finishedChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: finisherOut, Drop: true})
 	batch.AddChain(wireTable, routeChain)
 	batch.AddChain(wireTable, denyChain)
 	for _, f := range families {
@@ -87,11 +89,11 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout) {
 	for _, l := range found.links {
 		for _, own := range l.Addresses {
 			f := familyOf(own.Addr())
-			batch.AddRule(wireTable, fromGuestChain, f.is(), frameType.Is(f.etherType...), f.plain,
+			batch.AddRule(wireTable, finishedChain, f.is(), frameType.Is(f.etherType...), f.plain,
 				f.source.Is(own.Addr().AsSlice()...), nft.Goto(checkChain+f.suffix))
 		}
 	}
-	batch.AddRule(wireTable, fromGuestChain, nft.Goto(denyChain))
+	batch.AddRule(wireTable, finishedChain, nft.Goto(denyChain))
 
 	for _, f := range families {
 		for _, flow := range allowedFlows(policy, f, peer{f.destination, destinationPort, f.echoRequest}) {

@@ -235,6 +235,31 @@ func TestNothingElseLeaves(t *testing.T) {
 	}
 }
 
+// A guest may leave a checksum for the host's NIC to fill in, and says where it
+// goes. It must not get a port rewritten that way after the rules have read it.
+func TestAChecksumCannotChangeThePort(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	s, capture, send := rawSandbox(t, "203.0.113.1:80")
+	check(t, stopChecksumOffload("eth0")) // It now does what a NIC would.
+	const transportAt, portAt, checksumAt = 14 + 20, 2, 6
+	sendUnfinished := func(text string, offset byte) {
+		header := []byte{unix.VIRTIO_NET_HDR_F_NEEDS_CSUM, 0, 0, 0, 0, 0, transportAt, 0, offset, 0}
+		must(s.tap.Write(append(header, ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, text), nil)...)))
+	}
+	sendUnfinished("allowed", checksumAt)
+	framesUntil(t, capture, "allowed")
+
+	sendUnfinished("secret", portAt)
+	send(ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, "the end"), nil))
+	for _, frame := range framesUntil(t, capture, "the end") {
+		if !isHousekeeping(frame) {
+			t.Errorf("a frame left for port %d", binary.BigEndian.Uint16(frame[transportAt+portAt:]))
+		}
+	}
+}
+
 func TestEmptyListLetsNothingLeave(t *testing.T) {
 	if !isolated(t) {
 		return

@@ -58,7 +58,7 @@ func Enter(path string, action func() error) error {
 	})
 }
 
-// Cleanup removes the tap of a sandbox whose monitor has ended, which is all
+// Cleanup removes the devices of a sandbox whose monitor has ended, which are all
 // that can outlive one. It does nothing if the namespace is gone, or another
 // sandbox has it by now.
 func Cleanup(namespacePath string) error {
@@ -67,7 +67,7 @@ func Cleanup(namespacePath string) error {
 		if err != nil {
 			return err
 		}
-		return errors.Join(removeTap(), lock.Close())
+		return errors.Join(removeOwnLinks(), lock.Close())
 	})
 	// An engine that has unmounted the namespace may have left the file under it.
 	for _, nothingToDo := range []error{os.ErrNotExist, unix.ESRCH, errNoNamespace, errInUse} {

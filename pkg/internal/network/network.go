@@ -195,6 +195,9 @@ func (n *Network) connect(found layout) error {
 		return fmt.Errorf("find tap %s: %w", TapName, err)
 	}
 	if n.config.Policy != nil && !n.watching {
+		if n.rules.finisher, err = makeFinisher(); err != nil {
+			return err
+		}
 		if err := n.watchDenials(tap.Attrs().Index); err != nil {
 			return err
 		}
@@ -208,15 +211,15 @@ func (n *Network) connect(found layout) error {
 	return nil
 }
 
-// Close removes the tap and the rules. A monitor may just exit instead, and
-// leave the tap to [Cleanup].
+// Close removes the devices and the rules. A monitor may just exit instead, and
+// leave the devices to [Cleanup].
 func (n *Network) Close() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.held == nil {
 		return nil
 	}
-	err := removeTap()
+	err := removeOwnLinks()
 	for _, held := range slices.Backward(n.held) {
 		err = errors.Join(err, held.Close())
 	}

@@ -41,6 +41,8 @@ const (
 // netfilter, so also when the monitor is killed.
 type ruleset struct {
 	policy *egress.Policy
+	// finisher is the index of finisherIn, under a policy.
+	finisher int
 
 	mu   sync.Mutex
 	conn *nft.Conn
@@ -76,6 +78,7 @@ func (r *ruleset) install(tap int, found layout) error {
 	}
 	rememberOwnFlows(batch)
 	if r.policy != nil {
+		batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.finisher))
 		filterOutbound(batch, r.policy, found)
 	}
 	var chains []string

@@ -29,6 +29,8 @@ type sandbox struct {
 	world, host, guest namespace
 	hostEnd, guestEnd  *yamux.Session
 	denied             chan protocol.Event
+	// tap is the VMM's end, which takes a virtio header before each frame.
+	tap *os.File
 
 	mu sync.Mutex
 	// configured is what the guest was told last.
@@ -55,7 +57,8 @@ func newSandbox(t *testing.T, policy *egress.Policy) *sandbox {
 
 	// The two taps pass virtio headers to each other, as a VMM does, so
 	// checksums and segmentation are left undone on the way.
-	taps := [2]*os.File{must(OpenTap())}
+	s.tap = must(OpenTap())
+	taps := [2]*os.File{s.tap}
 	s.guest.do(func() { taps[1] = must(attachTap(0)) })
 	s.guest.ip(t, "link set "+TapName+" name nic addrgenmode none arp off mtu 9000", "link set nic up")
 	for i, tap := range taps {

@@ -55,7 +55,7 @@ func surveyOnce() (layout, error) {
 	}
 	for _, device := range devices {
 		attrs := device.Attrs()
-		if attrs.Flags&net.FlagUp == 0 || attrs.Flags&net.FlagLoopback != 0 || attrs.Name == TapName {
+		if attrs.Flags&net.FlagUp == 0 || attrs.Flags&net.FlagLoopback != 0 || isOwnLink(attrs.Name) {
 			continue
 		}
 		if attrs.EncapType != "ether" || len(attrs.HardwareAddr) != len(protocol.MAC{}) {

@@ -39,7 +39,7 @@ func makeTap(owner int) error {
 	tap, err := attachTap(unix.IFF_TUN_EXCL)
 	if errors.Is(err, unix.EBUSY) {
 		// The caller has the claim, so this is left over from a killed sandbox.
-		if err = removeTap(); err == nil {
+		if err = removeLink(TapName); err == nil {
 			tap, err = attachTap(unix.IFF_TUN_EXCL)
 		}
 	}
@@ -89,13 +89,18 @@ func OpenTap() (*os.File, error) {
 	return tap, nil
 }
 
-func removeTap() error {
-	tap, err := netlink.LinkByName(TapName)
+// isOwnLink tells csbx's devices from the engine's.
+func isOwnLink(name string) bool { return name == TapName || name == finisherIn || name == finisherOut }
+
+func removeOwnLinks() error { return errors.Join(removeLink(TapName), removeLink(finisherIn)) }
+
+func removeLink(name string) error {
+	link, err := netlink.LinkByName(name)
 	if err == nil {
-		err = netlink.LinkDel(tap)
+		err = netlink.LinkDel(link)
 	}
 	if err != nil && !errors.As(err, &netlink.LinkNotFoundError{}) && !errors.Is(err, unix.ENODEV) {
-		return fmt.Errorf("remove tap %s: %w", TapName, err)
+		return fmt.Errorf("remove %s: %w", name, err)
 	}
 	return nil
 }
