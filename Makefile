@@ -22,7 +22,7 @@ export CSBX_TEST_CACHE := $(CACHE)
 # The included files append to these: Debian packages and files that `setup`
 # provides, and the Go packages whose tests boot VMs.
 BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd
-APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables e2fsprogs
+APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables e2fsprogs sqlite3 xfsprogs
 SETUP :=
 VM_TESTS := ./test/e2e
 

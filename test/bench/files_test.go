@@ -95,14 +95,3 @@ func BenchmarkWalk(b *testing.B) {
 	few := perFile(10_000)
 	atMost("time for a file, 100,000 / 10,000", perFile(100_000)/few, 1.3)
 }
-
-// BenchmarkTemporaryFiles shows what of a build's time goes to the compiler's
-// temporary files, each write of which is a round trip to the host.
-func BenchmarkTemporaryFiles(b *testing.B) {
-	heading(b, "Building libyaml as before, with /tmp on tmpfs")
-	s := subject{"csbx", func(bundle *fixture.Bundle) {
-		csbx("").apply(bundle)
-		bundle.Spec.Mounts = append(bundle.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/tmp"})
-	}}
-	row(s.name, "s", repeat(runs(3), func() float64 { return build(b, s, false) }))
-}

@@ -42,8 +42,7 @@ func upload(b *testing.B, s subject) float64 {
 	}()
 	bundle := fixture.New(b, fixture.GCC, "bash", "-c", fmt.Sprintf("dd status=none if=/dev/zero bs=1M count=%d >/dev/tcp/192.0.2.1/5001; sleep 1", mib))
 	s.apply(bundle)
-	namespaces := bundle.Spec.Linux.Namespaces
-	namespaces[slices.Index(namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})].Path = namespace
+	bundle.Join(specs.NetworkNamespace, namespace)
 	result := bundle.Run()
 	listener.Close()
 	measured, ok := <-speed

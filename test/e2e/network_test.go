@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -128,8 +127,7 @@ func wire(t *testing.T, b *fixture.Bundle, resolver string) wiring {
 			return err
 		})
 	}
-	namespaces := slices.DeleteFunc(b.Spec.Linux.Namespaces, func(n specs.LinuxNamespace) bool { return n.Type == specs.NetworkNamespace })
-	b.Spec.Linux.Namespaces = append(namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: w.container.path()})
+	b.Join(specs.NetworkNamespace, w.container.path())
 	resolvConf := filepath.Join(b.Dir, "resolv.conf")
 	fixture.WriteFile(t, resolvConf, "nameserver "+resolver+"\n", 0o644)
 	b.Bind(resolvConf, "/etc/resolv.conf")
@@ -165,7 +163,7 @@ func TestNetwork(t *testing.T) {
 		fixture.Check(t, conn.SetDeadline(time.Now().Add(fixture.Patience)))
 		_, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
 		fixture.Check(t, err)
-		if page, err := io.ReadAll(conn); err != nil || !strings.HasSuffix(string(page), numbers(200000)) {
+		if page, err := io.ReadAll(conn); err != nil || !strings.HasSuffix(string(page), fixture.Seq(200000)) {
 			t.Errorf("%s sent %d bytes, not its page: %v", address, len(page), err)
 		}
 		conn.Close()

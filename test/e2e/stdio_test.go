@@ -3,7 +3,6 @@ package e2e
 import (
 	"bufio"
 	"bytes"
-	"fmt"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -17,31 +16,23 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func numbers(last int) string {
-	var lines strings.Builder
-	for n := 1; n <= last; n++ {
-		fmt.Fprintln(&lines, n)
-	}
-	return lines.String()
-}
-
 func TestExec(t *testing.T) {
 	b := fixture.Idle(t)
 	first := b.Start()
 
 	t.Run("gives all output and the status", func(t *testing.T) {
 		b := b.In(t)
-		expect(t, b.Exec(`seq 30000; seq 20000 >&2; exit 9`), fixture.Result{Stdout: numbers(30000), Stderr: numbers(20000), Status: 9})
+		expect(t, b.Exec(`seq 30000; seq 20000 >&2; exit 9`), fixture.Result{Stdout: fixture.Seq(30000), Stderr: fixture.Seq(20000), Status: 9})
 	})
 	t.Run("takes stdin to its end", func(t *testing.T) {
 		b := b.In(t)
-		b.Stdin = strings.NewReader(numbers(100000))
-		expect(t, b.Exec(`cat`), fixture.Result{Stdout: numbers(100000)})
+		b.Stdin = strings.NewReader(fixture.Seq(100000))
+		expect(t, b.Exec(`cat`), fixture.Result{Stdout: fixture.Seq(100000)})
 	})
 	t.Run("keeps the order of merged output", func(t *testing.T) {
 		b := b.In(t)
 		output, err := b.Command("exec", b.ID, "sh", "-c", `for n in $(seq 1 2 200); do echo $n; echo $((n+1)) >&2; done`).CombinedOutput()
-		if err != nil || string(output) != numbers(200) {
+		if err != nil || string(output) != fixture.Seq(200) {
 			t.Errorf("%v: %s", err, output)
 		}
 	})

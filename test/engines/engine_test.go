@@ -50,14 +50,13 @@ func (e engine) install(t *testing.T, csbx bool) *installation {
 	i := &installation{engine: e, csbx: csbx, host: daemon.NewHost(t, e.folders...), loaded: map[string]bool{}}
 	root := daemon.Cached(t, filepath.Join("engines", e.folders[0]))
 	if e.folders[0] == "bookworm" {
-		// LD_LIBRARY_PATH would not reach the podman that conmon runs to clean up.
-		i.host.Must(t, "sh", "-c", `ls -d "$0"/lib/*-linux-gnu "$0"/usr/lib/*-linux-gnu >/etc/ld.so.conf.d/zz-engines.conf; ldconfig -X`, root)
+		i.host.LinkLibraries(t, e.folders[0])
 	}
 	switch e.client {
 	case "docker":
 		i.startDocker(t)
 	case "podman":
-		i.configurePodman(t, root)
+		i.configurePodman(t)
 	default:
 		i.host.Env = append(i.host.Env, "CNI_PATH="+root+"/usr/lib/cni")
 		i.containerd = i.host.StartContainerd(t, "")
@@ -84,7 +83,7 @@ func (i *installation) startDocker(t *testing.T) {
 	i.host.StartDocker(t, fmt.Sprintf(`{"default-runtime": %q, "runtimes": {%s}}`, defaultRuntime, runtimes))
 }
 
-func (i *installation) configurePodman(t *testing.T, root string) {
+func (i *installation) configurePodman(t *testing.T) {
 	t.Helper()
 	runtime := "runc"
 	if i.csbx {
@@ -92,28 +91,7 @@ func (i *installation) configurePodman(t *testing.T, root string) {
 	}
 	// Podman does not pass its environment on to the runtime.
 	i.host.WriteFile(t, "/etc/csbx/config.toml", csbxConfig())
-	i.host.WriteFile(t, "/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`)
-	i.host.WriteFile(t, "/etc/containers/storage.conf", `[storage]
-driver = "overlay"
-runroot = "/run/containers/storage"
-graphroot = "/var/lib/containers/storage"
-`)
-	// Podman's own limits are above what a machine without CAP_SYS_RESOURCE can set.
-	i.host.WriteFile(t, "/etc/containers/containers.conf", fmt.Sprintf(`[containers]
-default_ulimits = ["nofile=1024:4096", "nproc=4096:4096"]
-init_path = "%[1]s/usr/bin/catatonit"
-log_driver = "k8s-file"
-[network]
-network_backend = "netavark"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-conmon_path = ["%[1]s/usr/bin/conmon"]
-helper_binaries_dir = ["%[1]s/usr/lib/podman"]
-runtime = %[2]q
-[engine.runtimes]
-csbx = [%[3]q]
-`, root, runtime, daemon.Bin(t, "csbx-runtime")))
+	i.host.ConfigurePodman(t, i.folders[0], fmt.Sprintf("runtime = %q\n[engine.runtimes]\ncsbx = [%q]\n", runtime, daemon.Bin(t, "csbx-runtime")))
 }
 
 // csbxConfig returns a config.toml that chooses the VMM that the environment does.

@@ -9,15 +9,9 @@ import (
 	"time"
 
 	"github.com/containerd/console"
-)
 
-func sequence(count int) string {
-	var lines strings.Builder
-	for i := 1; i <= count; i++ {
-		fmt.Fprintln(&lines, i)
-	}
-	return lines.String()
-}
+	"github.com/csbx/csbx/test/internal/fixture"
+)
 
 // runUnlogged is "run" for much output. On any runtime, nerdctl cuts that short
 // when its logger sees the container exit.
@@ -25,8 +19,8 @@ const runUnlogged = "run --rm --log-driver none"
 
 func streams(s *session) {
 	result := s.feed("hi\n", runUnlogged+" -i", busybox, "sh", "-c", "cat; seq 100000; seq 100000 >&2; exit 3")
-	s.want("stdout", result.Stdout, "hi\n"+sequence(100000))
-	s.want("stderr", result.Stderr, sequence(100000))
+	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))
+	s.want("stderr", result.Stderr, fixture.Seq(100000))
 	s.want("exit code", result.Code, 3)
 }
 
@@ -38,11 +32,11 @@ func repeatedOutput(s *session) {
 		}
 		for _, client := range clients {
 			s.want("exit code", client.wait(), 0)
-			s.want("output", client, sequence(100000))
+			s.want("output", client, fixture.Seq(100000))
 		}
 	}
 	// Far more than any buffer on the way holds, in both directions at once.
-	input := sequence(1000000)
+	input := fixture.Seq(1000000)
 	s.want("a large input", s.feed(input, runUnlogged+" -i", busybox, "cat").Stdout, input)
 }
 
@@ -116,9 +110,9 @@ func execs(s *session) {
 	before := time.Now().Unix()
 	result := s.feed("hi\n", "exec -i main sh -c", "date +%s >/date; cat; seq 100000; seq 100000 >&2; exit 4")
 	after := time.Now().Unix()
-	s.want("stdout", result.Stdout, "hi\n"+sequence(100000))
+	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))
 	if s.client != "nerdctl" { // It reports a failed exec in its own words, and with 1.
-		s.want("stderr", result.Stderr, sequence(100000))
+		s.want("stderr", result.Stderr, fixture.Seq(100000))
 		s.want("exit code", result.Code, 4)
 	}
 	s.same("exit code", result.Code)

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 // testCase is one row of the table. A container costs seconds under emulation,
@@ -66,6 +67,7 @@ var cases = []testCase{
 	{name: "task-never-started", run: taskNeverStarted, clients: ctrOnly, long: true},
 	{name: "daemon-restart", run: daemonRestart, clients: ctrOnly},
 	{name: "killed-shim", run: killedShim, clients: ctrOnly},
+	{name: "killed-shim-in-each-phase", run: killedShimInEachPhase, clients: ctrOnly, csbxOnly: true},
 	{name: "runtime-options", run: runtimeOptions, clients: ctrOnly, csbxOnly: true},
 	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
 }
@@ -80,7 +82,7 @@ type fixtures struct {
 }
 
 func TestEngines(t *testing.T) {
-	if daemon.InLab() && !runAll() {
+	if fixture.InLab() && !runAll() {
 		t.Skip("the table takes hours in the lab host; TestDockerRun runs there")
 	}
 	daemon.Bin(t, "csbx-runtime")

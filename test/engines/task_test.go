@@ -111,12 +111,17 @@ func taskLoggers(s *session) {
 	s.waitFor("no streams", "", func() string { return s.read("null") })
 }
 
-// taskNeverStarted uses a pid file that cannot be written, which makes ctr give
-// up between create and start.
-func taskNeverStarted(s *session) {
-	events := s.watchEvents()
+// leaveCreated uses a pid file that cannot be written, which makes ctr give up
+// between create and start.
+func (s *session) leaveCreated() {
+	s.t.Helper()
 	s.want("ctr's exit code", s.try("run -d --null-io --pid-file /missing/pid "+s.bindFlag(), busybox, "main", "touch", "/w/ran").Code, 1)
 	s.want("the status", s.taskStatus(), "CREATED")
+}
+
+func taskNeverStarted(s *session) {
+	events := s.watchEvents()
+	s.leaveCreated()
 	s.must("tasks delete --force main")
 	s.wantEvents(events, "create exit delete")
 	s.wantMatch("the command's file", s.read("ran"), "no such file")
@@ -139,24 +144,6 @@ func daemonRestart(s *session) {
 	s.waitFor("the status", "STOPPED", s.taskStatus)
 	events.await(`"exit_status":7`)
 	s.wantMatch("exit code", fmt.Sprint(s.try("tasks delete main")), `exit code 7|7}$`)
-}
-
-func killedShim(s *session) {
-	s.waitFor("earlier shims", "", func() string { return s.host.Run(s.t, "", "pgrep", "containerd-shim").Stdout })
-	events := s.watchEvents()
-	s.must("run -d --null-io", busybox, "main", "sleep", "1000")
-	s.host.Must(s.t, "kill", "-KILL", s.onlyProcess("containerd-shim"))
-	s.wantEvents(events, "create start exit delete")
-	events.await(`"exit_status":137`)
-
-	// The stock shim leaves its socket behind.
-	leftovers := `sleep|qemu|firecracker|csbx-runtime|/default/main(/|$)`
-	if s.csbx {
-		leftovers += `|^/run/containerd/s/`
-	}
-	s.waitFor("what is left", "", func() string {
-		return strings.Join(regexp.MustCompile(`(?m)^.*(`+leftovers+`).*$`).FindAllString(s.inventory(), -1), "\n")
-	})
 }
 
 func runtimeOptions(s *session) {

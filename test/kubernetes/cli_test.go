@@ -21,11 +21,8 @@ func TestPodThroughCommandLine(t *testing.T) {
 		b := fixture.Shell(t, script)
 		b.StateRoot, b.Spec.Hostname = sandbox.StateRoot, ""
 		b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": sandbox.ID}
-		files := map[specs.LinuxNamespaceType]string{specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts"}
-		for i, namespace := range b.Spec.Linux.Namespaces {
-			if file, ok := files[namespace.Type]; ok {
-				b.Spec.Linux.Namespaces[i].Path = fmt.Sprintf("/proc/%d/ns/%s", pause.PID, file)
-			}
+		for kind, file := range map[specs.LinuxNamespaceType]string{specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts"} {
+			b.Join(kind, fmt.Sprintf("/proc/%d/ns/%s", pause.PID, file))
 		}
 		return b
 	}

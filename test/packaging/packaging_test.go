@@ -213,19 +213,8 @@ func TestEnginesAcceptTheConfiguration(t *testing.T) {
 			if suite != "bookworm" {
 				return
 			}
-			m.Must(t, "sh", "-c", `ls -d "$0"/lib/*-linux-gnu "$0"/usr/lib/*-linux-gnu >/etc/ld.so.conf.d/zz-engines.conf; ldconfig -X`, root)
-			m.WriteFile(t, "/etc/containers/policy.json", `{"default": [{"type": "insecureAcceptAnything"}]}`)
-			m.WriteFile(t, "/etc/containers/containers.conf", fmt.Sprintf(`[containers]
-default_ulimits = ["nofile=1024:4096", "nproc=4096:4096"]
-log_driver = "k8s-file"
-[network]
-network_backend = "netavark"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-conmon_path = ["%[1]s/usr/bin/conmon"]
-helper_binaries_dir = ["%[1]s/usr/lib/podman"]
-`, root))
+			m.LinkLibraries(t, suite)
+			m.ConfigurePodman(t, suite, "")
 			m.StartContainerd(t, "")
 			m.StartDocker(t, m.Must(t, "cat", "/etc/docker/daemon.json"))
 			for _, client := range []string{"podman", "docker"} {

@@ -139,11 +139,7 @@ func TestPodEventsStayWithTheirContainer(t *testing.T) {
 	member := confine(t, fixture.Shell(t, "/probes/mount; /probes/mem_malloc; (/probes/bpf; true); true"), "c-build", small)
 	member.StateRoot = pod.StateRoot
 	member.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
-	for i := range member.Spec.Linux.Namespaces {
-		if n := &member.Spec.Linux.Namespaces[i]; n.Type == specs.NetworkNamespace {
-			n.Path = fmt.Sprintf("/proc/%d/ns/net", sandbox.PID)
-		}
-	}
+	member.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", sandbox.PID))
 	got, r := member.Run(), reportOf(t, member)
 	if got.Status != 0 || !r.has("denied-syscall", "mount", "mount") || !r.has("oom", "", "mem_malloc") || !r.has("denied-syscall", "bpf", "bpf") {
 		t.Errorf("%v\n%+v", got, r)

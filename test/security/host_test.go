@@ -109,11 +109,7 @@ func pinNetwork(t *testing.T, b *fixture.Bundle) {
 	command(t, "unshare", "--net="+path, "sh", "-ec",
 		"ip link add eth0 type veth peer name eth1; ip address add 192.0.2.2/24 dev eth0; ip link set eth0 up; ip link set eth1 up")
 	t.Cleanup(func() { fixture.Check(t, unix.Unmount(path, unix.MNT_DETACH)) })
-	for i, namespace := range b.Spec.Linux.Namespaces {
-		if namespace.Type == specs.NetworkNamespace {
-			b.Spec.Linux.Namespaces[i].Path = path
-		}
-	}
+	b.Join(specs.NetworkNamespace, path)
 }
 
 // holdings lists what containers can hold of the host: processes, mounts,

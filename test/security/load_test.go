@@ -16,17 +16,11 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/test/internal/fixture"
 )
-
-// numbers is what `seq count` prints.
-func numbers(count int) string {
-	var text strings.Builder
-	for i := range count {
-		fmt.Fprintln(&text, i+1)
-	}
-	return text.String()
-}
 
 func TestContainersUnderRacingVerbs(t *testing.T) {
 	fixture.Runtime(t)
@@ -61,7 +55,7 @@ func race(t *testing.T, root string, seed int) {
 	var whole []fixture.Result
 	for range 3 {
 		lines, status := 1+random.IntN(50_000), random.IntN(2)*42
-		whole = append(whole, fixture.Result{Stdout: numbers(lines), Status: status})
+		whole = append(whole, fixture.Result{Stdout: fixture.Seq(lines), Status: status})
 		execs = append(execs, inBackground(t, b, "exec", b.ID, "sh", "-c", fmt.Sprintf("seq %d; exit %d", lines, status)))
 	}
 	spared := random.IntN(len(execs))
@@ -70,7 +64,7 @@ func race(t *testing.T, root string, seed int) {
 	}
 	time.Sleep(time.Duration(random.IntN(300)) * time.Millisecond)
 
-	want := fixture.Result{Stdout: numbers(lines) + "up\n", Status: statusKilled}
+	want := fixture.Result{Stdout: fixture.Seq(lines) + "up\n", Status: statusKilled}
 	switch seed % 3 {
 	case 0:
 		want.Stdout, want.Status = want.Stdout+"bye\n", status
@@ -118,6 +112,25 @@ func TestManyExecsDoNotTakeTheVMsMemory(t *testing.T) {
 	if t.Logf("a stand-in has %d KiB, and the limit grew by %d KiB", each, grown); grown < each*execs/2 {
 		t.Error("the limit has no room for the stand-ins")
 	}
+	b.Must("delete", "--force", b.ID)
+	expectClean()
+}
+
+func TestASandboxRefusesOneProcessTooMany(t *testing.T) {
+	if !fixture.Stress() {
+		t.Skip("it starts 256 processes: run `make stress`")
+	}
+	b := fixture.Shell(t, idle)
+	expectClean := watchHost(t, b)
+	b.Start()
+	var last *fixture.Detached
+	for range protocol.MaxProcesses - 1 {
+		last = b.Detach("exec", "--detach", b.ID, "sleep", "86400")
+	}
+	expectFailure(t, b.Exec("true"), "already has 256 containers and execs")
+	fixture.Check(t, unix.Kill(last.PID, unix.SIGTERM))
+	last.Wait()
+	fixture.Eventually(t, "there is room again", func() bool { return b.Exec("true").Status == 0 })
 	b.Must("delete", "--force", b.ID)
 	expectClean()
 }

@@ -30,3 +30,17 @@ listed_mirror() {
 debian_mirror() {
 	with_fresh_lists listed_mirror
 }
+
+# private_apt TYPE SUITE ARGUMENT... runs apt-get on one suite's lists of TYPE,
+# deb or deb-src. They go in the working directory, so the machine's apt settings
+# stay as they are.
+private_apt() {
+	local mirror
+	mirror=$(debian_mirror)
+	mkdir -p lists/partial none
+	echo "$1 [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 main" >sources.list
+	apt-get -qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts="$PWD/none" \
+		-o Dir::State::Lists="$PWD/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$PWD/none" \
+		-o Acquire::Languages=none -o Acquire::IndexTargets::deb::DEP-11::DefaultEnabled=false \
+		-o APT::Sandbox::User="$(id -un)" -o Acquire::Retries=3 "${@:3}"
+}

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 // ContainerdSocket is where containerd listens, in every host.
@@ -68,7 +70,7 @@ func (d *Daemon) Start(t testing.TB) {
 	t.Helper()
 	const script = `echo $$ >"$1"; exec >>"$2" 2>&1; shift 2; exec "$@"`
 	cmd := d.host.Command(context.Background(), append([]string{"sh", "-c", script, "sh", d.file(".pid"), d.file(".log")}, d.args...)...)
-	check(t, cmd.Start())
+	fixture.Check(t, cmd.Start())
 	exited := make(chan struct{})
 	d.exited = exited
 	go func() {
@@ -89,7 +91,7 @@ func (d *Daemon) Start(t testing.TB) {
 func (d *Daemon) Stop(t testing.TB) {
 	t.Helper()
 	pid, err := os.ReadFile(d.file(".pid"))
-	check(t, err)
+	fixture.Check(t, err)
 	d.host.Must(t, "kill", "-KILL", strings.TrimSpace(string(pid)))
 	<-d.exited
 }
@@ -98,6 +100,6 @@ func (d *Daemon) Stop(t testing.TB) {
 func (d *Daemon) Log(t testing.TB) string {
 	t.Helper()
 	log, err := os.ReadFile(d.file(".log"))
-	check(t, err)
+	fixture.Check(t, err)
 	return string(log)
 }

@@ -20,6 +20,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 //go:embed host.sh
@@ -44,15 +46,10 @@ type Result struct {
 
 // Patience is how long to wait for something that should take seconds.
 func Patience() time.Duration {
-	if InLab() {
+	if fixture.InLab() {
 		return 20 * time.Minute
 	}
 	return 3 * time.Minute
-}
-
-// InLab reports whether the test runs in the lab host.
-func InLab() bool {
-	return os.Getenv("CSBX_TEST_LAB") != ""
 }
 
 // Bin returns the path of one of csbx's built programs.
@@ -93,9 +90,9 @@ func NewHost(t testing.TB, engines ...string) *Host {
 
 	// t.TempDir's path is too long for sockets, and closed to other users.
 	dir, err := os.MkdirTemp("", "csbx-host-")
-	check(t, err)
-	t.Cleanup(func() { check(t, os.RemoveAll(dir)) })
-	check(t, os.Chmod(dir, 0o755))
+	fixture.Check(t, err)
+	t.Cleanup(func() { fixture.Check(t, os.RemoveAll(dir)) })
+	fixture.Check(t, os.Chmod(dir, 0o755))
 
 	path = append(path, "/run/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 	h := &Host{Dir: dir, Env: []string{"HOME=" + dir, "PATH=" + strings.Join(path, ":")}}
@@ -105,8 +102,8 @@ func NewHost(t testing.TB, engines ...string) *Host {
 		}
 	}
 	h.cgroups, err = newCgroupTree(filepath.Base(dir))
-	t.Cleanup(func() { check(t, h.cgroups.remove()) })
-	check(t, err)
+	t.Cleanup(func() { fixture.Check(t, h.cgroups.remove()) })
+	fixture.Check(t, err)
 	h.start(t)
 	return h
 }
@@ -121,10 +118,10 @@ func (h *Host) start(t testing.TB) {
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	stdin, err := cmd.StdinPipe()
-	check(t, err)
+	fixture.Check(t, err)
 	stdout, err := cmd.StdoutPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	fixture.Check(t, err)
+	fixture.Check(t, cmd.Start())
 	t.Cleanup(func() {
 		h.cgroups.thaw()
 		_ = stdin.Close()
@@ -135,10 +132,10 @@ func (h *Host) start(t testing.TB) {
 		t.Fatalf("set up the namespaces: %v: %s", err, &stderr)
 	}
 	children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", cmd.Process.Pid))
-	check(t, err)
+	fixture.Check(t, err)
 	h.pid, err = strconv.Atoi(strings.TrimSpace(string(children)))
-	check(t, err)
-	check(t, h.cgroups.delegate(cmd.Process.Pid, h.pid))
+	fixture.Check(t, err)
+	fixture.Check(t, h.cgroups.delegate(cmd.Process.Pid, h.pid))
 }
 
 func (h *Host) inCgroups(ctx context.Context, cgroups []string, args ...string) *exec.Cmd {
@@ -192,8 +189,8 @@ func (h *Host) Path(path string) string {
 // WriteFile writes a file of the host, and makes the folders above it.
 func (h *Host) WriteFile(t testing.TB, path, content string) {
 	t.Helper()
-	check(t, os.MkdirAll(h.Path(filepath.Dir(path)), 0o755))
-	check(t, os.WriteFile(h.Path(path), []byte(content), 0o644))
+	fixture.Check(t, os.MkdirAll(h.Path(filepath.Dir(path)), 0o755))
+	fixture.Check(t, os.WriteFile(h.Path(path), []byte(content), 0o644))
 }
 
 // Eventually polls until done reports true. It is for what engines offer no
@@ -204,12 +201,5 @@ func Eventually(t testing.TB, what string, done func() bool) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting for %s", what)
 		}
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

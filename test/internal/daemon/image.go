@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"testing"
+
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 // Image describes an image of one layer, since the tests have no registry.
@@ -68,17 +70,17 @@ func runTar(t testing.TB, args ...string) {
 func writeJSON(t testing.TB, path string, value any) {
 	t.Helper()
 	data, err := json.Marshal(value)
-	check(t, err)
-	check(t, os.WriteFile(path, data, 0o644))
+	fixture.Check(t, err)
+	fixture.Check(t, os.WriteFile(path, data, 0o644))
 }
 
 func digest(t testing.TB, path string) string {
 	t.Helper()
 	file, err := os.Open(path)
-	check(t, err)
+	fixture.Check(t, err)
 	defer file.Close()
 	hash := sha256.New()
 	_, err = io.Copy(hash, file)
-	check(t, err)
+	fixture.Check(t, err)
 	return fmt.Sprintf("sha256:%x", hash.Sum(nil))
 }
