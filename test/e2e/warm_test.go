@@ -92,3 +92,11 @@ func TestTheGuestCanStopItsTick(t *testing.T) {
 	b.Spec.Linux.MaskedPaths = nil
 	expect(t, b.Run(), fixture.Result{Stdout: "1\n"})
 }
+
+func TestAnEmulatedKernelAvoidsCmpxchg16b(t *testing.T) {
+	if fixture.OnFirecracker() && !fixture.InLab() {
+		t.Skip("only emulation gets that instruction wrong")
+	}
+	// With it, a clone's kernel now and then dies of a double fault.
+	expect(t, fixture.Shell(t, `grep -ow -m 1 -e cx8 -e cx16 /proc/cpuinfo`).Run(), fixture.Result{Stdout: "cx8\n"})
+}

@@ -15,10 +15,16 @@ const (
 	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 )
 
-// kernelArgs tells the guest the rate of its time-stamp counter, which is the
-// host's. Under emulation its own calibration is slow, and can fail.
 func kernelArgs() []string {
-	return []string{"reboot=t", "pci=off", "mitigations=off", "tsc=reliable", fmt.Sprintf("tsc_early_khz=%d", measureKHz())}
+	return []string{
+		"reboot=t", "pci=off", "mitigations=off",
+		// The time-stamp counter runs at the host's rate. Under emulation the
+		// guest's own calibration is slow, and can fail.
+		"tsc=reliable", fmt.Sprintf("tsc_early_khz=%d", measureKHz()),
+		// QEMU 7.2 can leave garbage in the flags after cmpxchg16b, which the
+		// kernel's allocator uses. An interrupt just then is a double fault.
+		"clearcpuid=cx16",
+	}
 }
 
 func measureKHz() uint64 {
