@@ -20,6 +20,9 @@ import (
 // open_by_handle_at reaches past a mount's root.
 var capabilities = []cap.Value{cap.CHOWN, cap.DAC_OVERRIDE, cap.FOWNER, cap.SETUID, cap.SETGID, cap.SETFCAP}
 
+// toConfine are those that the server needs besides, until it is confined.
+var toConfine = []cap.Value{cap.SYS_ADMIN, cap.SYS_CHROOT, cap.SETPCAP}
+
 var systemCalls = allowlist.List{Fatal: true, Calls: `
 	accept4 getsockname ppoll recvmsg sendmsg
 
@@ -104,6 +107,20 @@ func leaveHostRoot() (proc, descriptors int, err error) {
 	return proc, descriptors, err
 }
 
+// narrowBound takes from the calling thread, and so from a server that it starts,
+// all that a server never needs. The server would have to stop all of its
+// threads for each one.
+func narrowBound() error {
+	for value := range cap.MaxBits() {
+		if !slices.Contains(capabilities, value) && !slices.Contains(toConfine, value) {
+			if err := unix.Prctl(unix.PR_CAPBSET_DROP, uintptr(value), 0, 0, 0); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 func dropCapabilities() error {
 	// The guest's kernel checks permissions, with groups that the server never
 	// learns. So taking on a caller's uid must not cost CAP_DAC_OVERRIDE.
@@ -111,12 +128,8 @@ func dropCapabilities() error {
 	if err := bits.Set(); err != nil {
 		return err
 	}
-	for value := range cap.MaxBits() {
-		if !slices.Contains(capabilities, value) {
-			if err := cap.DropBound(value); err != nil {
-				return err
-			}
-		}
+	if err := cap.DropBound(toConfine...); err != nil {
+		return err
 	}
 	set := cap.NewSet()
 	for _, flag := range []cap.Flag{cap.Permitted, cap.Effective} {

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/thread"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -65,7 +66,7 @@ func start(argv []string, control *os.File) (*Server, error) {
 		Setsid:     true,
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 	}
-	if err := cmd.Start(); err != nil {
+	if err := thread.Dispose(func() error { return inOrder(step{"bound its capabilities", narrowBound}, step{"run it", cmd.Start}) }); err != nil {
 		_ = link.Close()
 		return nil, err
 	}
