@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"os"
 	"sync"
 	"time"
 
@@ -32,8 +33,11 @@ type container struct {
 	oci          *oci.Container
 	init         *process
 	watch        *watch.Watch
-	undo         []func() error
-	ended        chan struct{}
+	// network is its network namespace. For as long as that is open, the kernel
+	// does not dismantle it, which would compete with sending the exit.
+	network *os.File
+	undo    []func() error
+	ended   chan struct{}
 
 	// mu guards the fields below. It is held for reading while an exec is
 	// launched, so that none starts after stopping is set.

@@ -67,6 +67,10 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		err = confine.CheckCommand(c.init.PID, request.Spec.Process)
 	}
 	if err == nil {
+		c.network, err = os.Open(fmt.Sprintf("/proc/%d/ns/net", c.init.PID))
+		c.onRelease(func() error { closeAll(c.network); return nil })
+	}
+	if err == nil {
 		c.watch, err = s.watcher.Add(watch.Target{
 			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.init.standIn.emit,
 		})

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"net"
 	"os"
@@ -192,12 +191,7 @@ func (s *sandbox) configureNetwork(_ context.Context, network protocol.Network) 
 	if first == nil {
 		return errNotRunning
 	}
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", first.init.PID))
-	if err != nil {
-		return errNotRunning
-	}
-	defer namespace.Close()
-	return s.network.Apply(namespace, network)
+	return s.network.Apply(first.network, network)
 }
 
 func (s *sandbox) openStream(kind protocol.StreamKind) (net.Conn, error) {

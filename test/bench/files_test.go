@@ -37,7 +37,7 @@ func build(b *testing.B, s subject, onTmpfs bool) float64 {
 func BenchmarkBuild(b *testing.B) {
 	heading(b, "Building libyaml in a fresh container: toolchain in the image, source in a bind mount")
 	var floor, plain, confined []float64
-	for range runs(3) {
+	for range runs(7) {
 		floor = append(floor, build(b, csbx(""), true))
 		plain = append(plain, build(b, csbx(""), false))
 		confined = append(confined, build(b, csbx("", "--profile", "c-build"), false))

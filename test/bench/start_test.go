@@ -90,7 +90,7 @@ func BenchmarkPhases(b *testing.B) {
 				note(phase, entry.Time)
 			}
 		}
-		note("exited and deleted", end)
+		note("sandbox removed", end)
 	}
 	for _, phase := range order {
 		row(phase, "ms", samples[phase])

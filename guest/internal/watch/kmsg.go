@@ -27,6 +27,7 @@ func (w *Watcher) openKernelLog() error {
 	if _, err := unix.Seek(fd, 0, io.SeekEnd); err != nil {
 		return errors.Join(err, unix.Close(fd))
 	}
+	kernelMessages() // Now, so that a snapshot has them.
 	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
 		if event, ok := parseKernelRecord(string(record)); ok {
 			w.route(event)

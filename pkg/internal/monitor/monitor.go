@@ -75,6 +75,7 @@ func Main() int {
 	if err != nil {
 		logrus.Errorf("the sandbox of %s was lost: %v", m.config.Container, err)
 	}
+	logrus.Debug("phase: container exited")
 	m.network.Flush()
 	return standIn.Conclude(exit, err)
 }
