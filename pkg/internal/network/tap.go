@@ -89,6 +89,18 @@ func OpenTap() (*os.File, error) {
 	return tap, nil
 }
 
+// TryLinks makes each of csbx's devices in the thread's network namespace, which
+// must be one that is thrown away.
+func TryLinks() error {
+	tap, err := OpenTap()
+	if err != nil {
+		return err
+	}
+	defer tap.Close()
+	_, err = makeFinisher()
+	return err
+}
+
 // isOwnLink tells csbx's devices from the engine's.
 func isOwnLink(name string) bool { return name == TapName || name == finisherIn || name == finisherOut }
 

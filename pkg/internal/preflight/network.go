@@ -21,15 +21,9 @@ func inNewNetwork(f func() error) error {
 	})
 }
 
-// Tun makes a tap.
+// Tun makes the devices that a sandbox's network has.
 func Tun() (string, error) {
-	return "made a tap", inNewNetwork(func() error {
-		tap, err := network.OpenTap()
-		if err != nil {
-			return err
-		}
-		return tap.Close()
-	})
+	return "made a tap and a veth pair", inNewNetwork(network.TryLinks)
 }
 
 // Nftables installs rules of the kinds that a sandbox's network has.
