@@ -20,6 +20,6 @@ package: notices
 	@$(PACKAGING)/archives '$(DIST)'
 
 # It installs a clone of the last commit, so commit first.
-test-package: packages $(CACHE)/roots/busybox $(CACHE)/roots/gcc-bookworm $(ENGINES)/sid $(ENGINES)/bookworm package
-	@test/setup/packages git
+test-package: packages $(CACHE)/roots/busybox $(CACHE)/roots/gcc-bookworm $(addprefix $(ENGINES)/,sid bookworm nerdctl) package
+	@test/setup/packages git sudo zsh
 	@CSBX_TEST_DIST='$(abspath $(DIST))' test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/packaging

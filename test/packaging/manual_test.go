@@ -1,0 +1,131 @@
+package packaging
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+const (
+	enginesPage  = "docs/engines.md"
+	profilesPage = "docs/profiles.md"
+	installTar   = "sudo tar -xf dist/csbx-*.tar.gz --strip-components=1 -C /usr/local"
+)
+
+// kernelImage prints the release of the kernel that it runs on.
+var kernelImage = daemon.Image{Name: "localhost/box:latest", Root: "busybox", Cmd: []string{"uname", "-r"}}
+
+// block returns a page's nth fenced block in a language, counting from 0.
+func (m *machine) block(t *testing.T, page, language string, n int) string {
+	t.Helper()
+	blocks := strings.Split(fixture.ReadFile(t, filepath.Join(m.checkout, page)), "```"+language+"\n")[1:]
+	if n >= len(blocks) {
+		t.Fatalf("%s has only %d blocks of %s", page, len(blocks), language)
+	}
+	text, _, _ := strings.Cut(blocks[n], "```")
+	return text
+}
+
+// setUp installs csbx as the manual says, and returns what install has printed.
+func (m *machine) setUp(t *testing.T) string {
+	t.Helper()
+	m.follow(t, installPage, installTar)
+	m.hideCheckout(t)
+	if fixture.OnFirecracker() {
+		return m.follow(t, installPage, "sudo csbx-runtime install\n")
+	}
+	// It registers the names, but with no terminal it downloads nothing.
+	first := m.try(t, m.quote(t, installPage, "sudo csbx-runtime install\n"))
+	wantIn(t, first.Stdout+first.Stderr, "--download", "--vmm qemu")
+	m.follow(t, installPage, "sudo csbx-runtime install --vmm qemu")
+	return strings.TrimSpace(first.Stdout)
+}
+
+// The pages share one machine, so the order matters: the last ones change it.
+func TestManual(t *testing.T) {
+	m := newMachine(t, "sid", "nerdctl")
+	m.StartContainerd(t, "")
+	m.StartDocker(t, daemonJSON)
+	m.reloadDocker(t, m.setUp(t))
+	m.importGCC(t)
+	m.Must(t, "ctr", "images", "import", kernelImage.Save(t))
+	kernel := m.guestKernel(t, "csbx-runtime")
+	hello := "hello from " + kernel
+
+	t.Run("README", func(t *testing.T) {
+		wantIn(t, m.shell(t, m.block(t, "README.md", "sh", 1)), hello)
+	})
+	t.Run("install", func(t *testing.T) {
+		wantIn(t, m.follow(t, installPage, "sudo csbx-runtime check"), "ok    docker ")
+		wantIn(t, m.follow(t, installPage, "docker run --rm --runtime csbx gcc uname -r"), kernel)
+		m.follow(t, installPage, "sudo csbx-runtime --debug check")
+		wantIn(t, m.Must(t, "sh", "-c", "cat /var/lib/csbx/consoles/*"), "Linux version "+kernel)
+		m.WriteFile(t, m.Dir+"/project/.zshrc", m.quote(t, installPage, "source <(csbx-runtime completion zsh)"))
+		wantIn(t, m.shell(t, `zsh -ic 'echo $_comps[csbx-runtime]'`), "_csbx_runtime")
+	})
+	t.Run("engines", func(t *testing.T) {
+		m.Must(t, "sh", "-c", "mkdir -p /opt/cni; ln -s /opt/sid/usr/lib/cni /opt/cni/bin; ctr images export - $0 | docker load", kernelImage.Name)
+		for _, command := range []string{
+			"docker run --runtime csbx IMAGE",
+			"sudo ctr run --rm --runtime io.containerd.csbx.v2 IMAGE ID",
+			"sudo nerdctl run --rm --runtime io.containerd.csbx.v2 IMAGE",
+			"sudo nerdctl run --rm --runtime io.containerd.csbx-c-build.v2 IMAGE",
+		} {
+			wantIn(t, m.follow(t, enginesPage, command, "IMAGE", kernelImage.Name, "ID", "job"), kernel)
+		}
+	})
+	t.Run("profiles", func(t *testing.T) { followProfiles(t, m, hello) })
+	t.Run("networking", func(t *testing.T) {
+		m.Must(t, "cp", "-a", daemon.Cached(t, "roots/busybox"), "project/rootfs")
+		m.shell(t, `csbx-runtime spec; sed -i 's/"terminal": true/"terminal": false/; s/"sh"/"sh", "-c", "nslookup example.net || true"/' config.json`)
+		m.shell(t, m.block(t, "docs/networking.md", "sh", 0))
+		wantIn(t, m.shell(t, "sudo csbx-runtime report job"), "denied-name", "example.net")
+	})
+	t.Run("reports", func(t *testing.T) { followReports(t, m) })
+	t.Run("configuration", func(t *testing.T) {
+		const page = "docs/configuration.md"
+		wantIn(t, m.follow(t, page, "docker run --rm --runtime csbx --annotation io.csbx.profile=c-build gcc gcc --version"), "Free Software")
+		m.WriteFile(t, "/etc/csbx/config.toml", m.block(t, page, "toml", 0)+m.Must(t, "cat", "/etc/csbx/config.toml"))
+		m.follow(t, page, "sudo csbx-runtime check")
+		wantIn(t, m.shell(t, "docker run --rm --runtime csbx gcc /.csbx/run /bin/uname -r"), kernel)
+		m.follow(t, installPage, "sudo csbx-runtime install --undo")
+	})
+}
+
+func followProfiles(t *testing.T, m *machine, hello string) {
+	m.shell(t, "mkdir x; cp hello.c x/x.c")
+	if output := m.shell(t, "cd x\n"+m.block(t, profilesPage, "sh", 0)); output != hello+"\n"+hello {
+		t.Errorf("the two commands printed %q", output)
+	}
+	wantIn(t, m.follow(t, profilesPage, "csbx-runtime profile show NAME", "NAME", "c-run"), "256MiB")
+	m.WriteFile(t, m.Dir+"/project/own.toml", m.block(t, profilesPage, "toml", 0)+m.block(t, profilesPage, "toml", 1))
+	wantIn(t, m.follow(t, profilesPage, "csbx-runtime profile show FILE", "FILE", "own.toml"), "512MiB")
+	// runc runs this one.
+	wantIn(t, m.follow(t, profilesPage, m.block(t, profilesPage, "sh", 1), "…", `gcc sh -c 'gcc --version; unshare -U true; echo status $?'`),
+		"Free Software", "status 159")
+}
+
+func followReports(t *testing.T, m *machine) {
+	const page = "docs/reports.md"
+	// The example works in /tmp, which the host shares with the machine around it.
+	m.Must(t, "sh", "-ec", `mount -t tmpfs tmp /mnt; mkdir /mnt/$0; mount --rbind . /mnt/$0; mount --rbind /mnt /tmp`, filepath.Base(m.Dir))
+	attempts := m.try(t, m.block(t, page, "sh", 0)+"echo next attempt\n"+m.block(t, page, "sh", 1)+"echo left: *")
+	first, second, _ := strings.Cut(attempts.Stdout, "next attempt")
+	wantIn(t, first, `"exitStatus": 159`, m.quote(t, page, `"cause": "denied-syscall"`), "system call clone")
+	wantIn(t, second, "hello\n", `"exitStatus": 0`, `"events": []`, "left: main.c\n")
+}
+
+func TestManualOnPodman(t *testing.T) {
+	m := newMachine(t, "bookworm")
+	m.LinkLibraries(t, "bookworm")
+	m.ConfigurePodman(t, "bookworm", "")
+	m.setUp(t)
+	m.Must(t, "podman", "load", "-i", kernelImage.Save(t))
+	wantIn(t, m.follow(t, enginesPage, "sudo podman --runtime csbx run IMAGE", "IMAGE", kernelImage.Name), m.guestKernel(t, "csbx-runtime"))
+	m.shell(t, "sudo podman --runtime csbx run -d --name job "+kernelImage.Name+" sleep 1d")
+	wantIn(t, m.follow(t, "docs/runc.md", "podman top ID -ef", "podman", "sudo podman", "ID", "job"), "sleep 1d")
+	m.Must(t, "podman", "rm", "--force", "--time", "0", "job")
+}
