@@ -135,9 +135,8 @@ func timed(command string) string {
 	return fmt.Sprintf(`start=$(date +%%s%%N); { %s; } >/dev/null || exit; echo $(($(date +%%s%%N) - start))`, command)
 }
 
-// seconds runs a bundle whose script ends in [timed].
-func seconds(b *testing.B, bundle *fixture.Bundle) float64 {
-	result := bundle.Run()
+// seconds reads the result of a script that ends in [timed].
+func seconds(b *testing.B, result fixture.Result) float64 {
 	nanoseconds, err := strconv.ParseFloat(strings.TrimSpace(result.Stdout), 64)
 	if err != nil || result.Status != 0 {
 		b.Fatal(result)
