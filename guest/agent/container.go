@@ -41,9 +41,11 @@ type container struct {
 
 	// mu guards the fields below. It is held for reading while an exec is
 	// launched, so that none starts after stopping is set.
-	mu        sync.RWMutex
-	stopping  bool
-	started   time.Time
+	mu       sync.RWMutex
+	stopping bool
+	started  time.Time
+	// setUpCPU is what libcontainer had spent in the cgroup by then.
+	setUpCPU  time.Duration
 	wallClock *time.Timer
 	execs     sync.WaitGroup
 }
@@ -53,12 +55,18 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	c.mu.Lock()
-	c.started = time.Now()
+	c.started, c.setUpCPU = time.Now(), c.cpuTime()
 	if c.confinement != nil && c.confinement.WallClock > 0 {
 		c.wallClock = time.AfterFunc(c.confinement.WallClock, c.outOfTime)
 	}
 	c.mu.Unlock()
 	return c.oci.Start()
+}
+
+// cpuTime is zero if the cgroup does not tell.
+func (c *container) cpuTime() time.Duration {
+	microseconds, _ := fscommon.GetValueByKey(c.oci.Cgroup(), "cpu.stat", "usage_usec")
+	return time.Duration(microseconds) * time.Microsecond
 }
 
 func (c *container) outOfTime() {
@@ -126,6 +134,7 @@ func (c *container) supervise() {
 	c.mu.Lock()
 	c.stopping = true
 	if !c.started.IsZero() {
+		exit.CPUTime = max(0, c.cpuTime()-c.setUpCPU)
 		exit.WallTime = time.Since(c.started)
 	}
 	if c.wallClock != nil {
@@ -135,8 +144,6 @@ func (c *container) supervise() {
 
 	c.watch.Close()
 	// A missing figure is reported as zero.
-	microseconds, _ := fscommon.GetValueByKey(c.oci.Cgroup(), "cpu.stat", "usage_usec")
-	exit.CPUTime = time.Duration(microseconds) * time.Microsecond
 	exit.PeakMemory, _ = fscommon.GetCgroupParamUint(c.oci.Cgroup(), "memory.peak")
 
 	s := c.sandbox

@@ -191,3 +191,12 @@ func TestDo(t *testing.T) {
 		}
 	}
 }
+
+func TestTheReportCountsOnlyTheWorkloadsTime(t *testing.T) {
+	b := confine(t, fixture.New(t, fixture.Busybox, "true"), "c-run", small)
+	b.Run()
+	// One CPU cannot spend more than the time that passes. The rest is for rounding.
+	if r := reportOf(t, b); r.Outcome != "exited" || r.CPUSeconds > r.WallSeconds+0.002 {
+		t.Errorf("got %+v", r)
+	}
+}

@@ -83,6 +83,11 @@ func newReport() *Report {
 	return &Report{Version: formatVersion, Outcome: Running, Events: []Event{}}
 }
 
+// seconds prints with three decimals at most, which Duration.Seconds does not.
+func seconds(d time.Duration) float64 {
+	return float64(d.Round(time.Millisecond).Milliseconds()) / 1000
+}
+
 // add folds the next entry of a journal into the report.
 func (r *Report) add(e entry) {
 	switch {
@@ -96,8 +101,8 @@ func (r *Report) add(e entry) {
 		r.Outcome = Exited
 		r.Usage = &Usage{
 			ExitStatus:      e.Exit.Status,
-			CPUSeconds:      e.Exit.CPUTime.Round(time.Millisecond).Seconds(),
-			WallSeconds:     e.Exit.WallTime.Round(time.Millisecond).Seconds(),
+			CPUSeconds:      seconds(e.Exit.CPUTime),
+			WallSeconds:     seconds(e.Exit.WallTime),
 			PeakMemoryBytes: e.Exit.PeakMemory,
 		}
 	case e.Failure != "":

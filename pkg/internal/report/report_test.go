@@ -61,12 +61,12 @@ func TestVerdict(t *testing.T) {
 			for _, event := range tc.events {
 				recorder.Event(event)
 			}
-			recorder.Exit(protocol.Exit{Status: tc.status, CPUTime: 1500 * time.Millisecond})
+			recorder.Exit(protocol.Exit{Status: tc.status, CPUTime: 1247 * time.Millisecond})
 			line, r := recorder.Verdict(), read(t, dir, "c")
 			if !strings.HasPrefix(line, tc.verdict) || (line == "") != (tc.verdict == "") {
 				t.Errorf("got %q, want %q", line, tc.verdict)
 			}
-			if r.Outcome != tc.outcome || r.ExitStatus != tc.status || r.CPUSeconds != 1.5 || r.Verdict != strings.TrimPrefix(line, "csbx: ") {
+			if r.Outcome != tc.outcome || r.ExitStatus != tc.status || r.CPUSeconds != 1.247 || r.Verdict != strings.TrimPrefix(line, "csbx: ") {
 				t.Errorf("got %+v with %+v", r, r.Usage)
 			}
 		})
