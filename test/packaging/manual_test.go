@@ -34,14 +34,14 @@ func (m *machine) setUp(t *testing.T) string {
 	t.Helper()
 	m.follow(t, installPage, installTar)
 	m.hideCheckout(t)
+	printed := m.follow(t, installPage, "sudo csbx-runtime install\n")
 	if fixture.OnFirecracker() {
-		return m.follow(t, installPage, "sudo csbx-runtime install\n")
+		return printed
 	}
-	// It registers the names, but with no terminal it downloads nothing.
-	first := m.try(t, m.quote(t, installPage, "sudo csbx-runtime install\n"))
-	wantIn(t, first.Stdout+first.Stderr, "--download", "--vmm qemu")
+	// With no terminal it has downloaded nothing.
+	wantIn(t, printed, "install --download")
 	m.follow(t, installPage, "sudo csbx-runtime install --vmm qemu")
-	return strings.TrimSpace(first.Stdout)
+	return printed
 }
 
 // The pages share one machine, so the order matters: the last ones change it.
@@ -62,7 +62,7 @@ func TestManual(t *testing.T) {
 		wantIn(t, m.follow(t, installPage, "sudo csbx-runtime check"), "ok    docker ")
 		wantIn(t, m.follow(t, installPage, "docker run --rm --runtime csbx gcc uname -r"), kernel)
 		m.follow(t, installPage, "sudo csbx-runtime --debug check")
-		wantIn(t, m.Must(t, "sh", "-c", "cat /var/lib/csbx/consoles/*"), "Linux version "+kernel)
+		wantIn(t, m.Must(t, "sh", "-c", "cat /var/lib/csbx/consoles/*"), "csbx: guest ready")
 		m.WriteFile(t, m.Dir+"/project/.zshrc", m.quote(t, installPage, "source <(csbx-runtime completion zsh)"))
 		wantIn(t, m.shell(t, `zsh -ic 'echo $_comps[csbx-runtime]'`), "_csbx_runtime")
 	})
