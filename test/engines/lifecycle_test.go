@@ -108,7 +108,7 @@ func leaks(s *session) {
 	// The first run makes what engines keep: a bridge, parent cgroups, folders.
 	s.must("run --rm", busybox, "true")
 	s.waitFor("the first container's end", "false", func() string {
-		return fmt.Sprint(strings.Contains(s.inventory(), "containerd-shim") || strings.Contains(s.inventory(), "conmon"))
+		return fmt.Sprint(s.host.Run(s.t, "", "pgrep", "containerd-shim|conmon").Code == 0)
 	})
 	before := s.inventory()
 	for i := range 50 {
