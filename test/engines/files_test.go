@@ -84,10 +84,20 @@ func locks(s *session) {
 func rootWrites(s *session) {
 	s.startIdle("")
 	s.sh("echo foo >/foo; rm /bin/yes; test ! -e /copied")
+	s.write("copied", "copied")
+	// The other clients reach a running container's files through its pid.
+	needsStop := s.csbx && s.client != "docker"
+	if needsStop {
+		s.want("cp out while it runs fails", s.try("cp main:/foo", s.path("foo")).Code != 0, true)
+		s.want("cp in while it runs fails", s.try("cp", s.path("copied"), "main:/copied").Code != 0, true)
+		s.must("stop -t 10000 main")
+	}
 	s.must("cp main:/foo", s.path("foo"))
 	s.want("cp out", s.read("foo"), "foo")
-	s.write("copied", "copied")
 	s.must("cp", s.path("copied"), "main:/copied")
+	if needsStop {
+		s.must("start main")
+	}
 	s.want("cp in", s.sh("cat /copied"), "copied")
 
 	changes := strings.Split(s.must("diff main"), "\n")

@@ -84,7 +84,7 @@ func confinements(jailed []string) []confinement {
 	return []confinement{
 		hypervisor,
 		{name: "monitor", role: monitor, capabilities: []int{unix.CAP_NET_ADMIN}, namespaces: all, root: []string{"proc"}},
-		{name: "stand-in", role: standIn},
+		{name: "stand-in", role: standIn, root: []string{}},
 		{
 			name: "file server", role: fileServer, asRoot: true, namespaces: all, root: []string{},
 			capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SETFCAP},
@@ -184,6 +184,12 @@ func (c confinement) checkView(t *testing.T, pid int) {
 	for _, entry := range entries {
 		if !slices.Contains(c.root, entry.Name()) {
 			t.Errorf("its root holds %s", entry.Name())
+		}
+	}
+	// Engines know the pids of these, and some copy files to /proc/PID/root.
+	if c.role == monitor || c.role == standIn {
+		if err := unix.Access(proc(pid, "root"), unix.W_OK); !errors.Is(err, unix.EROFS) {
+			t.Errorf("its root is not read-only: %v", err)
 		}
 	}
 }

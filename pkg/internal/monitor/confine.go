@@ -37,6 +37,8 @@ func dropPrivilege(workDir string, user int) error {
 		func() error {
 			return unix.Mount("proc", "proc", "proc", inert|unix.MS_RDONLY, "subset=pid,hidepid=invisible")
 		},
+		// `podman cp` takes this root for the container's, and must fail.
+		func() error { return unix.Mount("", ".", "", unix.MS_REMOUNT|unix.MS_RDONLY|inert, "") },
 		func() error { return unix.PivotRoot(".", ".") },
 		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
 		func() error { return cap.SetGroups(user) },

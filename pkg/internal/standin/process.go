@@ -2,16 +2,12 @@ package standin
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/pkg/internal/allowlist"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -26,32 +22,24 @@ const (
 	firstStreamFD = 4
 )
 
-// SystemCalls are what a stand-in needs for its streams, its terminal and its
-// journal. It can open no file.
-var SystemCalls = allowlist.List{
-	Calls:  "getpeername getsockname getsockopt pread64 shutdown",
-	Ioctls: []uint64{unix.TIOCGWINSZ, unix.TCGETS},
-}
-
 type arguments struct {
 	Config
+	User    int  `json:"user"`
 	Journal bool `json:"journal,omitempty"`
 }
 
-// Command returns a stand-in process that runs as user from its first
-// instruction. It needs no privilege, since it inherits all that it uses.
+// Command returns a stand-in process that becomes user before it reads a byte.
+// It needs no privilege, since it inherits all that it uses.
 func Command(config Config, user int, journal *os.File, streams []*os.File) (*exec.Cmd, error) {
-	encoded, err := json.Marshal(arguments{Config: config, Journal: journal != nil})
+	encoded, err := json.Marshal(arguments{Config: config, User: user, Journal: journal != nil})
 	if err != nil {
 		return nil, err
 	}
 	return &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
 		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
-		ExtraFiles: append([]*os.File{journal}, streams...),
-		SysProcAttr: &syscall.SysProcAttr{
-			Credential: &syscall.Credential{Uid: uint32(user), Gid: uint32(user), Groups: []uint32{}},
-		},
+		ExtraFiles:  append([]*os.File{journal}, streams...),
+		SysProcAttr: &syscall.SysProcAttr{},
 	}, nil
 }
 
@@ -67,7 +55,7 @@ func Main() int {
 		recorder = report.NewRecorder(os.NewFile(journalFD, "journal"))
 	}
 	s := New(args.Config, Stdio{In: os.Stdin, Out: os.Stdout, Err: os.Stderr}, recorder)
-	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), SystemCalls.Load()); err != nil {
+	if err := confine(args.User); err != nil {
 		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
 	}
 	next := uintptr(firstStreamFD)

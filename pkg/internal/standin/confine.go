@@ -1,0 +1,57 @@
+package standin
+
+import (
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/allowlist"
+)
+
+// SystemCalls are what a stand-in needs for its streams, its terminal and its
+// journal. It can open no file.
+var SystemCalls = allowlist.List{
+	Calls:  "getpeername getsockname getsockopt pread64 shutdown",
+	Ioctls: []uint64{unix.TIOCGWINSZ, unix.TCGETS},
+}
+
+// confine leaves the process with an empty root, a user, and [SystemCalls].
+func confine(user int) error {
+	for _, step := range []func() error{
+		enterEmptyRoot,
+		// These three change every thread, which unix.Setgroups does not.
+		func() error { return syscall.Setgroups(nil) },
+		func() error { return syscall.Setgid(user) },
+		func() error { return syscall.Setuid(user) },
+		func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) },
+		SystemCalls.Load,
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// enterEmptyRoot also protects the host from tools such as `nerdctl cp`, which
+// take /proc/PID/root for the container's.
+func enterEmptyRoot() error {
+	tmpfs, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("fsopen", err)
+	}
+	defer unix.Close(tmpfs)
+	if err := unix.FsconfigCreate(tmpfs); err != nil {
+		return os.NewSyscallError("fsconfig", err)
+	}
+	root, err := unix.Fsmount(tmpfs, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_RDONLY)
+	if err != nil {
+		return os.NewSyscallError("fsmount", err)
+	}
+	defer unix.Close(root)
+	if err := unix.Fchdir(root); err != nil {
+		return os.NewSyscallError("fchdir", err)
+	}
+	return os.NewSyscallError("chroot", unix.Chroot("."))
+}
