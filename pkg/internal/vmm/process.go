@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -20,6 +21,8 @@ const (
 	MaxLogSize  = 4 << 20
 	quotedLines = 4
 	quotedWidth = 200
+	// dyingTime is how long after its sockets have closed a VMM may still seem alive.
+	dyingTime = time.Second
 	// absentPort is in what Firecracker logs when a guest probes for hardware.
 	absentPort = "MissingAddressRange"
 )
@@ -106,9 +109,15 @@ func (p *Process) Kill() {
 }
 
 // Abandon ends a VMM that could not be set up, and adds its last words to err.
+// If it has died, err is only the symptom, so that comes first.
 func (p *Process) Abandon(err error) error {
-	p.Kill()
-	return p.quote(err)
+	select {
+	case <-p.done:
+		return fmt.Errorf("%w (%w)", p.Err(), err)
+	case <-time.After(dyingTime):
+		p.Kill()
+		return p.quote(err)
+	}
 }
 
 func (p *Process) quote(err error) error {
