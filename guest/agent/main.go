@@ -39,6 +39,7 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	oci.ReapStrays()
 	server, err := ttrpc.NewServer()
 	if err != nil {
 		return err

@@ -188,3 +188,15 @@ func echo(t *testing.T, cat *exec.Cmd, size int64, stall time.Duration, meanwhil
 		t.Errorf("got %v and %d more bytes: %s", err, len(rest), &stderr)
 	}
 }
+
+func TestAContainerEndsWhateverItsExecsLeave(t *testing.T) {
+	b := shell(t, "trap 'exit 7' TERM; echo up; sleep 86400 & wait")
+	b.Bind(built(t, "probe"), "/probe", "ro")
+	container := b.Start()
+	container.AwaitOutput("up")
+	b.Must("exec", b.ID, "/probe", "/bin/sleep", "86400")
+	b.Must("kill", b.ID, "TERM")
+	if got := container.Wait(); got.Status != 7 {
+		t.Errorf("got %v", got)
+	}
+}

@@ -54,15 +54,20 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 	} else {
 		inner.Stdin, inner.Stdout, inner.Stderr = launch.Stdin, launch.Stdout, launch.Stderr
 	}
-	err = c.inner.Start(inner)
+	pid, err := children.launch(func() (int, error) {
+		if err := c.inner.Start(inner); err != nil {
+			return 0, err
+		}
+		return inner.Pid()
+	})
 	if inner.ConsoleSocket != nil {
 		inner.ConsoleSocket.Close()
 	}
 	if err != nil {
 		return nil, withExecveReason(err)
 	}
-	process := &Process{inner: inner, container: c}
-	if process.PID, err = inner.Pid(); err == nil && terminalSocket != nil {
+	process := &Process{inner: inner, container: c, PID: pid}
+	if terminalSocket != nil {
 		process.Terminal, err = receiveTerminal(terminalSocket)
 	}
 	if err != nil {
@@ -108,6 +113,7 @@ func receiveTerminal(socket *os.File) (*os.File, error) {
 // Wait reaps the process, and returns its status as a shell would give it.
 func (p *Process) Wait() (int, error) {
 	state, err := p.inner.Wait()
+	children.forget(p.PID)
 	if state == nil {
 		return 0, err
 	}

@@ -1,6 +1,7 @@
 // Probe runs as a workload in a test's guest, and tries the ways from its
 // container to the guest's own devices and to the agent's ports. It prints a
-// line for each: "closed", or "OPEN".
+// line for each: "closed", or "OPEN". Given a command, it starts that as a child
+// of its own parent instead.
 package main
 
 import (
@@ -10,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +24,12 @@ var guarded = regexp.MustCompile(`^(vport|vd|vsock|ttyS|hvc|mem$|port$|kmsg$|fus
 func main() {
 	if commandLine, _ := os.ReadFile("/proc/cmdline"); !regexp.MustCompile(protocol.TransportVariable).Match(commandLine) {
 		log.Fatal("this is not a guest of csbx")
+	}
+	if len(os.Args) > 1 {
+		if _, err := syscall.ForkExec(os.Args[1], os.Args[1:], &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_PARENT}}); err != nil {
+			log.Fatal(err)
+		}
+		return
 	}
 	tryDevices("char", unix.S_IFCHR)
 	tryDevices("block", unix.S_IFBLK)
