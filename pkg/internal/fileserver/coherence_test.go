@@ -269,3 +269,20 @@ func TestWarmRootNeedsNoServer(t *testing.T) {
 		t.Error("the guest asked the server about what it should have cached")
 	}
 }
+
+func TestAFileHasOneCacheAfterAHostExchange(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
+		put(t, host+"/first", "other")
+		put(t, host+"/second", "old")
+		held := open(t, guest+"/second", os.O_RDONLY)
+		read := func() string { return string(must(io.ReadAll(io.NewSectionReader(held, 0, 3)))(t)) }
+		equal(t, "at first", read(), "old")
+		check(t, unix.Renameat2(unix.AT_FDCWD, host+"/first", unix.AT_FDCWD, host+"/second", unix.RENAME_EXCHANGE))
+		s.sync()
+		// The host hears nothing of this write, so only a common cache can show it.
+		mapped := must(unix.Mmap(int(open(t, guest+"/first", os.O_RDWR).Fd()), 0, 3, unix.PROT_WRITE, unix.MAP_SHARED))(t)
+		copy(mapped, "new")
+		equal(t, "through the old descriptor", read(), "new")
+		check(t, unix.Munmap(mapped))
+	})
+}

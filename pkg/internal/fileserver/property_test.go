@@ -76,6 +76,16 @@ func randomOperation(r *rand.Rand) (name string, pathsOnly bool, apply func(*vie
 	}
 }
 
+// runs describes a text of long runs of one byte, by where each ends.
+func runs(text string) (ends []string) {
+	for i := range len(text) {
+		if i+1 == len(text) || text[i+1] != text[i] {
+			ends = append(ends, fmt.Sprintf("%q:%d", text[i], i+1))
+		}
+	}
+	return ends
+}
+
 // TestAgainstALocalFolder applies the same random steps to the share, from
 // either side, and to a local folder.
 func TestAgainstALocalFolder(t *testing.T) {
@@ -114,7 +124,7 @@ func TestAgainstALocalFolder(t *testing.T) {
 						}
 					}
 					if fmt.Sprint(gotErr) != fmt.Sprint(wantErr) || got != want {
-						t.Fatalf("step %d, %s in %s: got %v and %d held bytes, want %v and %d", i, name, side.root, gotErr, len(got), wantErr, len(want))
+						t.Fatalf("step %d, %s in %s: got %v and the held bytes %s, want %v and %s", i, name, side.root, gotErr, runs(got), wantErr, runs(want))
 					}
 					if r.IntN(8) == 0 {
 						if want := snapshot(t, local.root); snapshot(t, guest.root) != want || snapshot(t, source) != want {

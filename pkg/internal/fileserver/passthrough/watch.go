@@ -294,7 +294,7 @@ func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
 
 // removed follows the host's removal of one of the node's names.
 func (n *node) removed() {
-	if n.nlink == 1 || n.kind == unix.S_IFDIR {
+	if n.kind == unix.S_IFDIR || n.nlink == 1 && !n.livesOn() {
 		n.unindex()
 	}
 	// A descriptor would keep the file's blocks allocated. In a root, though, the
@@ -302,4 +302,15 @@ func (n *node) removed() {
 	if n.handles == 0 && n.kind == unix.S_IFREG && !n.export.key.root {
 		n.file.close()
 	}
+}
+
+// livesOn reports whether a file that has lost its last known name may have
+// another, as after an exchange. A second node for it would give the guest two
+// caches of one file. Only its own watch can tell when its number is free.
+func (n *node) livesOn() bool {
+	if n.watchID == 0 || n.file == nil {
+		return n.watchID != 0
+	}
+	st, err := statAt(n.file.fd, "")
+	return err == nil && st.Nlink > 0
 }
