@@ -225,13 +225,12 @@ func TestEventOverflow(t *testing.T) {
 	snapshot(t, guest)
 	wantErr(t, "before", unix.Access(guest+"/new", 0), unix.ENOENT)
 
-	check(t, unix.Kill(s.server.pid, unix.SIGSTOP))
-	eventually(t, "the server has stopped", func() bool { return strings.Contains(get(t, s.proc("status")), "(stopped)") })
-	for range queue {
-		check(t, errors.Join(os.Chmod(host+"/a", 0o644), os.Chmod(host+"/b", 0o644)))
-	}
-	err := as(0, 0, nil, host, "echo new >f; touch new; rm gone")
-	check(t, errors.Join(err, unix.Kill(s.server.pid, unix.SIGCONT)))
+	s.whileStopped(func() {
+		for range queue {
+			check(t, errors.Join(os.Chmod(host+"/a", 0o644), os.Chmod(host+"/b", 0o644)))
+		}
+		check(t, as(0, 0, nil, host, "echo new >f; touch new; rm gone"))
+	})
 	s.sync()
 	check(t, unix.Access(guest+"/new", 0))
 	wantErr(t, "the removed file", unix.Access(guest+"/gone", 0), unix.ENOENT)
@@ -257,17 +256,16 @@ func TestWarmRootNeedsNoServer(t *testing.T) {
 	// Reading makes the kernel fetch access times once more.
 	check(t, errors.Join(use(), use()))
 
-	check(t, unix.Kill(s.server.pid, unix.SIGSTOP))
-	defer func() { check(t, unix.Kill(s.server.pid, unix.SIGCONT)) }()
-	eventually(t, "the server has stopped", func() bool { return strings.Contains(get(t, s.proc("status")), "(stopped)") })
-	result := make(chan error, 1)
-	go func() { result <- use() }()
-	select {
-	case err := <-result:
-		check(t, err)
-	case <-time.After(testDeadline):
-		t.Error("the guest asked the server about what it should have cached")
-	}
+	s.whileStopped(func() {
+		result := make(chan error, 1)
+		go func() { result <- use() }()
+		select {
+		case err := <-result:
+			check(t, err)
+		case <-time.After(testDeadline):
+			t.Error("the guest asked the server about what it should have cached")
+		}
+	})
 }
 
 func TestAFileHasOneCacheAfterAHostExchange(t *testing.T) {

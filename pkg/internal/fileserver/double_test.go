@@ -22,6 +22,8 @@ type double struct {
 	export fileshare.ExportID
 	unique uint64
 	uid    uint32
+	// passedOver counts the frames that were not the reply awaited.
+	passedOver int
 }
 
 const root = wire.RootID
@@ -73,6 +75,7 @@ func (d *double) await(unique uint64) ([]byte, error) {
 			}
 			return body, nil
 		}
+		d.passedOver++
 	}
 }
 

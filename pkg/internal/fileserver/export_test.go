@@ -75,12 +75,11 @@ func TestBadExports(t *testing.T) {
 func TestClientGivesUpOnAStoppedServer(t *testing.T) {
 	h := startHost(t, "")
 	h.add(Export{Source: folder(t)})
-	check(t, unix.Kill(h.server.pid, unix.SIGSTOP))
-	defer func() { check(t, unix.Kill(h.server.pid, unix.SIGCONT)) }()
-	eventually(t, "the server has stopped", func() bool { return strings.Contains(get(t, h.proc("status")), "(stopped)") })
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
-	defer cancel()
-	wantErr(t, "Release", h.client.Release(ctx, "container"), context.DeadlineExceeded)
+	h.whileStopped(func() {
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+		defer cancel()
+		wantErr(t, "Release", h.client.Release(ctx, "container"), context.DeadlineExceeded)
+	})
 }
 
 func TestServerDeathReachesBothSides(t *testing.T) {

@@ -161,6 +161,24 @@ func TestFloodsAndStalls(t *testing.T) {
 	}
 }
 
+func TestABusyHostDoesNotFloodTheGuest(t *testing.T) {
+	export := tmpfs(t)
+	check(t, as(0, 0, nil, export, "touch a b other"))
+	d := startDouble(t, "", Export{Source: export})
+	d.lookup(root, "a")
+	d.lookup(root, "b")
+	other := d.lookup(root, "other")
+	d.whileStopped(func() {
+		for range 2000 {
+			check(t, unix.Renameat2(unix.AT_FDCWD, export+"/a", unix.AT_FDCWD, export+"/b", unix.RENAME_EXCHANGE))
+		}
+	})
+	d.open(other, unix.O_RDONLY) // Its reply follows the notices of all earlier changes.
+	if d.passedOver < 2 || d.passedOver > 100 {
+		t.Errorf("the guest got %d notices about two names", d.passedOver)
+	}
+}
+
 func TestAbsentNamesAreBounded(t *testing.T) {
 	if !stress {
 		t.Skip("set CSBX_STRESS=1 to run it")

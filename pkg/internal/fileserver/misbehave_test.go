@@ -81,35 +81,43 @@ func TestSymlinksAreNotFollowed(t *testing.T) {
 }
 
 func TestSymlinkSwapsWhileRequestsRun(t *testing.T) {
-	export, marker := guarded(t)
-	check(t, errors.Join(os.Mkdir(export+"/dir", 0o755), os.Symlink(filepath.Dir(marker), export+"/link")))
-	put(t, export+"/dir/marker", "inside")
-	d := startDouble(t, `"CachedDescriptors":0`, Export{Source: export, Root: true})
+	// A symlink out of the export is stopped three times over. The decoy, a folder
+	// inside it, shows whether the server checks what a name leads to.
+	for _, partner := range []string{"link", "decoy"} {
+		for name, watches := range map[string]string{"watched": "", "unwatched": `,"Watches":0`} {
+			t.Run(partner+" "+name, func(t *testing.T) {
+				export, marker := guarded(t)
+				check(t, os.Symlink(filepath.Dir(marker), export+"/link"))
+				check(t, as(0, 0, nil, export, "mkdir dir decoy; printf inside >dir/marker; printf decoy >decoy/marker"))
+				requestWhileSwapping(startDouble(t, `"CachedDescriptors":0`+watches, Export{Source: export, Root: true}), export+"/dir", export+"/"+partner)
+				equal(t, "the decoy", get(t, export+"/decoy/marker"), "decoy")
+			})
+		}
+	}
+}
+
+// requestWhileSwapping uses "dir/marker" while the host exchanges two paths,
+// which end as they began.
+func requestWhileSwapping(d *double, a, b string) {
 	dir := d.lookup(root, "dir")
 	file := d.lookup(dir, "marker")
-
 	var swapper sync.WaitGroup
-	stop := make(chan struct{})
 	defer swapper.Wait()
-	defer close(stop)
-	swapper.Go(func() {
-		for {
-			select {
-			case <-stop:
-				return
-			default:
-				_ = unix.Renameat2(unix.AT_FDCWD, export+"/dir", unix.AT_FDCWD, export+"/link", unix.RENAME_EXCHANGE)
-			}
-		}
-	})
 	for range 300 {
-		_ = d.try(wire.OpLookup, root, cstring("dir"))
+		// The number is odd, so that rounds start from both states.
+		swapper.Go(func() {
+			for range 51 {
+				wantErr(d.t, "exchange", unix.Renameat2(unix.AT_FDCWD, a, unix.AT_FDCWD, b, unix.RENAME_EXCHANGE), nil)
+			}
+		})
+		_ = d.write(file, 0, "inside")
 		_ = d.try(wire.OpLookup, dir, cstring("marker"))
 		_ = d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), cstring("new"))
-		_ = d.write(file, 0, "inside")
 		if text, err := d.call(wire.OpRead, file, encode(wire.IOIn{Size: 99})); err == nil {
-			equal(t, "contents", string(text), "inside")
+			equal(d.t, "contents", string(text), "inside")
 		}
+		_ = d.try(wire.OpLookup, root, cstring("dir"))
+		swapper.Wait()
 	}
 }
 

@@ -220,6 +220,15 @@ func (h *host) add(e Export) fileshare.Mount {
 // proc returns a path in the server's folder of /proc.
 func (h *host) proc(name string) string { return fmt.Sprintf("/proc/%d/%s", h.server.pid, name) }
 
+// whileStopped runs f while the server cannot.
+func (h *host) whileStopped(f func()) {
+	h.t.Helper()
+	check(h.t, unix.Kill(h.server.pid, unix.SIGSTOP))
+	defer func() { check(h.t, unix.Kill(h.server.pid, unix.SIGCONT)) }()
+	eventually(h.t, "the server has stopped", func() bool { return strings.Contains(get(h.t, h.proc("status")), "(stopped)") })
+	f()
+}
+
 // sandbox is a host with the real relay and this machine's kernel as its guest.
 type sandbox struct {
 	*host

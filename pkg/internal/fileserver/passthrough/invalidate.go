@@ -10,6 +10,9 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
+// noticeBatch numbers the runs of notices that no reply comes between.
+type noticeBatch uint64
+
 // chores is work that waits for tidyInterval, or for the guest's next sync.
 type chores struct {
 	due time.Time
@@ -17,8 +20,8 @@ type chores struct {
 	volatile map[*node]struct{}
 	// expired holds names to expire a second time. The guest's kernel renews a
 	// name without a lock, so a reply that it has not yet acted on can undo an
-	// expiry that was sent after it.
-	expired []place
+	// expiry that was sent after it. Each has the batch of its last expiry.
+	expired map[place]noticeBatch
 	// writable holds the nodes of root exports that are open for writing.
 	writable map[*node]struct{}
 	// unwatchedUntil is when the last short timeout ends in the guest.
@@ -92,12 +95,18 @@ func (n *node) invalidate(data bool) {
 }
 
 // expire makes the guest ask about a name again. Unlike a plain invalidation, it
-// leaves mounts on and below the name in place.
+// leaves mounts on and below the name in place. Once in a batch is enough,
+// however often the host has changed the name.
 func (p place) expire() {
+	s := p.dir.export.Server
+	last, again := s.chores.expired[p]
+	if again && last == s.batch {
+		return
+	}
 	p.expireOnce()
-	if c := &p.dir.export.chores; len(c.expired) < maxAbsentNames {
-		c.expired = append(c.expired, p)
-		c.schedule()
+	if again || len(s.chores.expired) < maxAbsentNames {
+		s.chores.expired[p] = s.batch
+		s.chores.schedule()
 	}
 }
 
@@ -121,12 +130,12 @@ func (s *Server) repeatInvalidations() {
 		n.invalidate(true)
 	}
 	clear(s.chores.volatile)
-	for _, p := range s.chores.expired {
+	for p := range s.chores.expired {
 		if p.dir.export.nodes[p.dir.id] == p.dir {
 			p.expireOnce()
 		}
 	}
-	s.chores.expired = nil
+	s.chores.expired = map[place]noticeBatch{} // clear would keep its memory
 }
 
 // invalidateAll is for when events have been lost.

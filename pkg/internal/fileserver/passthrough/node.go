@@ -220,15 +220,6 @@ func (p place) clear() *node {
 	return n
 }
 
-// peek returns the identity of what is at p now, if that is cheap to learn.
-func (p place) peek() (identity, bool) {
-	if p.dir.file == nil {
-		return identity{}, false
-	}
-	st, err := statAt(p.dir.file.fd, p.name)
-	return p.dir.export.identify(&st), err == nil
-}
-
 // forget takes back references. The count is the server's own: a guest that
 // gives back more than it has only loses the node.
 func (e *export) forget(r *request) {

@@ -64,6 +64,19 @@ func TestPace(t *testing.T) {
 	}
 }
 
+func TestEndlessEventsAreCutOff(t *testing.T) {
+	endless, err := unix.Open("/dev/zero", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer closeFD(endless)
+	s := Server{watcher: newWatcher(false)}
+	s.watcher.fd = endless
+	if s.readEvents(nil); s.watcher.calmAt == 0 {
+		t.Error("the server trusts the guest's caches, though it left events unread")
+	}
+}
+
 func TestLimitsFitTheDescriptorLimit(t *testing.T) {
 	for _, files := range []uint64{128, 1024, 20000, math.MaxUint64} {
 		l, err := limitsFor(files, 8192)

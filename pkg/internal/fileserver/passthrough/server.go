@@ -39,6 +39,7 @@ type Server struct {
 	out []byte // frames to send
 	// notices follow the reply being built, since they may supersede it.
 	notices []byte
+	batch   noticeBatch
 	held    heldFrames
 	waiters lockWaiters
 	// syncJobs counts the fsync calls that run beside the loop.
@@ -73,7 +74,11 @@ func New(fdDir string, limits Limits) (*Server, error) {
 		lastID:   1,
 		umask:    -1,
 		watcher:  newWatcher(limits.Watches > 0),
-		chores:   chores{volatile: map[*node]struct{}{}, writable: map[*node]struct{}{}},
+		chores: chores{
+			volatile: map[*node]struct{}{},
+			expired:  map[place]noticeBatch{},
+			writable: map[*node]struct{}{},
+		},
 	}, nil
 }
 
@@ -219,6 +224,7 @@ func (s *Server) handleFrame(f fileshare.Frame) error {
 func (s *Server) sendNotices() {
 	s.out = append(s.out, s.notices...)
 	s.notices = s.notices[:0]
+	s.batch++
 }
 
 // congested reports whether so much is parked that requests must wait.

@@ -1,20 +1,15 @@
 package passthrough
 
 import (
-	"bytes"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 )
 
 const (
 	nameEvents  = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
 	inodeEvents = unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE
-	// overflowPenalty is how long timeouts stay short after events were lost.
-	overflowPenalty = 2 * time.Second
 )
 
 // filesystem says how far inotify can be relied on.
@@ -55,6 +50,8 @@ type watcher struct {
 	// moved is what the last IN_MOVED_FROM took away, for its IN_MOVED_TO.
 	moved  []*node
 	cookie uint32
+	// peeked is what peek has found since the last drain.
+	peeked map[place]identity
 }
 
 func newWatcher(enabled bool) watcher {
@@ -140,177 +137,4 @@ func (n *node) watched() bool {
 	}
 	return n.kind != unix.S_IFDIR && n.nlink == 1 && len(n.links) == 1 &&
 		n.links[0].dir.watchID != 0 && n.links[0].dir.mount == n.mount
-}
-
-// ownChange describes what the server has just done for the guest, whose kernel
-// knows of it. inotify does not say who caused an event, so the events that the
-// change must raise are crossed off, and any others are the host's.
-type ownChange struct {
-	// node had its attributes changed, and perhaps its data; or it was closed.
-	node          *node
-	wrote, closed bool
-	names         []nameChange
-
-	// A write is reported to the folder's watch and then to the file's. inotify
-	// merges an event only with an equal one just before it, so while there are
-	// both, two writes show as two.
-	viaFolder, viaFile int
-}
-
-type nameChange struct {
-	place
-	mask uint32
-}
-
-func (c *ownChange) crossOffName(p place, mask uint32) bool {
-	if c == nil {
-		return false
-	}
-	i := slices.Index(c.names, nameChange{p, mask})
-	if i >= 0 {
-		c.names[i] = nameChange{}
-	}
-	return i >= 0
-}
-
-// crossOff returns the events on n that the change does not explain.
-func (c *ownChange) crossOff(n *node, mask uint32, viaFolder bool) uint32 {
-	if c == nil || c.node != n {
-		return mask
-	}
-	if c.closed {
-		return mask &^ unix.IN_CLOSE_WRITE
-	}
-	if c.wrote && mask&unix.IN_MODIFY != 0 {
-		count := &c.viaFile
-		if viaFolder {
-			count = &c.viaFolder
-		}
-		if *count++; *count == 1 {
-			mask &^= unix.IN_MODIFY
-		}
-	}
-	return mask &^ unix.IN_ATTRIB
-}
-
-// readEvents acts on the events that are queued. own may be nil.
-func (s *Server) readEvents(own *ownChange) {
-	// The kernel's queue is shorter than this by default, and a host that writes
-	// without pause must not keep the loop here.
-	const maxReads, largestEvent = 1024, unix.SizeofInotifyEvent + unix.NAME_MAX + 1
-	w := &s.watcher
-	for i := 0; i < maxReads && w.fd >= 0; i++ {
-		n, err := unix.Read(w.fd, w.buf)
-		if err != nil {
-			break
-		}
-		for b := w.buf[:n]; len(b) > 0; {
-			event, rest, _ := wire.Cut[unix.InotifyEvent](b)
-			name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
-			b = rest[event.Len:]
-			s.handleEvent(event, string(name), own)
-		}
-		if n <= len(w.buf)-largestEvent {
-			break
-		}
-	}
-	if own != nil && own.wrote && own.node.nlink > 0 && (own.viaFolder == 0 || own.viaFile == 0) {
-		own.node.distrust() // a host write could have been merged with this one
-	}
-}
-
-func (s *Server) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
-	w := &s.watcher
-	if event.Mask&unix.IN_Q_OVERFLOW != 0 {
-		w.calmAt = w.now() + overflowPenalty
-		s.invalidateAll()
-		return
-	}
-	if event.Mask&unix.IN_MOVED_FROM != 0 {
-		w.moved, w.cookie = w.moved[:0], event.Cookie
-	}
-	for _, n := range w.nodes[event.Wd] {
-		p := place{n, name}
-		switch {
-		case event.Mask&unix.IN_IGNORED != 0:
-			n.unwatch()
-			if n.nlink > 0 {
-				n.unindex()
-				n.invalidate(true)
-			}
-		case event.Mask&nameEvents != 0:
-			if !own.crossOffName(p, event.Mask&nameEvents) {
-				s.nameChanged(p, event)
-			}
-		case name == "":
-			n.changed(own.crossOff(n, event.Mask, false))
-		case n.entries[name] != nil:
-			child := n.entries[name]
-			child.changed(own.crossOff(child, event.Mask, true))
-		}
-	}
-}
-
-// changed acts on what the host did to a node. Closing counts as writing,
-// because writes through a mapping raise no event.
-func (n *node) changed(mask uint32) {
-	if mask&inodeEvents != 0 {
-		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
-	}
-}
-
-// nameChanged acts on a name that the host has made, removed or moved.
-func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
-	e, w := p.dir.export, &s.watcher
-	// Expiring takes the folder's lock, and so waits for a listing in progress.
-	if _, known := p.dir.entries[p.name]; known || p.dir.dataCached {
-		p.expire()
-	}
-	p.dir.invalidate(true)
-	now, exists := p.peek()
-	if old := p.dir.entries[p.name]; old != nil {
-		old.invalidate(old.watchID == 0)
-		if exists && now == old.identity {
-			return // the guest looked the name up after the change
-		}
-	}
-	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
-		w.moved = append(w.moved, old)
-	} else if old != nil {
-		old.removed()
-	}
-	if linked := e.inodes[now]; linked != nil && linked.watchID == 0 && event.Mask&unix.IN_CREATE != 0 {
-		linked.watch()
-		linked.invalidate(true)
-	}
-	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
-		for _, n := range w.moved {
-			if e.nodes[n.id] == n && e.used.links < e.limits.Nodes {
-				p.set(n)
-			}
-		}
-	}
-}
-
-// removed follows the host's removal of one of the node's names.
-func (n *node) removed() {
-	if n.kind == unix.S_IFDIR || n.nlink == 1 && !n.livesOn() {
-		n.unindex()
-	}
-	// A descriptor would keep the file's blocks allocated. In a root, though, the
-	// guest may have the file open unannounced.
-	if n.handles == 0 && n.kind == unix.S_IFREG && !n.export.key.root {
-		n.file.close()
-	}
-}
-
-// livesOn reports whether a file that has lost its last known name may have
-// another, as after an exchange. A second node for it would give the guest two
-// caches of one file. Only its own watch can tell when its number is free.
-func (n *node) livesOn() bool {
-	if n.watchID == 0 || n.file == nil {
-		return n.watchID != 0
-	}
-	st, err := statAt(n.file.fd, "")
-	return err == nil && st.Nlink > 0
 }

@@ -1,0 +1,226 @@
+package passthrough
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+)
+
+const (
+	largestEvent = unix.SizeofInotifyEvent + unix.NAME_MAX + 1
+	// maxEventBytes holds a full queue of the kernel's default length.
+	maxEventBytes = (1<<14 + 1) * largestEvent
+	// overflowPenalty is how long timeouts stay short after events were missed.
+	overflowPenalty = 2 * time.Second
+)
+
+// ownChange describes what the server has just done for the guest, whose kernel
+// knows of it. inotify does not say who caused an event, so the events that the
+// change must raise are crossed off, and any others are the host's.
+type ownChange struct {
+	// node had its attributes changed, and perhaps its data; or it was closed.
+	node          *node
+	wrote, closed bool
+	names         []nameChange
+
+	// A write is reported to the folder's watch and then to the file's. inotify
+	// merges an event only with an equal one just before it, so while there are
+	// both, two writes show as two.
+	viaFolder, viaFile int
+}
+
+type nameChange struct {
+	place
+	mask uint32
+}
+
+func (c *ownChange) crossOffName(p place, mask uint32) bool {
+	if c == nil {
+		return false
+	}
+	i := slices.Index(c.names, nameChange{p, mask})
+	if i >= 0 {
+		c.names[i] = nameChange{}
+	}
+	return i >= 0
+}
+
+// crossOff returns the events on n that the change does not explain.
+func (c *ownChange) crossOff(n *node, mask uint32, viaFolder bool) uint32 {
+	if c == nil || c.node != n {
+		return mask
+	}
+	if c.closed {
+		return mask &^ unix.IN_CLOSE_WRITE
+	}
+	if c.wrote && mask&unix.IN_MODIFY != 0 {
+		count := &c.viaFile
+		if viaFolder {
+			count = &c.viaFolder
+		}
+		if *count++; *count == 1 {
+			mask &^= unix.IN_MODIFY
+		}
+	}
+	return mask &^ unix.IN_ATTRIB
+}
+
+// drain empties the kernel's queue, and reports whether it got to the end.
+func (w *watcher) drain() (events []byte, whole bool) {
+	for events = w.buf[:0]; len(events) < maxEventBytes; events = slices.Grow(events, len(w.buf)) {
+		space := events[len(events):cap(events)]
+		n, err := unix.Read(w.fd, space)
+		if err != nil {
+			return events, true
+		}
+		if events = events[:len(events)+n]; len(space)-n >= largestEvent {
+			return events, true
+		}
+	}
+	return events, false
+}
+
+// readEvents acts on the events that are queued. own may be nil. It takes them
+// all before it acts on one: acting is the slow part, and a host that raises
+// events faster would otherwise keep the guest's requests waiting.
+func (s *Server) readEvents(own *ownChange) {
+	events, whole := s.watcher.drain()
+	for len(events) > 0 {
+		event, rest, _ := wire.Cut[unix.InotifyEvent](events)
+		name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
+		events = rest[event.Len:]
+		s.handleEvent(event, string(name), own)
+	}
+	s.watcher.peeked = nil
+	if !whole {
+		s.missedEvents()
+	}
+	if own != nil && own.wrote && own.node.nlink > 0 && (own.viaFolder == 0 || own.viaFile == 0) {
+		own.node.distrust() // a host write could have been merged with this one
+	}
+}
+
+func (s *Server) missedEvents() {
+	s.watcher.calmAt = s.watcher.now() + overflowPenalty
+	s.invalidateAll()
+}
+
+func (s *Server) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
+	w := &s.watcher
+	if event.Mask&unix.IN_Q_OVERFLOW != 0 {
+		s.missedEvents()
+		return
+	}
+	if event.Mask&unix.IN_MOVED_FROM != 0 {
+		w.moved, w.cookie = w.moved[:0], event.Cookie
+	}
+	for _, n := range w.nodes[event.Wd] {
+		p := place{n, name}
+		switch {
+		case event.Mask&unix.IN_IGNORED != 0:
+			n.unwatch()
+			if n.nlink > 0 {
+				n.unindex()
+				n.invalidate(true)
+			}
+		case event.Mask&nameEvents != 0:
+			if !own.crossOffName(p, event.Mask&nameEvents) {
+				s.nameChanged(p, event)
+			}
+		case name == "":
+			n.changed(own.crossOff(n, event.Mask, false))
+		case n.entries[name] != nil:
+			child := n.entries[name]
+			child.changed(own.crossOff(child, event.Mask, true))
+		}
+	}
+}
+
+// changed acts on what the host did to a node. Closing counts as writing,
+// because writes through a mapping raise no event.
+func (n *node) changed(mask uint32) {
+	if mask&inodeEvents != 0 {
+		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
+	}
+}
+
+// nameChanged acts on a name that the host has made, removed or moved.
+func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
+	e, w := p.dir.export, &s.watcher
+	// Expiring takes the folder's lock, and so waits for a listing in progress.
+	if _, known := p.dir.entries[p.name]; known || p.dir.dataCached {
+		p.expire()
+	}
+	p.dir.invalidate(true)
+	now := p.peek()
+	if old := p.dir.entries[p.name]; old != nil {
+		old.invalidate(old.watchID == 0)
+		if now == old.identity {
+			return // the guest looked the name up after the change
+		}
+	}
+	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
+		w.moved = append(w.moved, old)
+	} else if old != nil {
+		old.removed()
+	}
+	if linked := e.inodes[now]; linked != nil && linked.watchID == 0 && event.Mask&unix.IN_CREATE != 0 {
+		linked.watch()
+		linked.invalidate(true)
+	}
+	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
+		for _, n := range w.moved {
+			if e.nodes[n.id] == n && e.used.links < e.limits.Nodes {
+				p.set(n)
+			}
+		}
+	}
+}
+
+// peek returns the identity of what is at p now: zero if nothing is, or if that
+// is not cheap to learn. One look serves all the events of a drain.
+func (p place) peek() identity {
+	e := p.dir.export
+	id, seen := e.watcher.peeked[p]
+	if seen || p.dir.file == nil {
+		return id
+	}
+	if st, err := statAt(p.dir.file.fd, p.name); err == nil {
+		id = e.identify(&st)
+	}
+	if e.watcher.peeked == nil {
+		e.watcher.peeked = map[place]identity{}
+	}
+	e.watcher.peeked[p] = id
+	return id
+}
+
+// removed follows the host's removal of one of the node's names.
+func (n *node) removed() {
+	if n.kind == unix.S_IFDIR || n.nlink == 1 && !n.livesOn() {
+		n.unindex()
+	}
+	// A descriptor would keep the file's blocks allocated. In a root, though, the
+	// guest may have the file open unannounced.
+	if n.handles == 0 && n.kind == unix.S_IFREG && !n.export.key.root {
+		n.file.close()
+	}
+}
+
+// livesOn reports whether a file that has lost its last known name may have
+// another, as after an exchange. A second node for it would give the guest two
+// caches of one file. Only its own watch can tell when its number is free.
+func (n *node) livesOn() bool {
+	if n.watchID == 0 {
+		return false
+	}
+	if n.file == nil {
+		return true // until IN_IGNORED says otherwise
+	}
+	st, err := statAt(n.file.fd, "")
+	return err == nil && st.Nlink > 0
+}
