@@ -11,6 +11,7 @@ import (
 	"kernel.org/pub/linux/libs/security/libcap/cap"
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
+	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/internal/thread"
 )
 
@@ -52,18 +53,18 @@ func confine() error {
 	// libcap finds the other threads under /proc, which the process must not
 	// keep. So one thread gets a root that has it, and then ends.
 	err = thread.Dispose(func() error {
-		return inOrder(
-			step{"unshare the root", func() error { return unix.Unshare(unix.CLONE_FS) }},
-			step{"enter /proc", func() error { return unix.Fchdir(proc) }},
-			step{"change root", func() error { return unix.Chroot(".") }},
-			step{"drop capabilities", dropCapabilities})
+		return steps.InOrder(
+			steps.To("unshare the root", func() error { return unix.Unshare(unix.CLONE_FS) }),
+			steps.To("enter /proc", func() error { return unix.Fchdir(proc) }),
+			steps.To("change root", func() error { return unix.Chroot(".") }),
+			steps.To("drop capabilities", dropCapabilities))
 	})
 	if err != nil {
 		return err
 	}
-	return inOrder(
-		step{"close /proc", func() error { return unix.Close(proc) }},
-		step{"load the seccomp filter", systemCalls.Load})
+	return steps.InOrder(
+		steps.To("close /proc", func() error { return unix.Close(proc) }),
+		steps.To("load the seccomp filter", systemCalls.Load))
 }
 
 // closeStrays closes what an ancestor left open across exec. Go marks all that
@@ -87,23 +88,23 @@ func leaveHostRoot() (proc, descriptors int, err error) {
 		inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 		clone = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_RECURSIVE
 	)
-	err = inOrder(
-		step{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
-		step{"mount a tmpfs", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert, "") }},
-		step{"make /proc", func() error { return unix.Mkdir(stage+"/proc", 0o500) }},
-		step{"mount /proc", func() error { return unix.Mount("proc", stage+"/proc", "proc", inert, "subset=pid") }},
-		step{"clone /proc", func() (err error) {
+	err = steps.InOrder(
+		steps.To("make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }),
+		steps.To("mount a tmpfs", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert, "") }),
+		steps.To("make /proc", func() error { return unix.Mkdir(stage+"/proc", 0o500) }),
+		steps.To("mount /proc", func() error { return unix.Mount("proc", stage+"/proc", "proc", inert, "subset=pid") }),
+		steps.To("clone /proc", func() (err error) {
 			proc, err = unix.OpenTree(unix.AT_FDCWD, stage, clone)
 			return err
-		}},
-		step{"clone /proc/self/fd", func() (err error) {
+		}),
+		steps.To("clone /proc/self/fd", func() (err error) {
 			descriptors, err = unix.OpenTree(unix.AT_FDCWD, stage+"/proc/self/fd", clone)
 			return err
-		}},
-		step{"mount the new root", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert|unix.MS_RDONLY, "mode=0555") }},
-		step{"enter the new root", func() error { return unix.Chdir(stage) }},
-		step{"pivot", func() error { return unix.PivotRoot(".", ".") }},
-		step{"detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }})
+		}),
+		steps.To("mount the new root", func() error { return unix.Mount("tmpfs", stage, "tmpfs", inert|unix.MS_RDONLY, "mode=0555") }),
+		steps.To("enter the new root", func() error { return unix.Chdir(stage) }),
+		steps.To("pivot", func() error { return unix.PivotRoot(".", ".") }),
+		steps.To("detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }))
 	return proc, descriptors, err
 }
 
@@ -138,18 +139,4 @@ func dropCapabilities() error {
 		}
 	}
 	return set.SetProc()
-}
-
-type step struct {
-	action string
-	run    func() error
-}
-
-func inOrder(steps ...step) error {
-	for _, s := range steps {
-		if err := s.run(); err != nil {
-			return fmt.Errorf("%s: %w", s.action, err)
-		}
-	}
-	return nil
 }

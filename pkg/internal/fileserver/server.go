@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/internal/thread"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -66,7 +67,10 @@ func start(argv []string, control *os.File) (*Server, error) {
 		Setsid:     true,
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 	}
-	if err := thread.Dispose(func() error { return inOrder(step{"bound its capabilities", narrowBound}, step{"run it", cmd.Start}) }); err != nil {
+	err = thread.Dispose(func() error {
+		return steps.InOrder(steps.To("bound its capabilities", narrowBound), steps.To("run it", cmd.Start))
+	})
+	if err != nil {
 		_ = link.Close()
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
 	"github.com/csbx/csbx/pkg/internal/standin"
+	"github.com/csbx/csbx/pkg/internal/steps"
 )
 
 // systemCalls are a stand-in's, and those for its helpers, its own socket,
@@ -27,30 +28,29 @@ var systemCalls = allowlist.List{
 func dropPrivilege(workDir string, user int) error {
 	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	root := filepath.Join(workDir, "empty")
-	keep := cap.NewSet()
-	for _, step := range []func() error{
-		func() error { return os.Mkdir(root, 0o555) },
-		func() error { return unix.Mount("empty", root, "tmpfs", inert, "mode=555") },
-		func() error { return os.Chdir(root) },
+	return steps.InOrder(
+		steps.To("make the new root", func() error { return os.Mkdir(root, 0o555) }),
+		steps.To("mount it", func() error { return unix.Mount("empty", root, "tmpfs", inert, "mode=555") }),
+		steps.To("enter it", func() error { return os.Chdir(root) }),
 		// libcap finds the threads to change there. It shows only the monitor.
-		func() error { return os.Mkdir("proc", 0o555) },
-		func() error {
+		steps.To("make /proc", func() error { return os.Mkdir("proc", 0o555) }),
+		steps.To("mount /proc", func() error {
 			return unix.Mount("proc", "proc", "proc", inert|unix.MS_RDONLY, "subset=pid,hidepid=invisible")
-		},
+		}),
 		// `podman cp` takes this root for the container's, and must fail.
-		func() error { return unix.Mount("", ".", "", unix.MS_REMOUNT|unix.MS_RDONLY|inert, "") },
-		func() error { return unix.PivotRoot(".", ".") },
-		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
-		func() error { return cap.SetGroups(user) },
-		func() error { return cap.SetUID(user) },
-		func() error { return keep.SetFlag(cap.Permitted, true, cap.NET_ADMIN) },
-		func() error { return keep.SetFlag(cap.Effective, true, cap.NET_ADMIN) },
-		keep.SetProc,
-		systemCalls.Load,
-	} {
-		if err := step(); err != nil {
-			return err
-		}
+		steps.To("make the root read-only", func() error { return unix.Mount("", ".", "", unix.MS_REMOUNT|unix.MS_RDONLY|inert, "") }),
+		steps.To("pivot", func() error { return unix.PivotRoot(".", ".") }),
+		steps.To("detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }),
+		steps.To("change group", func() error { return cap.SetGroups(user) }),
+		steps.To("change user", func() error { return cap.SetUID(user) }),
+		steps.To("drop capabilities", keepOnlyNetAdmin),
+		steps.To("load the seccomp filter", systemCalls.Load))
+}
+
+func keepOnlyNetAdmin() error {
+	keep, err := cap.FromText("cap_net_admin=ep")
+	if err != nil {
+		return err
 	}
-	return nil
+	return keep.SetProc()
 }

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
+	"github.com/csbx/csbx/pkg/internal/steps"
 )
 
 // SystemCalls are what a stand-in needs for its streams, its terminal and its
@@ -18,20 +19,14 @@ var SystemCalls = allowlist.List{
 
 // confine leaves the process with an empty root, a user, and [SystemCalls].
 func confine(user int) error {
-	for _, step := range []func() error{
-		enterEmptyRoot,
+	return steps.InOrder(
+		steps.To("enter an empty root", enterEmptyRoot),
 		// These three change every thread, which unix.Setgroups does not.
-		func() error { return syscall.Setgroups(nil) },
-		func() error { return syscall.Setgid(user) },
-		func() error { return syscall.Setuid(user) },
-		func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) },
-		SystemCalls.Load,
-	} {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
+		steps.To("drop groups", func() error { return syscall.Setgroups(nil) }),
+		steps.To("change group", func() error { return syscall.Setgid(user) }),
+		steps.To("change user", func() error { return syscall.Setuid(user) }),
+		steps.To("forbid tracing", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }),
+		steps.To("load the seccomp filter", SystemCalls.Load))
 }
 
 // enterEmptyRoot also protects the host from tools such as `nerdctl cp`, which
