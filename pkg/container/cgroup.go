@@ -68,6 +68,10 @@ func (c *Container) limitCgroup() error {
 	if err != nil {
 		return err
 	}
+	return limit(cgroup, resources)
+}
+
+func limit(cgroup cgroups.Manager, resources *cgroups.Resources) error {
 	// The bundle's device rules are for the workload, and hold in the guest.
 	resources.SkipDevices, resources.SkipFreezeOnSet = true, true
 	return cgroup.Set(resources)
@@ -75,12 +79,12 @@ func (c *Container) limitCgroup() error {
 
 // enterCgroup makes the cgroup, with the first stand-in in it.
 func (c *Container) enterCgroup(pid int) error {
-	cgroup, _, err := c.cgroup()
+	cgroup, resources, err := c.cgroup()
 	if err == nil {
 		err = cgroup.Apply(pid)
 	}
 	if err == nil {
-		err = c.limitCgroup()
+		err = limit(cgroup, resources)
 	}
 	if err != nil {
 		return fmt.Errorf("set up the host's cgroup: %w", err)
