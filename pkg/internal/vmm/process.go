@@ -3,6 +3,7 @@ package vmm
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -111,10 +112,17 @@ func (p *Process) Kill() {
 // Abandon ends a VMM that could not be set up, and adds its last words to err.
 // If it has died, err is only the symptom, so that comes first.
 func (p *Process) Abandon(err error) error {
+	// A death shows as a broken connection, not as a wait that ran out.
+	if !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled) {
+		select {
+		case <-p.done:
+		case <-time.After(dyingTime):
+		}
+	}
 	select {
 	case <-p.done:
 		return fmt.Errorf("%w (%w)", p.Err(), err)
-	case <-time.After(dyingTime):
+	default:
 		p.Kill()
 		return p.quote(err)
 	}
