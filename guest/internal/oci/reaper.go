@@ -27,7 +27,7 @@ func ReapStrays() {
 	signal.Notify(ended, unix.SIGCHLD)
 	go func() {
 		for range ended {
-			children.update(func() {})
+			children.reap()
 		}
 	}()
 }
@@ -48,12 +48,18 @@ func (r *reaper) launch(start func() (int, error)) (pid int, err error) {
 // forget is for a child that has been waited for.
 func (r *reaper) forget(pid int) { r.update(func() { delete(r.awaited, pid) }) }
 
-// update makes a change, and then reaps. It cannot see past an awaited zombie,
-// but forget brings it back.
+// update makes a change that may leave a child to be reaped.
 func (r *reaper) update(change func()) {
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	change()
+	r.mu.Unlock()
+	r.reap()
+}
+
+// reap cannot see past an awaited zombie, but forget brings it back.
+func (r *reaper) reap() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	for r.launches == 0 {
 		pid := firstZombie()
 		if pid == 0 || r.awaited[pid] {

@@ -35,7 +35,7 @@ func TestOnlyStraysAreReaped(t *testing.T) {
 
 	awaited, _ := r.launch(func() (int, error) {
 		pid := zombie(t)
-		r.update(func() {}) // As for SIGCHLD.
+		r.reap() // As for SIGCHLD.
 		stray = zombie(t)
 		return pid, nil
 	})
