@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -43,6 +42,10 @@ func newRelay() *relay {
 
 // run relays until the agent or the host goes away.
 func (r *relay) run() error {
+	waiter, err := newWaiter()
+	if err != nil {
+		return fmt.Errorf("make an epoll instance: %w", err)
+	}
 	var fds []unix.PollFd
 	for {
 		fds = append(fds[:0],
@@ -55,10 +58,7 @@ func (r *relay) run() error {
 				fds = append(fds, unix.PollFd{Fd: int32(d.fd), Events: unix.POLLIN})
 			}
 		}
-		if !r.alone() {
-			runtime.Gosched() // or the jobs wait for the runtime to notice the poll
-		}
-		if err := wait(fds, r.alone()); err != nil {
+		if err := waiter.wait(fds, r.ordered.idle() && r.chores.idle()); err != nil {
 			return fmt.Errorf("poll: %w", err)
 		}
 		if err := r.step(fds[0].Revents, fds[1].Revents, fds[2:]); err != nil {
@@ -66,8 +66,6 @@ func (r *relay) run() error {
 		}
 	}
 }
-
-func (r *relay) alone() bool { return r.ordered.idle() && r.chores.idle() }
 
 func (r *relay) step(agent, stream int16, devices []unix.PollFd) error {
 	// Backwards, because forward removes a device that has been unmounted.

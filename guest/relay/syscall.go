@@ -1,6 +1,7 @@
 package main
 
 import (
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -23,18 +24,31 @@ func transfer(trap uintptr, fd int, b []byte) (int, unix.Errno) {
 	}
 }
 
-// wait polls fds. When alone, it holds on to the processor for up to a second,
-// during which no other goroutine may get to run.
-func wait(fds []unix.PollFd, alone bool) error {
-	if alone {
-		timeout := unix.Timespec{Sec: 1}
+// poll reports whether any of fds became ready in time. No other goroutine runs
+// meanwhile.
+func poll(fds []unix.PollFd, limit time.Duration) (bool, error) {
+	timeout := unix.NsecToTimespec(int64(limit)) // The kernel leaves what remains in it.
+	for {
 		n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&fds[0])), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
-		if errno == unix.EINTR || errno == 0 && n > 0 {
-			return nil
+		if errno == 0 {
+			return n > 0, nil
+		}
+		if errno != unix.EINTR {
+			return false, errno
 		}
 	}
-	if _, err := unix.Ppoll(fds, nil, nil); err != unix.EINTR {
-		return err
+}
+
+// epollControl adds or removes each of fds that is not negative.
+func epollControl(epoll, op uintptr, fds []unix.PollFd) error {
+	for _, fd := range fds {
+		if fd.Fd < 0 {
+			continue
+		}
+		event := unix.EpollEvent{Events: uint32(fd.Events)}
+		if _, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_CTL, epoll, op, uintptr(fd.Fd), uintptr(unsafe.Pointer(&event)), 0, 0); errno != 0 {
+			return errno
+		}
 	}
 	return nil
 }

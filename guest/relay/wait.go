@@ -1,0 +1,52 @@
+package main
+
+import (
+	"errors"
+	"os"
+	"runtime"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// holdTime covers the gaps within a burst of requests, for which parking costs too much.
+const holdTime = 5 * time.Millisecond
+
+// waiter waits for descriptors in Go's own poller. That is the one way to wait
+// which lets the runtime's monitor thread fall asleep, and does not wake it.
+type waiter struct {
+	epoll uintptr
+	conn  syscall.RawConn
+}
+
+func newWaiter() (*waiter, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err == nil {
+		err = unix.SetNonblock(fd, true) // or Go does not watch it
+	}
+	if err != nil {
+		return nil, err
+	}
+	conn, err := os.NewFile(uintptr(fd), "epoll").SyscallConn()
+	return &waiter{epoll: uintptr(fd), conn: conn}, err
+}
+
+// wait returns when one of fds is ready. If the caller is alone, with no other
+// goroutine that needs to run, it first keeps the processor for holdTime.
+func (w *waiter) wait(fds []unix.PollFd, alone bool) error {
+	if !alone {
+		runtime.Gosched() // or a stream of requests keeps the others from running
+	} else if ready, err := poll(fds, holdTime); ready || err != nil {
+		return err
+	}
+	if err := epollControl(w.epoll, unix.EPOLL_CTL_ADD, fds); err != nil {
+		return err
+	}
+	var pollErr error
+	err := w.conn.Read(func(uintptr) (ready bool) {
+		ready, pollErr = poll(fds, 0)
+		return ready || pollErr != nil
+	})
+	return errors.Join(err, pollErr, epollControl(w.epoll, unix.EPOLL_CTL_DEL, fds))
+}
