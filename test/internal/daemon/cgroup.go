@@ -31,7 +31,7 @@ func newCgroupTree(name string) (cgroupTree, error) {
 	}
 	for _, parent := range parents {
 		root := filepath.Join(parent, name)
-		leaf := filepath.Join(root, "init")
+		leaf := filepath.Join(root, "init.scope") // A systemd that starts here takes root for its own.
 		tree.roots, tree.leaves = append(tree.roots, root), append(tree.leaves, leaf)
 		if err := errors.Join(makeCgroup(root), makeCgroup(leaf)); err != nil {
 			return tree, err

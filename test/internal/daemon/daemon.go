@@ -29,12 +29,16 @@ func (h *Host) StartDaemon(t testing.TB, probe []string, args ...string) *Daemon
 	d := &Daemon{host: h, args: args, probe: probe}
 	t.Cleanup(func() {
 		if t.Failed() {
-			lines := slices.DeleteFunc(strings.Split(d.Log(t), "\n"), func(line string) bool { return strings.Contains(line, "level=info") })
-			t.Logf("%s's last complaints:\n%s", args[0], strings.Join(lines[max(0, len(lines)-10):], "\n"))
+			t.Logf("%s's last complaints:\n%s", args[0], complaints(d.Log(t)))
 		}
 	})
 	d.Start(t)
 	return d
+}
+
+func complaints(log string) string {
+	lines := slices.DeleteFunc(strings.Split(log, "\n"), func(line string) bool { return strings.Contains(line, "level=info") })
+	return strings.Join(lines[max(0, len(lines)-10):], "\n")
 }
 
 // StartContainerd starts the containerd in the host's PATH. config is added to

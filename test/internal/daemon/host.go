@@ -12,6 +12,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -34,7 +35,8 @@ type Host struct {
 	// Env is the environment of commands, and so of daemons and their shims.
 	Env []string
 
-	pid     int // Of the namespaces' first process, as the test sees it.
+	pid     int       // Of the namespaces' first process, as the test sees it.
+	input   io.Writer // Of the same process.
 	cgroups cgroupTree
 }
 
@@ -119,6 +121,7 @@ func (h *Host) start(t testing.TB) {
 	cmd.Stderr = &stderr
 	stdin, err := cmd.StdinPipe()
 	fixture.Check(t, err)
+	h.input = stdin
 	stdout, err := cmd.StdoutPipe()
 	fixture.Check(t, err)
 	fixture.Check(t, cmd.Start())

@@ -1,5 +1,5 @@
 # The first process of a Host. It furnishes the new namespaces, says so, and then
-# reaps orphans until its input ends.
+# reaps orphans until its input ends. If a line comes first, systemd takes over.
 set -euo pipefail
 dir=$1
 
@@ -35,4 +35,8 @@ echo 'nameserver 192.0.2.1' >/etc/resolv.conf
 echo '127.0.0.1 localhost host' >/etc/hosts
 
 echo ready
-read -r _ || true
+read -r _ || exit 0
+
+# The signal makes systemd halt at once.
+{ read -r _ || kill -s RTMIN+13 1; } <&0 &
+exec env container=csbx-test /lib/systemd/systemd --unit=dbus.service </dev/null

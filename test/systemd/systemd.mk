@@ -1,0 +1,2 @@
+APT_PACKAGES += dbus openssl systemd
+VM_TESTS += ./test/systemd
