@@ -142,18 +142,27 @@ func TestOpenFilesFollowHostRenames(t *testing.T) {
 	})
 }
 
-func TestOwnWritesKeepTheCache(t *testing.T) {
-	eachKind(t, "", func(t *testing.T, s *sandbox, _, guest string) {
+func TestOwnWritesKeepTheCacheUnlessTheHostWritesToo(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
 		const pages = 16
-		put(t, guest+"/f", strings.Repeat("x", pages*4096))
+		text := strings.Repeat("x", pages*4096)
+		cached := func() int {
+			s.sync()
+			mapped := must(unix.Mmap(int(open(t, guest+"/g", os.O_RDONLY).Fd()), 0, len(text), unix.PROT_READ, unix.MAP_SHARED))(t)
+			defer func() { check(t, unix.Munmap(mapped)) }()
+			return cachedPages(t, mapped)
+		}
+		put(t, guest+"/f", text)
 		f := open(t, guest+"/f", os.O_RDWR)
 		must(f.WriteAt(make([]byte, 4096), 0))(t)
 		check(t, errors.Join(f.Close(), os.Chmod(guest+"/f", 0o600), os.Rename(guest+"/f", guest+"/g")))
-		s.sync()
+		equal(t, "cached pages", cached(), pages)
 
-		mapped := must(unix.Mmap(int(open(t, guest+"/g", os.O_RDONLY).Fd()), 0, pages*4096, unix.PROT_READ, unix.MAP_SHARED))(t)
-		defer func() { check(t, unix.Munmap(mapped)) }()
-		equal(t, "cached pages", cachedPages(t, mapped), pages)
+		// From now on, any write of the guest's could hide one of the host's.
+		must(open(t, host+"/g", os.O_WRONLY).WriteString("host"))(t)
+		s.sync()
+		put(t, guest+"/g", text)
+		equal(t, "cached pages of a file that both write", cached(), 0)
 	})
 }
 
@@ -167,6 +176,9 @@ func TestConcurrentHostWriteIsNotMissed(t *testing.T) {
 				path = s.share(Export{Source: host + "/f"})
 			}
 			inside, outside := open(t, path, os.O_RDWR), open(t, host+"/f", os.O_RDWR)
+			// The server must have seen one write of the host's: see docs/file-sharing.md.
+			must(outside.WriteString("host"))(t)
+			s.sync()
 			got := make([]byte, 4)
 			for i := range 200 {
 				want := fmt.Sprintf("%04d", i)

@@ -29,7 +29,7 @@ type ownChange struct {
 
 	// A write is reported to the folder's watch and then to the file's. inotify
 	// merges an event only with an equal one just before it, so while there are
-	// both, two writes show as two.
+	// both, two writes show as two, unless their events alternate.
 	viaFolder, viaFile int
 }
 
@@ -69,6 +69,15 @@ func (c *ownChange) crossOff(n *node, mask uint32, viaFolder bool) uint32 {
 	return mask &^ unix.IN_ATTRIB
 }
 
+// mayHideAWrite reports whether a write by the host could have been merged with
+// the change's own.
+func (c *ownChange) mayHideAWrite() bool {
+	if c == nil || !c.wrote {
+		return false
+	}
+	return c.node.hostWrites || c.node.nlink > 0 && (c.viaFolder == 0 || c.viaFile == 0)
+}
+
 // drain empties the kernel's queue, and reports whether it got to the end.
 func (w *watcher) drain() (events []byte, whole bool) {
 	for events = w.buf[:0]; len(events) < maxEventBytes; events = slices.Grow(events, len(w.buf)) {
@@ -99,8 +108,8 @@ func (s *Server) readEvents(own *ownChange) {
 	if !whole {
 		s.missedEvents()
 	}
-	if own != nil && own.wrote && own.node.nlink > 0 && (own.viaFolder == 0 || own.viaFile == 0) {
-		own.node.distrust() // a host write could have been merged with this one
+	if own.mayHideAWrite() {
+		own.node.distrust()
 	}
 }
 
@@ -143,6 +152,9 @@ func (s *Server) handleEvent(event unix.InotifyEvent, name string, own *ownChang
 // changed acts on what the host did to a node. Closing counts as writing,
 // because writes through a mapping raise no event.
 func (n *node) changed(mask uint32) {
+	if mask&unix.IN_MODIFY != 0 {
+		n.hostWrites = true
+	}
 	if mask&inodeEvents != 0 {
 		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
 	}

@@ -70,6 +70,8 @@ type node struct {
 
 	// attrsCached and dataCached say what the guest may hold.
 	attrsCached, dataCached bool
+	// hostWrites says that someone other than the guest has been seen to write it.
+	hostWrites bool
 	// locked says that a POSIX lock has been taken on it.
 	locked bool
 	// introduced is when the guest was first told of it, on the watcher's clock.

@@ -64,14 +64,31 @@ func TestPace(t *testing.T) {
 	}
 }
 
-func TestEndlessEventsAreCutOff(t *testing.T) {
-	endless, err := unix.Open("/dev/zero", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+func TestAWriteExplainsOneEventOfEachWatch(t *testing.T) {
+	written := &node{nlink: 1}
+	own := ownChange{node: written, wrote: true}
+	var left []uint32
+	for _, viaFolder := range []bool{true, false, true, false} {
+		left = append(left, own.crossOff(written, unix.IN_MODIFY, viaFolder))
+	}
+	left = append(left, own.crossOff(&node{}, unix.IN_MODIFY, true))
+	if want := []uint32{0, 0, unix.IN_MODIFY, unix.IN_MODIFY, unix.IN_MODIFY}; !slices.Equal(left, want) {
+		t.Errorf("got %v, want %v", left, want)
+	}
+}
+
+func TestTooManyEventsCountAsMissed(t *testing.T) {
+	// Zeros are events that concern nothing.
+	queue, err := unix.MemfdCreate("events", unix.MFD_CLOEXEC)
+	if err == nil {
+		err = unix.Ftruncate(queue, 4*maxEventBytes)
+	}
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer closeFD(endless)
+	defer closeFD(queue)
 	s := Server{watcher: newWatcher(false)}
-	s.watcher.fd = endless
+	s.watcher.fd = queue
 	if s.readEvents(nil); s.watcher.calmAt == 0 {
 		t.Error("the server trusts the guest's caches, though it left events unread")
 	}
