@@ -62,7 +62,12 @@ func (h host) wantSandboxIn(t *testing.T, unit string) int {
 func (h host) awaitEnd(t *testing.T, unit string) {
 	t.Helper()
 	daemon.Eventually(t, unit+" to go", func() bool { return h.property(t, unit, "LoadState") == "not-found" })
-	want(t, "VMMs left", h.Run(t, "", "pgrep", "firecracker").Stdout, "")
+	h.awaitNoVM(t)
+}
+
+func (h host) awaitNoVM(t *testing.T) {
+	t.Helper()
+	daemon.Eventually(t, "every VMM to end", func() bool { return h.Run(t, "", "pgrep", "firecracker").Code == 1 })
 }
 
 func want[T comparable](t *testing.T, what string, got, want T) {

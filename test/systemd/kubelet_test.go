@@ -2,7 +2,6 @@ package systemd
 
 import (
 	"os"
-	"runtime"
 	"strings"
 	"testing"
 
@@ -17,6 +16,10 @@ const (
 pinned_images.sandbox = "` + pauseImage + `"
 [plugins."io.containerd.cri.v1.runtime"]
 cni.bin_dir = "/usr/lib/cni"
+# The kubelet takes its cgroup driver from here.
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options.SystemdCgroup = true
 `
 	networkConfig = `{"cniVersion": "1.0.0", "name": "pods", "plugins": [
 	{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.88.0.0/16"}}
@@ -69,9 +72,6 @@ func TestKubelet(t *testing.T) {
 	if programs == "" {
 		t.Skip("set CSBX_TEST_KUBERNETES to a folder with etcd, etcdctl, kubectl, the kubelet and the control plane")
 	}
-	if runtime.NumCPU() < 2 {
-		t.Fatal("the manual's Job does not fit on one CPU: set LAB_CPUS=2")
-	}
 	h := newHost(t)
 	h.Must(t, "sh", "-c", `ln -st /run/bin "$0"/etcd* "$0"/kube*`, programs)
 	h.WriteFile(t, "/etc/containerd/config.toml", nodeConfig)
@@ -97,10 +97,12 @@ func TestKubelet(t *testing.T) {
 	h.Must(t, "kubectl", "wait", "job/hello", "--for", "jsonpath={.status.conditions[0].type}", "--timeout", "15m")
 	want(t, "the Job's log", h.Must(t, "kubectl", "logs", "job/hello"), "hello from a microVM")
 	want(t, "pods that succeeded", h.Must(t, "kubectl", "get", "job/hello", "--output", "jsonpath={.status.succeeded}"), "1")
+	h.awaitNoVM(t)
 
 	h.apply(t, probed)
 	h.Must(t, "kubectl", "wait", "pod/web", "--for", "condition=Ready", "--timeout", "15m")
+	h.wantSandboxIn(t, h.Must(t, "sh", "-c", `basename "$(cat /proc/$(pgrep firecracker)/cgroup)"`))
 	want(t, "the kernel is the host's", h.Must(t, "kubectl", "exec", "web", "--", "cat", bootID) == h.Must(t, "cat", bootID), false)
 	h.Must(t, "kubectl", "delete", "pod/web")
-	daemon.Eventually(t, "the VMs to go", func() bool { return h.Run(t, "", "pgrep", "firecracker").Code == 1 })
+	h.awaitNoVM(t)
 }
