@@ -36,7 +36,4 @@ echo '127.0.0.1 localhost host' >/etc/hosts
 
 echo ready
 read -r _ || exit 0
-
-# The signal makes systemd halt at once.
-{ read -r _ || kill -s RTMIN+13 1; } <&0 &
 exec env container=csbx-test /lib/systemd/systemd --unit=dbus.service </dev/null

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -33,7 +34,12 @@ func (h *Host) StartSystemd(t testing.TB) {
 			t.Logf("the services' last complaints:\n%s", complaints(fixture.ReadFile(t, log)))
 		}
 	})
-	_, err := fmt.Fprintln(h.input, "systemd")
+	// An orderly halt would stop every process for a moment. An nsenter whose
+	// child stops does so too, and then keeps the namespace from ending.
+	first, err := os.FindProcess(h.pid)
+	fixture.Check(t, err)
+	t.Cleanup(func() { fixture.Check(t, first.Kill()) })
+	_, err = fmt.Fprintln(h.input, "systemd")
 	fixture.Check(t, err)
 	Eventually(t, "systemd to answer on D-Bus", func() bool { return h.Run(t, "", "busctl", "status", "org.freedesktop.systemd1").Code == 0 })
 }
