@@ -92,10 +92,15 @@ func Select(pinned, annotation string) (*Profile, error) {
 	return asked.within(ceiling), nil
 }
 
-// Load returns the built-in profile of that name, or reads a file. A file's
-// path has a slash or ends in .toml, so that none can pose as a built-in one.
+// IsPath tells a file from a built-in profile. A file's path has a slash or ends
+// in .toml, so that none can pose as a built-in one.
+func IsPath(nameOrPath string) bool {
+	return strings.Contains(nameOrPath, "/") || strings.HasSuffix(nameOrPath, ".toml")
+}
+
+// Load returns the built-in profile of that name, or reads a file.
 func Load(nameOrPath string) (*Profile, error) {
-	if !strings.Contains(nameOrPath, "/") && !strings.HasSuffix(nameOrPath, ".toml") {
+	if !IsPath(nameOrPath) {
 		return builtin(nameOrPath)
 	}
 	f, err := os.Open(nameOrPath)

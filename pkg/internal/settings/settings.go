@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/tomlfile"
 )
 
@@ -107,7 +108,14 @@ func (s *Settings) readFile(named string) error {
 	if len(data) > maxFileSize {
 		return fmt.Errorf("%s is larger than 1 MiB, which no configuration is", path)
 	}
-	return tomlfile.Decode(path, data, s)
+	if err := tomlfile.Decode(path, data, s); err != nil {
+		return err
+	}
+	// The current folder may be the very project that the profile is to confine.
+	if profile.IsPath(s.Profile) && !filepath.IsAbs(s.Profile) {
+		s.Profile, err = filepath.Abs(filepath.Join(filepath.Dir(path), s.Profile))
+	}
+	return err
 }
 
 func (s *Settings) readEnvironment(getenv func(string) string) (err error) {

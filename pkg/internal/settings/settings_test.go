@@ -119,6 +119,20 @@ func TestLoadRefuses(t *testing.T) {
 	}
 }
 
+func TestTheCurrentFolderDoesNotChooseAConfiguredProfile(t *testing.T) {
+	for _, name := range []string{"ci.toml", "./ci", "profiles/ci.toml"} {
+		file := write(t, "profile = '"+name+"'")
+		getenv := func(string) string { return "" }
+		want := filepath.Join(filepath.Dir(file), name)
+		if got, err := Load(Flags{File: file}, getenv); err != nil || got.Profile != want {
+			t.Errorf("%s in the file: got %+v, %v; want the profile %s", name, got, err, want)
+		}
+		if got, err := Load(Flags{File: file, Profile: name}, getenv); err != nil || got.Profile != name {
+			t.Errorf("%s as a flag: got %+v, %v; want it unchanged", name, got, err)
+		}
+	}
+}
+
 func TestWhichFileIsRead(t *testing.T) {
 	env := environment{"CSBX_CONFIG": write(t, "max_cpus = 1")}
 	getenv := func(name string) string { return env[name] }
