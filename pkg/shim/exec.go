@@ -3,6 +3,8 @@ package shim
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -34,10 +36,7 @@ func (c *container) streamsOf(execID string) stdio.Stdio {
 // execIDs maps the pids of started execs to their IDs.
 func (c *container) execIDs() map[int]string {
 	c.mu.Lock()
-	execs := make([]process.Process, 0, len(c.execs))
-	for _, p := range c.execs {
-		execs = append(execs, p)
-	}
+	execs := slices.Collect(maps.Values(c.execs))
 	c.mu.Unlock()
 
 	ids := map[int]string{}

@@ -33,7 +33,7 @@ func CheckCommand(initPID int, p *specs.Process) error {
 	if err != nil {
 		return nil
 	}
-	defer func() { _ = unix.Close(root) }()
+	defer unix.Close(root)
 	if err := lookPath(root, args[0], p); err != nil {
 		return &exec.Error{Name: args[0], Err: err}
 	}
@@ -70,7 +70,7 @@ func executable(root int, cwd, name string) error {
 		}
 		return nil
 	}
-	defer func() { _ = unix.Close(fd) }()
+	defer unix.Close(fd)
 	var stat unix.Stat_t
 	switch err := unix.Fstat(fd, &stat); {
 	case err != nil:

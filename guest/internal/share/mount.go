@@ -51,7 +51,7 @@ func (r *Relay) mount(m fileshare.Mount, path string) error {
 	if err != nil {
 		return fmt.Errorf("open /dev/fuse: %w", err)
 	}
-	defer func() { _ = unix.Close(device) }()
+	defer unix.Close(device)
 
 	// A device node in an image would name one of the guest's own devices.
 	flags := uintptr(unix.MS_NODEV)

@@ -116,12 +116,7 @@ func (c containerd) Unregister() (plan Plan, err error) {
 		return plan, fmt.Errorf("%s: the default runtime is %s, and CRI would not start without it; remove that line first",
 			config.Place("default_runtime_name"), chosen)
 	}
-	if change.New, err = config.WithBlock(""); err != nil {
-		return plan, err
-	}
-	if len(change.New) == 0 && !change.HasBackup() {
-		change.New = nil
-	}
+	change, err = configfile.SetBlock(change.Path, "")
 	plan.add(change)
-	return plan, nil
+	return plan, err
 }

@@ -134,7 +134,7 @@ func TestOpenFilesFollowHostRenames(t *testing.T) {
 		check(t, as(0, 0, nil, host, "mkdir -p a/b; echo text >a/b/f; for i in $(seq 20); do mkdir $i; done"))
 		check(t, unix.Access(guest+"/a/b/f", unix.R_OK))
 		dir := must(unix.Open(guest+"/a/b", unix.O_PATH|unix.O_CLOEXEC, 0))(t)
-		defer func() { _ = unix.Close(dir) }()
+		defer unix.Close(dir)
 		must(os.ReadDir(guest))(t) // pushes its descriptor out of the cache
 		check(t, os.Rename(host+"/a", host+"/z"))
 		s.sync()

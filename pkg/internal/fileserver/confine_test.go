@@ -18,7 +18,7 @@ func TestConfinement(t *testing.T) {
 	check(t, syscall.Setgroups([]int{50}))
 	defer func() { check(t, syscall.Setgroups(groups)) }()
 	stray := must(unix.FcntlInt(open(t, folder(t), os.O_RDONLY).Fd(), unix.F_DUPFD, 100))(t)
-	defer func() { _ = unix.Close(stray) }()
+	defer unix.Close(stray)
 
 	d := startDouble(t, "", Export{Source: export})
 	const kept = "00000000800000cb"

@@ -130,7 +130,7 @@ func guarded(t *testing.T) (export, marker string) {
 	}
 	must(unix.InotifyAddWatch(events, base, unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE))(t)
 	t.Cleanup(func() {
-		defer func() { _ = unix.Close(events) }()
+		defer unix.Close(events)
 		if n, _ := unix.Read(events, make([]byte, 4096)); n > 0 {
 			t.Error("something outside the export was touched")
 		}

@@ -208,7 +208,7 @@ func TestReadOnly(t *testing.T) {
 
 	// The mounts hold even if the server's own checks do not.
 	tree := must(cloneTree(e))(t)
-	defer func() { _ = unix.Close(tree) }()
+	defer unix.Close(tree)
 	for _, path := range []string{".", "mount"} {
 		fd := must(unix.Openat(tree, path, unix.O_PATH|unix.O_CLOEXEC, 0))(t)
 		var fs unix.Statfs_t

@@ -20,8 +20,8 @@ import (
 func (m *monitor) setUp(inherited *inheritance) (err error) {
 	// Files get the modes that this package asks for, whatever the engine's mask.
 	unix.Umask(0o022)
-	config := vmm.Config{Machine: m.config.Machine, User: m.config.User + 1, DiskPath: m.config.DiskPath}
-	if config.WorkDir, err = mountWorkDir(m.config.Dir); err != nil {
+	config := vmm.Config{Machine: m.config.Machine, User: m.config.User + 1, DiskPath: m.config.DiskPath, WorkDir: m.config.Dir}
+	if err := mountWorkDir(config.WorkDir); err != nil {
 		return err
 	}
 	if m.files, err = fileserver.Start([]string{"/proc/self/exe", FileServerProgramName}, inherited.fileListener); err != nil {
@@ -59,14 +59,14 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 
 // mountWorkDir covers the state folder with a tmpfs that only this mount
 // namespace sees. Jails are made there, so no crash can leave one behind.
-func mountWorkDir(dir string) (string, error) {
+func mountWorkDir(dir string) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
-		return "", fmt.Errorf("keep the sandbox's mounts from the host: %w", err)
+		return fmt.Errorf("keep the sandbox's mounts from the host: %w", err)
 	}
 	if err := unix.Mount("csbx", dir, "tmpfs", unix.MS_NOSUID, "mode=700"); err != nil {
-		return "", fmt.Errorf("mount a folder for the jail: %w", err)
+		return fmt.Errorf("mount a folder for the jail: %w", err)
 	}
-	return dir, nil
+	return nil
 }
 
 func (m *monitor) openNetwork(vmmUser int) (err error) {

@@ -94,7 +94,7 @@ func (r *ruleset) install(tap int, found layout) error {
 		}
 	}
 	if err := r.commit(batch); err != nil {
-		return fmt.Errorf("nftables refused the sandbox's rules (%s); they need Linux 5.13 or later with nftables' netdev and inet families",
+		return fmt.Errorf("nftables refused the sandbox's rules (%s); they need Linux 5.14 or later with nftables' netdev and inet families",
 			describe(err))
 	}
 	r.removeChains(r.linkChains)

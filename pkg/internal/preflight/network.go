@@ -43,7 +43,7 @@ func Nftables() (string, error) {
 			err = errors.Join(conn.Commit(batch), conn.Close())
 		}
 		if err != nil {
-			return fmt.Errorf("the kernel refuses csbx's rules (%w); use Linux 5.13 or later, with the modules "+
+			return fmt.Errorf("the kernel refuses csbx's rules (%w); use Linux 5.14 or later, with the modules "+
 				"nf_tables, nft_fwd_netdev, nft_dup_netdev, nft_limit and nft_log", err)
 		}
 		return nil
