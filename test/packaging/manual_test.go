@@ -21,12 +21,11 @@ var kernelImage = daemon.Image{Name: "localhost/box:latest", Root: "busybox", Cm
 // block returns a page's nth fenced block in a language, counting from 0.
 func (m *machine) block(t *testing.T, page, language string, n int) string {
 	t.Helper()
-	blocks := strings.Split(fixture.ReadFile(t, filepath.Join(m.checkout, page)), "```"+language+"\n")[1:]
+	blocks := fixture.CodeBlocks(t, filepath.Join(m.checkout, page), language)
 	if n >= len(blocks) {
 		t.Fatalf("%s has only %d blocks of %s", page, len(blocks), language)
 	}
-	text, _, _ := strings.Cut(blocks[n], "```")
-	return text
+	return blocks[n]
 }
 
 // setUp installs csbx as the manual says, and returns what install has printed.

@@ -77,19 +77,6 @@ func want[T comparable](t *testing.T, what string, got, want T) {
 	}
 }
 
-// fromManual returns a page's code blocks in one language.
-func fromManual(t *testing.T, page, language string) (blocks []string) {
-	t.Helper()
-	for _, rest := range strings.Split(fixture.ReadFile(t, "../../docs/"+page), "```"+language+"\n")[1:] {
-		block, _, _ := strings.Cut(rest, "```")
-		blocks = append(blocks, block)
-	}
-	if len(blocks) == 0 {
-		t.Fatalf("%s has no %s block", page, language)
-	}
-	return blocks
-}
-
 // install registers csbx with the engines, and runs the command that this prints
 // for one of them.
 func (h host) install(t *testing.T, command string) {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 const (
@@ -91,7 +92,7 @@ func TestKubelet(t *testing.T) {
 		}
 	})
 
-	for _, manifest := range fromManual(t, "kubernetes.md", "yaml") {
+	for _, manifest := range fixture.CodeBlocks(t, "../../docs/kubernetes.md", "yaml") {
 		h.apply(t, manifest)
 	}
 	h.Must(t, "kubectl", "wait", "job/hello", "--for", "jsonpath={.status.conditions[0].type}", "--timeout", "15m")
