@@ -121,8 +121,7 @@ func usageError(c *cli.Context, err error, _ bool) error {
 	return fmt.Errorf("%w; see %s --help", err, c.Command.HelpName)
 }
 
-// conclude reports an error where engines look for it: containerd in the log,
-// and Podman on stderr. It returns the status to exit with.
+// conclude reports an error, and returns the status to exit with.
 func conclude(err error) int {
 	if err == nil {
 		return 0
@@ -135,11 +134,7 @@ func conclude(err error) int {
 		status, err = execFailed, failure.error
 	}
 	if !hasStatus {
-		message := strings.ReplaceAll(err.Error(), "\n", "; ")
-		if logFile != nil {
-			logrus.Error(message)
-		}
-		fmt.Fprintln(os.Stderr, "csbx-runtime:", message)
+		printFailure(err)
 	}
 	return int(status)
 }

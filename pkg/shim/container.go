@@ -2,12 +2,13 @@ package shim
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -16,13 +17,15 @@ import (
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/api/types"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/errdefs"
 	"github.com/containerd/containerd/mount"
 	"github.com/containerd/containerd/namespaces"
 	"github.com/containerd/containerd/pkg/process"
 	"github.com/containerd/containerd/pkg/stdio"
 	"github.com/sirupsen/logrus"
-	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/csbx/csbx/pkg/internal/failure"
 )
 
 // stragglerGrace bounds how long a container's exit event waits for the events
@@ -34,6 +37,7 @@ const stragglerGrace = 10 * time.Second
 type container struct {
 	id      string
 	init    *process.Init
+	first   *tracked // Of init.
 	runtime runtime
 	events  *eventQueue
 
@@ -41,18 +45,17 @@ type container struct {
 	// stragglers counts what must report before the container's exit does: the
 	// running execs and the OOM stream.
 	stragglers sync.WaitGroup
-	// exited is closed once TaskExit has been sent.
-	exited chan struct{}
+	// ending is closed, under mu, when the first process has exited, and exited
+	// once TaskExit has been sent.
+	ending, exited chan struct{}
 
 	// transition is held from a change of the first process's state until its
 	// event has been sent, so that TaskExit cannot overtake TaskStart.
 	transition sync.Mutex
 
-	// mu guards the fields below. It is never held across a call of the runtime.
-	mu      sync.Mutex
-	execs   map[string]process.Process
-	streams map[string]stdio.Stdio // As the client named them, by exec ID.
-	exiting bool
+	// mu guards execs. It is never held across a call of the runtime.
+	mu    sync.Mutex
+	execs map[string]*tracked
 }
 
 // createContainer mounts the root, creates the container and sends TaskCreate.
@@ -103,9 +106,8 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 	}
 
 	c := &container{
-		id: r.ID, init: init, runtime: runtime, events: queue,
-		exited: make(chan struct{}), execs: map[string]process.Process{},
-		streams: map[string]stdio.Stdio{"": requested},
+		id: r.ID, init: init, first: track(init, requested), runtime: runtime, events: queue,
+		ending: make(chan struct{}), exited: make(chan struct{}), execs: map[string]*tracked{},
 	}
 	queue.send(&events.TaskCreate{
 		ContainerID: r.ID,
@@ -140,27 +142,12 @@ func mountRoot(layers []*types.Mount, target string) error {
 	return nil
 }
 
-// forwardOOMs sends TaskOOM for each OOM kill in the guest, until the container stops.
-func (c *container) forwardOOMs(ctx context.Context) {
-	stream, output := io.Pipe()
-	defer stream.Close()
-	go func() {
-		output.CloseWithError(c.runtime.run(ctx, output, "events", "--interval", "0s", c.id))
-	}()
-	for decoder := json.NewDecoder(stream); ; {
-		var event struct {
-			Type string `json:"type"`
-		}
-		if err := decoder.Decode(&event); err != nil {
-			if !errors.Is(err, io.EOF) {
-				logrus.WithError(err).Warnf("follow the OOM events of container %s", c.id)
-			}
-			return
-		}
-		if event.Type == "oom" {
-			c.oomKills.Add(1)
-			c.events.send(&events.TaskOOM{ContainerID: c.id})
-		}
+func (c *container) isEnding() bool {
+	select {
+	case <-c.ending:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -169,11 +156,11 @@ func (c *container) forwardOOMs(ctx context.Context) {
 // when they see that event.
 func (c *container) finish(ctx context.Context, status int, killRest bool) {
 	c.mu.Lock()
-	c.exiting = true
+	close(c.ending)
 	c.mu.Unlock()
 
 	if killRest {
-		if err := c.init.KillAll(ctx); err != nil {
+		if err := c.kill(ctx, uint32(syscall.SIGKILL), true); err != nil && !errdefs.IsNotFound(err) {
 			logrus.WithError(err).Warnf("kill the remaining processes of container %s", c.id)
 		}
 	}
@@ -190,69 +177,79 @@ func (c *container) finish(ctx context.Context, status int, killRest bool) {
 
 	c.transition.Lock()
 	defer c.transition.Unlock()
-	c.setExited(c.init, status)
+	c.setExited(c.first, status)
 	close(c.exited)
 }
 
-func (c *container) setExited(p process.Process, status int) {
+func (c *container) setExited(p *tracked, status int) {
 	p.SetExited(status)
+	state := p.note(task.Status_STOPPED)
 	c.events.send(&events.TaskExit{
-		ContainerID: c.id,
-		ID:          p.ID(),
-		Pid:         uint32(p.Pid()),
-		ExitStatus:  uint32(status),
-		ExitedAt:    timestamppb.New(p.ExitedAt()),
+		ContainerID: c.id, ID: p.ID(), Pid: state.pid, ExitStatus: state.exitStatus, ExitedAt: state.exitedAt,
 	})
 }
 
-// change applies a change of state to the first process and sends its event.
-func (c *container) change(ctx context.Context, apply func(context.Context) error, event any) error {
+// change takes the first process to a new status, and sends the event for that.
+func (c *container) change(ctx context.Context, apply func(context.Context) error, status task.Status, event any) error {
 	c.transition.Lock()
 	defer c.transition.Unlock()
+	before := c.first.state().status
+	if status == task.Status_PAUSED {
+		c.first.note(task.Status_PAUSING)
+	}
 	if err := apply(ctx); err != nil {
+		c.first.note(before)
 		return err
 	}
+	c.first.note(status)
 	c.events.send(event)
 	return nil
 }
 
 func (c *container) start(ctx context.Context) error {
-	return c.change(ctx, c.init.Start, &events.TaskStart{ContainerID: c.id, Pid: uint32(c.init.Pid())})
+	return c.change(ctx, c.init.Start, task.Status_RUNNING, &events.TaskStart{ContainerID: c.id, Pid: uint32(c.init.Pid())})
 }
 
 func (c *container) pause(ctx context.Context) error {
-	return c.change(ctx, c.init.Pause, &events.TaskPaused{ContainerID: c.id})
+	return c.change(ctx, c.init.Pause, task.Status_PAUSED, &events.TaskPaused{ContainerID: c.id})
 }
 
 func (c *container) resume(ctx context.Context) error {
-	return c.change(ctx, c.init.Resume, &events.TaskResumed{ContainerID: c.id})
+	return c.change(ctx, c.init.Resume, task.Status_RUNNING, &events.TaskResumed{ContainerID: c.id})
+}
+
+// kill signals the first process, or all. It takes no lock, whose holder may be
+// waiting for the very guest that is to be killed. It also outlasts a client's
+// deadline, such as CRI's 10 s: only at its end does SIGKILL give up on a guest.
+func (c *container) kill(ctx context.Context, signal uint32, all bool) error {
+	err := c.runtime.run(context.WithoutCancel(ctx), io.Discard,
+		"kill", "--all="+strconv.FormatBool(all), c.id, strconv.FormatUint(uint64(signal), 10))
+	if errors.Is(err, failure.NotRunning) || errors.Is(err, failure.NotExist) {
+		return fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
+	}
+	return err
 }
 
 // delete removes a container that has stopped or was never started.
 func (c *container) delete(ctx context.Context) error {
-	status, err := c.init.Status(ctx)
-	if err != nil {
-		return err
-	}
-	switch status {
-	case "created":
+	switch status := c.first.state().status; status {
+	case task.Status_CREATED:
 		// Deleting would kill it too, but its waiters would never hear of that.
-		if err := c.init.Kill(ctx, uint32(syscall.SIGKILL), false); err != nil && !errdefs.IsNotFound(err) {
+		if err := c.kill(ctx, uint32(syscall.SIGKILL), false); err != nil && !errdefs.IsNotFound(err) {
 			return err
 		}
-	case "stopped":
+	case task.Status_STOPPED:
 	default:
-		return fmt.Errorf("container %s is %s; stop it first: %w", c.id, status, errdefs.ErrFailedPrecondition)
+		return fmt.Errorf("container %s is %s; stop it first: %w", c.id, strings.ToLower(status.String()), errdefs.ErrFailedPrecondition)
 	}
 	select {
 	case <-c.exited:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	return c.change(ctx, c.init.Delete, &events.TaskDelete{
-		ContainerID: c.id,
-		Pid:         uint32(c.init.Pid()),
-		ExitStatus:  uint32(c.init.ExitStatus()),
-		ExitedAt:    timestamppb.New(c.init.ExitedAt()),
+	// A removal that each of CRI's tries cut short after 10 s would never end.
+	state := c.first.state()
+	return c.change(context.WithoutCancel(ctx), c.init.Delete, task.Status_STOPPED, &events.TaskDelete{
+		ContainerID: c.id, Pid: state.pid, ExitStatus: state.exitStatus, ExitedAt: state.exitedAt,
 	})
 }

@@ -3,20 +3,19 @@ package shim
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/errdefs"
 	"github.com/containerd/containerd/pkg/process"
 	"github.com/containerd/containerd/pkg/stdio"
 )
 
 // process returns the exec with that ID, or the first process if the ID is empty.
-func (c *container) process(execID string) (process.Process, error) {
+func (c *container) process(execID string) (*tracked, error) {
 	if execID == "" {
-		return c.init, nil
+		return c.first, nil
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -27,21 +26,13 @@ func (c *container) process(execID string) (process.Process, error) {
 	return p, nil
 }
 
-func (c *container) streamsOf(execID string) stdio.Stdio {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.streams[execID]
-}
-
 // execIDs maps the pids of started execs to their IDs.
 func (c *container) execIDs() map[int]string {
 	c.mu.Lock()
-	execs := slices.Collect(maps.Values(c.execs))
-	c.mu.Unlock()
-
+	defer c.mu.Unlock()
 	ids := map[int]string{}
-	for _, p := range execs {
-		ids[p.Pid()] = p.ID() // Pid waits while the exec starts, hence outside the lock.
+	for id, p := range c.execs {
+		ids[int(p.state().pid)] = id
 	}
 	return ids
 }
@@ -67,14 +58,14 @@ func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) 
 	if _, taken := c.execs[r.ExecID]; taken {
 		return fmt.Errorf("exec %s in container %s: %w", r.ExecID, c.id, errdefs.ErrAlreadyExists)
 	}
-	c.execs[r.ExecID], c.streams[r.ExecID] = p, requested
+	c.execs[r.ExecID] = track(p, requested)
 	c.events.send(&events.TaskExecAdded{ContainerID: c.id, ExecID: r.ExecID})
 	return nil
 }
 
-func (c *container) startExec(ctx context.Context, p process.Process) error {
+func (c *container) startExec(ctx context.Context, p *tracked) error {
 	c.mu.Lock()
-	if c.exiting {
+	if c.isEnding() {
 		c.mu.Unlock()
 		return fmt.Errorf("container %s is not running: %w", c.id, errdefs.ErrFailedPrecondition)
 	}
@@ -85,8 +76,12 @@ func (c *container) startExec(ctx context.Context, p process.Process) error {
 	if err := p.Start(ctx); err != nil {
 		exit.cancel()
 		c.stragglers.Done()
+		if p.state().status == task.Status_CREATED {
+			p.note(task.Status_STOPPED) // Its client is waiting for it already.
+		}
 		return err
 	}
+	p.note(task.Status_RUNNING)
 	c.events.send(&events.TaskExecStarted{ContainerID: c.id, ExecID: p.ID(), Pid: uint32(p.Pid())})
 	go func() {
 		defer c.stragglers.Done()
@@ -95,13 +90,12 @@ func (c *container) startExec(ctx context.Context, p process.Process) error {
 	return nil
 }
 
-func (c *container) deleteExec(ctx context.Context, p process.Process) error {
+func (c *container) deleteExec(ctx context.Context, p *tracked) error {
 	if err := p.Delete(ctx); err != nil {
 		return err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.execs, p.ID())
-	delete(c.streams, p.ID())
 	return nil
 }

@@ -21,8 +21,12 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// addressFile is where, in the bundle, a restarted daemon finds the shim's socket.
-const addressFile = "address"
+const (
+	// addressFile is where, in the bundle, a restarted daemon finds the shim's socket.
+	addressFile = "address"
+	// deletePatience leaves room in the 5 s after which the daemon kills "delete".
+	deletePatience = 3500 * time.Millisecond
+)
 
 // manager implements the two short-lived calls of the binary, "start" and
 // "delete". Both run in the bundle's folder.
@@ -123,12 +127,13 @@ func (m manager) Stop(ctx context.Context, id string) (shim.StopStatus, error) {
 
 	runtime, err := loadRuntime(bundle)
 	if err == nil {
-		err = runtime.client().Delete(ctx, id, &runc.DeleteOpts{Force: true})
+		err = forceDelete(ctx, runtime, id)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		logrus.WithError(err).Warnf("delete container %s", id)
 	}
-	if err := mount.UnmountRecursive(filepath.Join(bundle, "rootfs"), 0); err != nil {
+	// A plain unmount would spend seconds on a root that is still in use.
+	if err := mount.UnmountRecursive(filepath.Join(bundle, "rootfs"), syscall.MNT_DETACH); err != nil {
 		logrus.WithError(err).Warnf("unmount the root of container %s", id)
 	}
 	if address, err := shim.ReadAddress(filepath.Join(bundle, addressFile)); err == nil && !shim.CanConnect(address) {
@@ -137,4 +142,19 @@ func (m manager) Stop(ctx context.Context, id string) (shim.StopStatus, error) {
 
 	pid, _ := runc.ReadPidFile(filepath.Join(bundle, process.InitPidFile)) // Zero if it was never created.
 	return shim.StopStatus{Pid: pid, ExitStatus: 128 + int(syscall.SIGKILL), ExitedAt: time.Now()}, nil
+}
+
+// forceDelete leaves a deletion that is slow, as on a loaded host or with a slow
+// hook, to finish by itself. The daemon asks only once.
+func forceDelete(ctx context.Context, runtime runtime, id string) error {
+	client := runtime.client()
+	client.PdeathSignal = 0
+	result := make(chan error, 1)
+	go func() { result <- client.Delete(context.WithoutCancel(ctx), id, &runc.DeleteOpts{Force: true}) }()
+	select {
+	case err := <-result:
+		return err
+	case <-time.After(deletePatience):
+		return fmt.Errorf("it goes on in the background, after %v", deletePatience)
+	}
 }

@@ -14,6 +14,9 @@ import (
 	"syscall"
 
 	runc "github.com/containerd/go-runc"
+	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/internal/failure"
 )
 
 const (
@@ -104,12 +107,12 @@ func (r runtime) client() *runc.Runc {
 	}
 }
 
-// run runs a verb to its end and copies its output to stdout. It serves
-// "events", for which go-runc drops the guest's statistics and, for as long as
-// the stream lasts, stalls the reaper.
+// run runs a verb to its end and copies its output to stdout. Unlike go-runc,
+// it keeps a failure's code and the guest's statistics, and does not stall the
+// reaper for as long as a stream of events lasts.
 func (r runtime) run(ctx context.Context, stdout io.Writer, args ...string) error {
 	var stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, r.Command, slices.Concat(r.Flags, args)...)
+	cmd := exec.CommandContext(ctx, r.Command, slices.Concat(r.Flags, []string{"--log-format", "json"}, args)...)
 	cmd.Stdout, cmd.Stderr = stdout, &stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	exits, err := runc.Monitor.StartLocked(cmd)
@@ -117,8 +120,15 @@ func (r runtime) run(ctx context.Context, stdout io.Writer, args ...string) erro
 		return err
 	}
 	status, err := runc.Monitor.Wait(cmd, exits)
-	if err == nil && status != 0 {
-		err = fmt.Errorf("%s %s: exit status %d: %s", runtimeBinary, args[0], status, bytes.TrimSpace(stderr.Bytes()))
+	if err != nil {
+		return err
 	}
-	return err
+	log := failure.ReadLog(stderr.Bytes())
+	for _, warning := range log.Warnings {
+		logrus.Warn(warning)
+	}
+	if err := log.Err(status); err != nil {
+		return fmt.Errorf("%s %s: %w", runtimeBinary, args[0], err)
+	}
+	return nil
 }

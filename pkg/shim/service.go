@@ -12,25 +12,15 @@ import (
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/errdefs"
-	"github.com/containerd/containerd/pkg/process"
 	"github.com/containerd/containerd/pkg/shutdown"
 	"github.com/containerd/containerd/protobuf"
 	"github.com/containerd/containerd/runtime/v2/shim"
 	"github.com/containerd/ttrpc"
 	"github.com/opencontainers/cgroups"
 	"google.golang.org/protobuf/types/known/emptypb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 var errCheckpoint = fmt.Errorf("csbx cannot checkpoint or restore a container: %w", errdefs.ErrNotImplemented)
-
-var taskStatus = map[string]task.Status{
-	"created": task.Status_CREATED,
-	"running": task.Status_RUNNING,
-	"pausing": task.Status_PAUSING,
-	"paused":  task.Status_PAUSED,
-	"stopped": task.Status_STOPPED,
-}
 
 // service is the task API for one container, or for all those of a pod. Its
 // methods find their object, call it, and turn error classes into RPC codes.
@@ -76,7 +66,7 @@ func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 }
 
 // find returns a container and one of its processes, or an RPC error.
-func (s *service) find(id, execID string) (*container, process.Process, error) {
+func (s *service) find(id, execID string) (*container, *tracked, error) {
 	s.mu.Lock()
 	c := s.containers[id]
 	s.mu.Unlock()
@@ -88,7 +78,7 @@ func (s *service) find(id, execID string) (*container, process.Process, error) {
 }
 
 // act serves a request whose answer is empty.
-func (s *service) act(id, execID string, action func(*container, process.Process) error) (*emptypb.Empty, error) {
+func (s *service) act(id, execID string, action func(*container, *tracked) error) (*emptypb.Empty, error) {
 	c, p, err := s.find(id, execID)
 	if err != nil {
 		return nil, err
@@ -148,36 +138,16 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	if err != nil {
 		return nil, errdefs.ToGRPC(err)
 	}
-	return &taskapi.DeleteResponse{
-		Pid:        uint32(p.Pid()),
-		ExitStatus: uint32(p.ExitStatus()),
-		ExitedAt:   timestamppb.New(p.ExitedAt()),
-	}, nil
+	state := p.state()
+	return &taskapi.DeleteResponse{Pid: state.pid, ExitStatus: state.exitStatus, ExitedAt: state.exitedAt}, nil
 }
 
-func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
+func (s *service) State(_ context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
 	c, p, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
-	status, err := p.Status(ctx)
-	if err != nil {
-		return nil, errdefs.ToGRPC(err)
-	}
-	streams := c.streamsOf(r.ExecID)
-	return &taskapi.StateResponse{
-		ID:         p.ID(),
-		ExecID:     r.ExecID,
-		Bundle:     c.init.Bundle,
-		Pid:        uint32(p.Pid()),
-		Status:     taskStatus[status],
-		Stdin:      streams.Stdin,
-		Stdout:     streams.Stdout,
-		Stderr:     streams.Stderr,
-		Terminal:   streams.Terminal,
-		ExitStatus: uint32(p.ExitStatus()),
-		ExitedAt:   timestamppb.New(p.ExitedAt()),
-	}, nil
+	return c.describe(p, r.ExecID), nil
 }
 
 func (s *service) Wait(_ context.Context, r *taskapi.WaitRequest) (*taskapi.WaitResponse, error) {
@@ -185,8 +155,9 @@ func (s *service) Wait(_ context.Context, r *taskapi.WaitRequest) (*taskapi.Wait
 	if err != nil {
 		return nil, err
 	}
-	p.Wait()
-	return &taskapi.WaitResponse{ExitStatus: uint32(p.ExitStatus()), ExitedAt: timestamppb.New(p.ExitedAt())}, nil
+	<-p.ended
+	state := p.state()
+	return &taskapi.WaitResponse{ExitStatus: state.exitStatus, ExitedAt: state.exitedAt}, nil
 }
 
 // Pids lists the host processes that stand for the container's.
@@ -230,19 +201,19 @@ func (s *service) Stats(ctx context.Context, r *taskapi.StatsRequest) (*taskapi.
 }
 
 func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, "", func(c *container, _ process.Process) error { return c.addExec(ctx, r) })
+	return s.act(r.ID, "", func(c *container, _ *tracked) error { return c.addExec(ctx, r) })
 }
 
 func (s *service) Pause(ctx context.Context, r *taskapi.PauseRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, "", func(c *container, _ process.Process) error { return c.pause(ctx) })
+	return s.act(r.ID, "", func(c *container, _ *tracked) error { return c.pause(ctx) })
 }
 
 func (s *service) Resume(ctx context.Context, r *taskapi.ResumeRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, "", func(c *container, _ process.Process) error { return c.resume(ctx) })
+	return s.act(r.ID, "", func(c *container, _ *tracked) error { return c.resume(ctx) })
 }
 
 func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, "", func(c *container, _ process.Process) error {
+	return s.act(r.ID, "", func(c *container, _ *tracked) error {
 		if r.Resources == nil {
 			return nil // Only annotations changed.
 		}
@@ -251,17 +222,22 @@ func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*em
 }
 
 func (s *service) Kill(ctx context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, r.ExecID, func(_ *container, p process.Process) error { return p.Kill(ctx, r.Signal, r.All) })
+	return s.act(r.ID, r.ExecID, func(c *container, p *tracked) error {
+		if p == c.first {
+			return c.kill(ctx, r.Signal, r.All)
+		}
+		return p.Kill(ctx, r.Signal, r.All)
+	})
 }
 
 func (s *service) ResizePty(_ context.Context, r *taskapi.ResizePtyRequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, r.ExecID, func(_ *container, p process.Process) error {
+	return s.act(r.ID, r.ExecID, func(_ *container, p *tracked) error {
 		return p.Resize(console.WinSize{Width: uint16(r.Width), Height: uint16(r.Height)})
 	})
 }
 
 func (s *service) CloseIO(_ context.Context, r *taskapi.CloseIORequest) (*emptypb.Empty, error) {
-	return s.act(r.ID, r.ExecID, func(_ *container, p process.Process) error {
+	return s.act(r.ID, r.ExecID, func(_ *container, p *tracked) error {
 		if stdin := p.Stdin(); stdin != nil {
 			return stdin.Close()
 		}

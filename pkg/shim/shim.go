@@ -13,7 +13,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -21,7 +20,6 @@ import (
 	"github.com/containerd/containerd/pkg/shutdown"
 	"github.com/containerd/containerd/plugin"
 	"github.com/containerd/containerd/runtime/v2/shim"
-	"github.com/containerd/containerd/sys/reaper"
 	runc "github.com/containerd/go-runc"
 )
 
@@ -38,7 +36,7 @@ func Main() {
 		return
 	}
 
-	runc.Monitor = reapingMonitor{reaper.Default}
+	runc.Monitor = newReapingMonitor()
 	plugin.Register(&plugin.Registration{
 		Type:     plugin.TTRPCPlugin,
 		ID:       "task",
@@ -83,16 +81,4 @@ func (n name) runtimeType() string {
 // profile returns the profile that the name pins, if it pins one.
 func (n name) profile() (string, bool) {
 	return strings.CutPrefix(string(n), string(plainName)+"-")
-}
-
-// reapingMonitor hands go-runc the exit statuses that the shim's reaper collects.
-type reapingMonitor struct {
-	*reaper.Monitor
-}
-
-// StartLocked starts a command that has a parent-death signal. The signal fires
-// when the starting thread ends, and Go ends a thread only if a goroutine exits
-// while locked to it, which none does here.
-func (m reapingMonitor) StartLocked(cmd *exec.Cmd) (chan runc.Exit, error) {
-	return m.Start(cmd)
 }

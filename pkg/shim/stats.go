@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 
 	v1 "github.com/containerd/cgroups/v3/cgroup1/stats"
@@ -11,19 +12,19 @@ import (
 	"github.com/opencontainers/cgroups"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/csbx/csbx/pkg/internal/failure"
 )
 
 // stats reads the container's cgroup in the guest.
 func (c *container) stats(ctx context.Context) (*cgroups.Stats, error) {
 	var output bytes.Buffer
-	if err := c.runtime.run(ctx, &output, "events", "--stats", c.id); err != nil {
-		select {
-		case <-c.exited:
-			// The guest has gone. Clients that list every task expect an answer all the same.
-			return &cgroups.Stats{}, nil
-		default:
-			return nil, err
-		}
+	err := c.runtime.run(ctx, &output, "events", "--stats", c.id)
+	if errors.Is(err, failure.NotRunning) || err != nil && c.isEnding() {
+		// The guest has gone. Clients that list every task expect an answer all the same.
+		return &cgroups.Stats{}, nil
+	} else if err != nil {
+		return nil, err
 	}
 	var event struct {
 		Data struct {
