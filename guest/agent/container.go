@@ -109,7 +109,7 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	if c.stopping {
-		return errNotRunning
+		return protocol.ErrNotRunning
 	}
 	p, err := c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Process, Cgroup: request.Cgroup})
 	if err != nil {

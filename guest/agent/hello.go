@@ -15,7 +15,7 @@ import (
 // hello gives the guest the two things that clones of a snapshot must not
 // share: the time, and the state of the random number generator.
 func hello(ctx context.Context, request protocol.HelloRequest) (protocol.HelloResponse, error) {
-	response := protocol.HelloResponse{Version: protocol.Version}
+	response := protocol.HelloResponse{Version: protocol.Version, Features: protocol.AllFeatures()}
 	if request.Version != protocol.Version {
 		return response, nil // The host says what to do about it.
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 
 	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
@@ -98,8 +99,11 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 		calls <- stream
 	case header.Kind == protocol.StreamForward:
 		s.network.Forward(stream)
-	default:
+	case slices.Contains(standInKinds, header.Kind):
 		s.standIns.attach(header, stream)
+	default:
+		stream.Close()
+		discard(stream)
 	}
 }
 

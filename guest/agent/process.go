@@ -43,6 +43,7 @@ func (c *container) launch(ctx context.Context, attachment protocol.Attachment, 
 		return nil, err
 	}
 	p := &process{standIn: standIn, outputs: map[protocol.StreamKind]*os.File{}}
+	launch.BareNewlines = attachment.BareNewlines
 	if !launch.Spec.Terminal {
 		err = p.makePipes(c.oci, &launch, attachment.MergedOutput)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/containerd/ttrpc"
 	"github.com/hashicorp/yamux"
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/netconf"
@@ -30,10 +31,7 @@ const (
 	agentReserve = 24 << 20
 )
 
-var (
-	errNotRunning = errors.New("container not running")
-	errRelayEnded = errors.New("the file relay ended")
-)
+var errRelayEnded = errors.New("the file relay ended")
 
 // sandbox is the state of the guest.
 type sandbox struct {
@@ -44,6 +42,7 @@ type sandbox struct {
 	network       *netconf.Stack
 	standIns      standIns
 	storage       storage
+	warnings      warnings
 
 	mu         sync.Mutex // Guards the fields below.
 	containers map[protocol.ContainerID]*container
@@ -55,8 +54,10 @@ type sandbox struct {
 func newSandbox() (*sandbox, error) {
 	s := &sandbox{
 		shareAttached: make(chan struct{}),
+		warnings:      warnings{calls: map[*protocol.Warnings]bool{}},
 		containers:    map[protocol.ContainerID]*container{},
 	}
+	logrus.AddHook(&s.warnings)
 	s.network = netconf.New(s.openStream)
 	var err error
 	if s.share, err = share.Start(relayPath, s.reportFullShare); err != nil {
@@ -97,11 +98,11 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.Hello.Handle(table, hello)
 	protocol.SetClock.Handle(table, setClock)
 	protocol.ConfigureNetwork.Handle(table, done(s.configureNetwork))
-	protocol.Create.Handle(table, done(s.create))
+	protocol.CreateWithWarnings.Handle(table, warned(&s.warnings, s.create))
 	protocol.Start.Handle(table, done(s.byID((*container).start)))
 	protocol.Pause.Handle(table, done(s.byID((*container).pause)))
 	protocol.Resume.Handle(table, done(s.byID((*container).resume)))
-	protocol.Exec.Handle(table, done(s.exec))
+	protocol.ExecWithWarnings.Handle(table, warned(&s.warnings, s.exec))
 	protocol.Kill.Handle(table, done(s.kill))
 	protocol.Update.Handle(table, done(s.update))
 	protocol.Stats.Handle(table, s.stats)
@@ -131,7 +132,7 @@ func (s *sandbox) find(id protocol.ContainerID) (*container, error) {
 	if c := s.containers[id]; c != nil {
 		return c, nil
 	}
-	return nil, errNotRunning
+	return nil, protocol.ErrNotRunning
 }
 
 func (s *sandbox) all() []*container {
@@ -189,7 +190,7 @@ func (s *sandbox) stats(_ context.Context, id protocol.ContainerID) (protocol.St
 func (s *sandbox) configureNetwork(_ context.Context, network protocol.Network) error {
 	first := s.owner()
 	if first == nil {
-		return errNotRunning
+		return protocol.ErrNotRunning
 	}
 	return s.network.Apply(first.network, network)
 }

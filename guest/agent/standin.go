@@ -10,8 +10,8 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// streamsPerStandIn counts the process stream and the three of stdio.
-const streamsPerStandIn = 4
+// standInKinds are the streams that each stand-in opens.
+var standInKinds = []protocol.StreamKind{protocol.StreamProcess, protocol.StreamStdin, protocol.StreamStdout, protocol.StreamStderr}
 
 // commandBacklog holds the commands that arrive before the process exists.
 const commandBacklog = 64
@@ -55,7 +55,7 @@ func (t *standIns) attach(header protocol.Header, stream net.Conn) {
 	t.mu.Lock()
 	s := t.get(header.Process)
 	s.streams[header.Kind] = stream
-	if len(s.streams) == streamsPerStandIn {
+	if len(s.streams) == len(standInKinds) {
 		close(s.attached)
 	}
 	t.mu.Unlock()

@@ -25,6 +25,10 @@ const (
 	Start Method[ContainerID, Empty] = "Start"
 	// Exec starts another process in a container.
 	Exec Method[ExecRequest, Empty] = "Exec"
+	// CreateWithWarnings and ExecWithWarnings are Create and Exec, for a caller
+	// that reads their answers.
+	CreateWithWarnings = Method[CreateRequest, Warnings](Create)
+	ExecWithWarnings   = Method[ExecRequest, Warnings](Exec)
 	// Kill signals a container's first process, or all of them.
 	Kill Method[KillRequest, Empty] = "Kill"
 	// Pause freezes a container, and returns once its writes are on the host.
@@ -52,8 +56,9 @@ type HelloRequest struct {
 
 // HelloResponse identifies the guest.
 type HelloResponse struct {
-	Version int    `json:"version"`
-	Kernel  string `json:"kernel"`
+	Version  int      `json:"version"`
+	Kernel   string   `json:"kernel"`
+	Features Features `json:"features,omitzero"`
 }
 
 // Attachment names the streams that a stand-in opens for a new process.
@@ -62,6 +67,8 @@ type Attachment struct {
 	// MergedOutput says that stdout and stderr are one file on the host, so
 	// they share one pipe in the guest and keep their order.
 	MergedOutput bool `json:"mergedOutput,omitempty"`
+	// BareNewlines keeps the process's terminal from turning LF into CR LF.
+	BareNewlines bool `json:"bareNewlines,omitempty"`
 }
 
 // CreateRequest describes a container in the guest's terms.

@@ -9,8 +9,9 @@
 package protocol
 
 // Version is the revision of this protocol. The host and the guest files are
-// built together, and refuse each other when it differs.
-const Version = 2
+// built together, and refuse each other when it differs. That is settled when a
+// VM starts; a later verb goes by the sandbox's [Features].
+const Version = 3
 
 // Port is one of the byte streams between a VM and its host.
 type Port uint32

@@ -4,9 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
+	"sync"
 	"syscall"
 
+	"github.com/containerd/console"
 	"github.com/opencontainers/runc/libcontainer"
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runc/libcontainer/utils"
@@ -22,6 +23,8 @@ type Launch struct {
 	Cgroup string
 	// Stdin, Stdout and Stderr are unused when Spec asks for a terminal.
 	Stdin, Stdout, Stderr *os.File
+	// BareNewlines keeps a terminal from turning LF into CR LF.
+	BareNewlines bool
 }
 
 // Process is a started process.
@@ -45,53 +48,48 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 	if launch.Cgroup != "" {
 		inner.SubCgroupPaths = map[string]string{"": launch.Cgroup}
 	}
-	var terminalSocket *os.File
+	process := &Process{inner: inner, container: c}
+	var receiving sync.WaitGroup
+	var terminalErr error
 	if launch.Spec.Terminal {
-		if terminalSocket, inner.ConsoleSocket, err = utils.NewSockPair("terminal"); err != nil {
+		var socket *os.File
+		if socket, inner.ConsoleSocket, err = utils.NewSockPair("terminal"); err != nil {
 			return nil, err
 		}
-		defer terminalSocket.Close()
+		defer socket.Close()
+		// The program of an exec already runs when Start returns.
+		receiving.Go(func() { process.Terminal, terminalErr = receiveTerminal(socket, launch.BareNewlines) })
 	} else {
 		inner.Stdin, inner.Stdout, inner.Stderr = launch.Stdin, launch.Stdout, launch.Stderr
 	}
-	pid, err := children.launch(func() (int, error) {
+	process.PID, err = children.launch(func() (int, error) {
 		if err := c.inner.Start(inner); err != nil {
 			return 0, err
 		}
 		return inner.Pid()
 	})
 	if inner.ConsoleSocket != nil {
+		// Unlike a close, this ends the wait even if a child still has the socket.
+		_ = unix.Shutdown(int(inner.ConsoleSocket.Fd()), unix.SHUT_WR)
 		inner.ConsoleSocket.Close()
 	}
+	receiving.Wait()
 	if err != nil {
-		return nil, withExecveReason(err)
+		process.Terminal.Close()
+		return nil, c.withExecveReason(err, launch)
 	}
-	process := &Process{inner: inner, container: c, PID: pid}
-	if terminalSocket != nil {
-		process.Terminal, err = receiveTerminal(terminalSocket)
-	}
-	if err != nil {
+	if terminalErr != nil {
 		process.Signal(unix.SIGKILL)
 		_, _ = process.Wait()
-		return nil, err
+		return nil, terminalErr
 	}
 	return process, nil
 }
 
-// withExecveReason adds what execve says of a folder to libcontainer's words for
-// it. Docker 20.10 and Podman give 126 only for that phrase.
-func withExecveReason(err error) error {
-	if text := err.Error(); strings.Contains(text, `exec: "`) && strings.HasSuffix(text, unix.EISDIR.Error()) {
-		return fmt.Errorf("%w: %w", err, unix.EACCES)
-	}
-	return err
-}
-
 // receiveTerminal returns the master as a file that supports deadlines.
-func receiveTerminal(socket *os.File) (*os.File, error) {
+func receiveTerminal(socket *os.File, bareNewlines bool) (*os.File, error) {
 	name, control := make([]byte, unix.PathMax), make([]byte, unix.CmsgSpace(4))
-	// It was sent before the process counted as started.
-	_, size, _, _, err := unix.Recvmsg(int(socket.Fd()), name, control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+	_, size, _, _, err := unix.Recvmsg(int(socket.Fd()), name, control, unix.MSG_CMSG_CLOEXEC)
 	if err != nil {
 		return nil, fmt.Errorf("receive the terminal: %w", err)
 	}
@@ -103,7 +101,10 @@ func receiveTerminal(socket *os.File) (*os.File, error) {
 		return nil, errors.New("the process sent no terminal")
 	}
 	fd := fds[0]
-	if err := unix.SetNonblock(fd, true); err != nil {
+	if bareNewlines {
+		err = console.ClearONLCR(uintptr(fd))
+	}
+	if err := errors.Join(err, unix.SetNonblock(fd, true)); err != nil {
 		unix.Close(fd)
 		return nil, err
 	}

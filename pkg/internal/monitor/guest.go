@@ -19,9 +19,6 @@ import (
 
 const entropySize = 64
 
-// bootError is a guest that does not boot, which no other way of starting cures.
-type bootError struct{ error }
-
 // NewDriver finds a VMM, or says what it lacks.
 func NewDriver(kind settings.VMM, firecrackerDir string) (vmm.Driver, error) {
 	if kind == settings.QEMU {
@@ -38,7 +35,8 @@ func (m *monitor) startGuest(config vmm.Config) error {
 	}
 	if m.config.TemplateDir != "" {
 		err = m.restore(driver, config)
-		if _, hopeless := errors.AsType[bootError](err); err == nil || hopeless {
+		// No other way of starting cures these two.
+		if err == nil || errors.Is(err, protocol.ErrNoBoot) || errors.Is(err, protocol.ErrVersion) {
 			return err
 		}
 		logrus.Warnf("booting %s afresh, because its warm start failed: %v", m.config.Container, err)
@@ -66,9 +64,9 @@ func (m *monitor) boot(ctx context.Context, driver vmm.Driver, config vmm.Config
 		remedy = "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu"
 	}
 	if ctx.Err() != nil {
-		return nil, bootError{fmt.Errorf("the guest did not boot within %v; %s (%w)", m.config.BootTimeout, remedy, err)}
+		return nil, fmt.Errorf("%w within %v; %s (%w)", protocol.ErrNoBoot, m.config.BootTimeout, remedy, err)
 	}
-	return nil, bootError{fmt.Errorf("the guest did not boot; %s (%w)", remedy, err)}
+	return nil, fmt.Errorf("%w; %s (%w)", protocol.ErrNoBoot, remedy, err)
 }
 
 func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
@@ -138,9 +136,10 @@ func (m *monitor) greet(ctx context.Context, vm vmm.VM) error {
 		return err
 	}
 	if guest.Version != protocol.Version {
-		return bootError{fmt.Errorf("the initramfs %s speaks protocol %d and this runtime speaks %d; install both from one build",
-			m.config.Machine.Initramfs, guest.Version, protocol.Version)}
+		return fmt.Errorf("%w: the initramfs %s speaks protocol %d and this runtime speaks %d; install both from one build",
+			protocol.ErrVersion, m.config.Machine.Initramfs, guest.Version, protocol.Version)
 	}
+	m.features = guest.Features
 	return nil
 }
 

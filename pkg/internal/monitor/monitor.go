@@ -39,6 +39,7 @@ type monitor struct {
 	network  *network.Network
 	vm       vmm.VM
 	session  *yamux.Session
+	features protocol.Features
 	// lost takes the first reason for which the sandbox cannot go on.
 	lost chan error
 	// outOfTime is closed when the guest has failed to enforce its wall clock.
@@ -61,7 +62,7 @@ func Main() int {
 	standIn := standin.New(m.config.StandIn, inherited.stdio, m.recorder)
 	go inherited.exitUnlessCommitted()
 	err = m.setUp(inherited)
-	inherited.reportSetUp(err)
+	inherited.reportSetUp(m.features, err)
 	if err != nil {
 		return standin.StatusLost
 	}

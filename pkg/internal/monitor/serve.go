@@ -35,10 +35,10 @@ func Start(conn net.Conn, options network.JoinOptions) error {
 		return err
 	}
 	result, err := protocol.Read[setUpResult](conn)
-	if err == nil && result.Error != "" {
-		err = errors.New(result.Error)
+	if err != nil {
+		return err
 	}
-	return err
+	return result.err()
 }
 
 func (m *monitor) serveHost(listener net.Listener) {
@@ -89,11 +89,7 @@ func (m *monitor) joinNetwork(conn net.Conn) {
 	if err == nil {
 		err = m.network.Join(ctx, options)
 	}
-	var result setUpResult
-	if err != nil {
-		result.Error = err.Error()
-	}
-	_ = protocol.Write(conn, result) // The caller sees the failure, if it is still there.
+	_ = protocol.Write(conn, resultOf(err)) // The caller sees the failure, if it is still there.
 }
 
 // splice copies both ways until both have ended. When the host's side stops

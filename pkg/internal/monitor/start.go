@@ -70,16 +70,35 @@ const (
 	logFD
 )
 
-// setUpResult is the monitor's answer to its Config.
+// setUpResult is the monitor's answer to its Config, and to [Start].
 type setUpResult struct {
-	Error string `json:"error,omitempty"`
+	protocol.Error
+	Features protocol.Features `json:"features,omitzero"`
+}
+
+func resultOf(err error) setUpResult {
+	if err == nil {
+		return setUpResult{}
+	}
+	failure := protocol.ErrorOf(err)
+	failure.Message = fmt.Sprintf("%.8192s", failure.Message)
+	return setUpResult{Error: failure}
+}
+
+func (r setUpResult) err() error {
+	if r.Message == "" {
+		return nil
+	}
+	return r.Error
 }
 
 // Pending is a monitor whose container is still being created. It ends by
 // itself if its creator dies before [Pending.Commit].
 type Pending struct {
-	Cmd   *exec.Cmd
-	setUp *os.File
+	Cmd *exec.Cmd
+	// Features are the agent's, once [Pending.AwaitGuest] has returned.
+	Features protocol.Features
+	setUp    *os.File
 }
 
 // Prepare returns a monitor's command, for the caller to give it stdio and
@@ -117,10 +136,8 @@ func (p *Pending) AwaitGuest() error {
 	if err != nil {
 		return errors.New("the sandbox's monitor died while it started the VM; see the host's kernel log for an OOM kill")
 	}
-	if result.Error != "" {
-		return errors.New(result.Error)
-	}
-	return nil
+	p.Features = result.Features
+	return result.err()
 }
 
 // Commit lets the monitor outlive its creator.
@@ -178,11 +195,9 @@ func inherit() (*inheritance, error) {
 	return i, nil
 }
 
-func (i *inheritance) reportSetUp(err error) {
-	var result setUpResult
-	if err != nil {
-		result.Error = fmt.Sprintf("%.8192s", err)
-	}
+func (i *inheritance) reportSetUp(features protocol.Features, err error) {
+	result := resultOf(err)
+	result.Features = features
 	// If the creator is gone, exitUnlessCommitted sees it.
 	_ = protocol.Write(i.setUp, result)
 }

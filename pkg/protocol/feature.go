@@ -1,0 +1,78 @@
+package protocol
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+)
+
+// Feature is something that not every agent can do. A sandbox keeps its agent
+// through an upgrade, and the oldest agents drop a field that they do not know,
+// so a verb asks for the feature before it sends what depends on it.
+type Feature string
+
+// The features.
+const (
+	// FeatureMountsBelow is to show each mount below a bind as a file system of its own.
+	FeatureMountsBelow Feature = "mounts-below-binds"
+	// FeatureBareNewlines is to obey Attachment.BareNewlines.
+	FeatureBareNewlines Feature = "bare-newlines"
+)
+
+// knownFeatures are those of this build's agent.
+var knownFeatures = []Feature{FeatureMountsBelow, FeatureBareNewlines}
+
+// maxFeatures bounds the list in a greeting.
+const maxFeatures = 64
+
+// Features is a set of features, and a list of their names in JSON. The zero
+// value is empty, as it is for an agent whose greeting has no list.
+type Features struct {
+	// has has a bit for each of knownFeatures.
+	has uint64
+}
+
+// AllFeatures returns the features of this build's agent.
+func AllFeatures() Features { return Features{has: 1<<len(knownFeatures) - 1} }
+
+// Has tells whether the feature is in the set.
+func (f Features) Has(feature Feature) bool {
+	i := slices.Index(knownFeatures, feature)
+	return i >= 0 && f.has&(1<<i) != 0
+}
+
+// Require returns an [ErrUnsupported] that names the feature, if it is missing.
+func (f Features) Require(feature Feature) error {
+	if f.Has(feature) {
+		return nil
+	}
+	return errLacks("the feature " + string(feature))
+}
+
+func errLacks(what string) error {
+	return fmt.Errorf("%w and lacks %s; restart the container, or its pod", ErrUnsupported, what)
+}
+
+// MarshalJSON implements [json.Marshaler].
+func (f Features) MarshalJSON() ([]byte, error) {
+	return json.Marshal(slices.DeleteFunc(slices.Clone(knownFeatures), func(feature Feature) bool { return !f.Has(feature) }))
+}
+
+// UnmarshalJSON keeps only the names that this build knows, so that no text of
+// the guest's reaches the saved state.
+func (f *Features) UnmarshalJSON(data []byte) error {
+	var names []Feature
+	if err := json.Unmarshal(data, &names); err != nil {
+		return err
+	}
+	if len(names) > maxFeatures {
+		return fmt.Errorf("%d features are over the limit of %d", len(names), maxFeatures)
+	}
+	*f = Features{}
+	for i, feature := range knownFeatures {
+		if slices.Contains(names, feature) {
+			f.has |= 1 << i
+		}
+	}
+	return nil
+}
