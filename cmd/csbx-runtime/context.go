@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/opencontainers/runc/libcontainer/utils"
 	"github.com/urfave/cli/v2"
 
 	"github.com/csbx/csbx/pkg/container"
@@ -33,6 +34,10 @@ func globalOptions(c *cli.Context) container.Options {
 }
 
 func newRuntime(c *cli.Context) (*container.Runtime, error) {
+	// An engine waits for whatever holds a descriptor that it leaked, as a hook's daemon might.
+	if err := utils.CloseExecFrom(3); err != nil {
+		return nil, err
+	}
 	return container.NewRuntime(globalOptions(c))
 }
 

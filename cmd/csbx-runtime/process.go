@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
@@ -33,6 +34,8 @@ func processIO(c *cli.Context, foreground bool) (container.IO, error) {
 
 // await waits for a process in the foreground, and makes its status the program's.
 func await(process *container.Process) error {
+	// A signal that comes too late for the process must not cost its status, or the clean-up.
+	signal.Notify(make(chan os.Signal, 1))
 	status, err := process.Wait()
 	if err == nil && status != 0 {
 		return exitStatus(status)

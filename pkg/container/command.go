@@ -44,7 +44,7 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 	if os.Geteuid() != 0 {
 		return nil, errors.New("only root can start a VM's jail; use sudo")
 	}
-	s, err := r.settings()
+	s, err := r.options.Settings()
 	if err != nil {
 		return nil, err
 	}

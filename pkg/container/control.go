@@ -8,8 +8,8 @@ import (
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -19,66 +19,51 @@ const killPatience = 10 * time.Second
 // Kill signals the container's first process, or all of its processes. SIGKILL
 // does not depend on the guest, and the container has stopped when it returns.
 func (c *Container) Kill(ctx context.Context, signal syscall.Signal, all bool) error {
-	if status := c.status(); status == specs.StateStopped || c.record.StandIn.PID == 0 {
+	if status := c.entry.CurrentStatus(); status == specs.StateStopped || c.entry.StandIn.PID == 0 {
 		if all {
 			return nil
 		}
 		return ErrNotRunning
 	}
 	if signal == syscall.SIGKILL {
-		return c.stop(ctx, all)
+		return c.sandbox.Stop(ctx, all, killPatience)
 	}
 	callCtx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
-	_, err := call(callCtx, c, protocol.Kill, protocol.KillRequest{Container: c.guestID(), Signal: int(signal), All: all})
-	if err != nil && c.endedInGuest(callCtx) {
+	_, err := sandbox.Call(callCtx, c.sandbox, protocol.Kill, protocol.KillRequest{Container: c.sandbox.ID(), Signal: int(signal), All: all})
+	if err != nil && c.sandbox.Ended(callCtx) {
 		return nil
 	}
 	return err
 }
 
-// stop kills the workload in the guest, so that its output and its writes
-// still arrive. If the guest does not oblige, it kills the stand-in.
-func (c *Container) stop(ctx context.Context, all bool) error {
-	if c.record.Status != specs.StateCreating && c.record.StandIn.Alive() {
-		deadline := time.Now().Add(killPatience)
-		ctx, cancel := context.WithDeadline(ctx, deadline)
-		defer cancel()
-		if _, err := call(ctx, c, protocol.Kill, protocol.KillRequest{Container: c.guestID(), Signal: int(syscall.SIGKILL), All: all}); err != nil {
-			logrus.Debugf("kill %s in its guest: %v", c.record.ID, err)
-		}
-		c.record.StandIn.AwaitExit(time.Until(deadline))
-	}
-	return c.record.StandIn.Kill()
-}
-
 // Pause freezes the container's processes. All that they wrote is on the host
 // when it returns. The VM itself goes on running.
 func (c *Container) Pause(ctx context.Context) error {
-	return c.change(func() error {
-		if status := c.status(); status != specs.StateRunning {
+	return c.entry.Change(func() error {
+		if status := c.entry.CurrentStatus(); status != specs.StateRunning {
 			return fmt.Errorf("%w: it is %s", ErrNotRunning, status)
 		}
-		c.record.Status = StatePaused
-		_, err := call(ctx, c, protocol.Pause, c.guestID())
+		c.entry.Status = StatePaused
+		_, err := sandbox.Call(ctx, c.sandbox, protocol.Pause, c.sandbox.ID())
 		return err
 	})
 }
 
 // Resume thaws a paused container.
 func (c *Container) Resume(ctx context.Context) error {
-	return c.change(func() error {
-		if status := c.status(); status != StatePaused {
+	return c.entry.Change(func() error {
+		if status := c.entry.CurrentStatus(); status != StatePaused {
 			return fmt.Errorf("container not paused: it is %s", status)
 		}
-		c.record.Status = specs.StateRunning
-		_, err := call(ctx, c, protocol.Resume, c.guestID())
+		c.entry.Status = specs.StateRunning
+		_, err := sandbox.Call(ctx, c.sandbox, protocol.Resume, c.sandbox.ID())
 		return err
 	})
 }
 
 // Stats reads the container's cgroup in the guest.
 func (c *Container) Stats(ctx context.Context) (*cgroups.Stats, error) {
-	stats, err := call(ctx, c, protocol.Stats, c.guestID())
+	stats, err := sandbox.Call(ctx, c.sandbox, protocol.Stats, c.sandbox.ID())
 	return &stats.Cgroup, err
 }

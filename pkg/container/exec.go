@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -24,7 +25,7 @@ type ExecOptions struct {
 
 // Exec starts a process in the container.
 func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, error) {
-	switch status := c.status(); {
+	switch status := c.entry.CurrentStatus(); {
 	case status == specs.StateStopped || status == specs.StateCreating:
 		return nil, fmt.Errorf("cannot exec in a %s container", status)
 	case status == StatePaused && !options.IgnorePaused:
@@ -33,14 +34,14 @@ func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, er
 	if err := bundle.CheckProcess(options.Process); err != nil {
 		return nil, err
 	}
-	if err := options.IO.check(options.Process); err != nil {
+	process, err := newProcess(options.Process, options.IO)
+	if err != nil {
 		return nil, err
 	}
 	// Creation has logged that the default labels are left out.
 	if _, err := bundle.StripLabels(options.Process); err != nil {
 		return nil, err
 	}
-	process := &Process{id: newProcessID(), terminal: options.Process.Terminal}
 	if err := c.exec(ctx, process, options); err != nil {
 		process.reap()
 		return nil, err
@@ -49,24 +50,17 @@ func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, er
 }
 
 func (c *Container) exec(ctx context.Context, process *Process, options ExecOptions) error {
-	if err := c.startStandIn(ctx, process, options.IO, nil); err != nil {
+	if !helperReady.Load() {
+		return errNoHelper
+	}
+	if err := c.sandbox.AddStandIn(ctx, process.standIn(c.entry.Verdict)); err != nil {
+		return runtimeFault{err}
+	}
+	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
+	if _, err := sandbox.Call(ctx, c.sandbox, protocol.Exec, request); err != nil {
 		return err
 	}
-	cgroup, _, err := c.cgroup()
-	if err == nil {
-		err = cgroup.AddPid("", process.cmd.Process.Pid)
-	}
-	if err == nil {
-		err = c.growCgroup()
-	}
-	if err != nil {
-		return runtimeFault{fmt.Errorf("join the host's cgroup: %w", err)}
-	}
-	request := protocol.ExecRequest{Container: c.guestID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
-	if _, err := call(ctx, c, protocol.Exec, request); err != nil {
-		return err
-	}
-	return process.announce(options.IO)
+	return process.announce()
 }
 
 // ReadProcess parses the process of an exec. An error names the place in name.

@@ -8,13 +8,13 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/state"
 )
 
 // runCreateHooks runs the hooks that come before the guest sees the container.
 // A createContainer hook is a program of the host, so of the container's
 // namespaces it can enter only the one that is on the host.
-func (c *Container) runCreateHooks(hooks specs.Hooks) error {
-	state := c.ociState(specs.StateCreating)
+func runCreateHooks(hooks specs.Hooks, state specs.State) error {
 	if err := runHooks("prestart", hooks.Prestart, state); err != nil { //nolint:staticcheck // Docker up to 27 makes its network in one.
 		return err
 	}
@@ -24,6 +24,10 @@ func (c *Container) runCreateHooks(hooks specs.Hooks) error {
 	return network.Enter(fmt.Sprintf("/proc/%d/ns/net", state.Pid), func() error {
 		return runHooks("createContainer", hooks.CreateContainer, state)
 	})
+}
+
+func runPoststop(record *state.Record) error {
+	return runHooks("poststop", record.Hooks.Poststop, record.OCI(specs.StateStopped))
 }
 
 func runHooks(moment string, hooks []specs.Hook, state specs.State) error {

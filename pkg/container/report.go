@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -12,10 +13,10 @@ type Report = report.Report
 
 // Report returns the report of a container, also after its deletion.
 func (r *Runtime) Report(id string) (*Report, error) {
-	if err := checkID(id); err != nil {
+	if err := state.CheckID(id); err != nil {
 		return nil, err
 	}
-	s, err := r.settings()
+	s, err := r.options.Settings()
 	if err != nil {
 		return nil, err
 	}
@@ -25,7 +26,7 @@ func (r *Runtime) Report(id string) (*Report, error) {
 // FollowOOM calls each for every OOM kill since the container's creation, and
 // returns when the container has stopped.
 func (c *Container) FollowOOM(ctx context.Context, each func()) error {
-	return report.Follow(ctx, c.record.ReportDir, c.record.ID, func(event protocol.Event) {
+	return report.Follow(ctx, c.entry.ReportDir, c.entry.ID, func(event protocol.Event) {
 		if event.Kind == protocol.EventOOM {
 			each()
 		}

@@ -1,42 +1,35 @@
 // Package container is the OCI lifecycle of containers that run in microVMs.
 //
 // Each guest process has a stand-in on the host, which is the pid that callers
-// see. The first container of a VM has the VM's monitor as its stand-in, and
-// further containers of the same pod have plain ones.
+// see. Stand-ins and helpers are the calling program, executed again, so its
+// main function must begin with [RunHelper].
 //
-// Stand-ins and helpers are the calling program, executed again, so its main
-// function must begin with [RunHelper].
+// The package leaves the rest of the program alone: its descriptors, signals,
+// threads and logger. The two exceptions are asked for by name, [IO.Foreground]
+// and [Runtime.EnterCommandBundle].
 package container
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
+	"sync/atomic"
 
-	"github.com/sirupsen/logrus"
-
-	"github.com/csbx/csbx/pkg/internal/fileserver"
-	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/settings"
-	"github.com/csbx/csbx/pkg/internal/standin"
+	"github.com/csbx/csbx/pkg/internal/state"
 )
 
 // Engines match the text of these errors, so it is runc's.
 var (
-	ErrNotExist   = errors.New("container does not exist")
-	ErrExist      = errors.New("container with given ID already exists")
-	ErrNotRunning = errors.New("container not running")
+	ErrNotExist   = state.ErrNotExist
+	ErrExist      = state.ErrExist
+	ErrNotRunning = sandbox.ErrNotRunning
 )
 
 // DefaultRoot is where containers' state is kept unless an engine says otherwise.
 const DefaultRoot = "/run/csbx"
-
-const maxIDLength = 200
-
-var idPattern = regexp.MustCompile(`^[\w+.-]+$`)
 
 // Options are the global flags. A zero value leaves the choice to the
 // environment, the configuration file or the default.
@@ -51,103 +44,63 @@ type Options struct {
 	AllowEgress []string
 	WarmStart   *bool
 	Debug       bool
-	// Log takes the messages of a sandbox's monitor, as JSON if LogJSON is
-	// set. Without it they go to a file among the container's state.
+	// Log takes the messages of the runtime and its monitors, as JSON if LogJSON
+	// is set. Without it, those about a container go to a file among its state,
+	// and the rest to stderr.
 	Log     *os.File
 	LogJSON bool
 }
 
-// Runtime makes and finds containers.
-type Runtime struct{ options Options }
-
-// NewRuntime returns a runtime. Only [Runtime.Create] reads the configuration,
-// so that a mistake in it never keeps a container from being stopped.
-func NewRuntime(options Options) (*Runtime, error) {
-	if options.Root == "" {
-		options.Root = DefaultRoot
-	}
-	var err error
-	options.Root, err = filepath.Abs(options.Root)
-	return &Runtime{options: options}, err
-}
-
-func (r *Runtime) settings() (*settings.Settings, error) {
-	o := r.options
+// Settings returns the configuration in force under these options.
+func (o Options) Settings() (*settings.Settings, error) {
 	return settings.Load(settings.Flags{
 		File: o.ConfigFile, VMM: settings.VMM(o.VMM), Profile: o.Profile,
 		AllowEgress: o.AllowEgress, WarmStart: o.WarmStart, Debug: o.Debug,
 	}, os.Getenv)
 }
 
-func checkID(id string) error {
-	if len(id) > maxIDLength || !idPattern.MatchString(id) || id == "." || id == ".." {
-		return fmt.Errorf("invalid container ID %.80q; use up to %d letters, digits and the characters _ + . -", id, maxIDLength)
-	}
-	return nil
+// Runtime makes and finds containers. It is safe for concurrent use.
+type Runtime struct {
+	options Options
+	root    state.Root
+	log     *sandbox.Log
+}
+
+// NewRuntime returns a runtime. Only [Runtime.Create] reads the configuration,
+// so that a mistake in it never keeps a container from being stopped.
+func NewRuntime(options Options) (*Runtime, error) {
+	root, err := filepath.Abs(cmp.Or(options.Root, DefaultRoot))
+	return &Runtime{options: options, root: state.Root(root), log: sandbox.NewLog(options.Log, options.LogJSON, options.Debug)}, err
 }
 
 // Load finds a container. The caller closes it.
 func (r *Runtime) Load(id string) (*Container, error) {
-	c, err := r.open(id)
+	entry, err := r.root.Load(id)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.load(stateFile); err != nil {
-		c.Close()
-		return nil, err
-	}
-	return c, nil
-}
-
-func (r *Runtime) open(id string) (*Container, error) {
-	if err := checkID(id); err != nil {
-		return nil, err
-	}
-	dir, err := os.Open(filepath.Join(r.options.Root, id))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrNotExist
-	}
-	if err != nil {
-		return nil, err
-	}
-	return &Container{runtime: r, dir: dir, record: record{ID: id}}, nil
+	return r.container(entry), nil
 }
 
 // List returns the state of every container.
 func (r *Runtime) List() ([]State, error) {
-	entries, err := os.ReadDir(r.options.Root)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
+	records, err := r.root.List(func(err error) { r.log.Warn(err) })
 	var states []State
-	for _, entry := range entries {
-		if !entry.IsDir() {
-			continue
-		}
-		c, err := r.Load(entry.Name())
-		if err == nil {
-			states = append(states, c.State())
-			c.Close()
-		} else if !errors.Is(err, ErrNotExist) {
-			logrus.Warn(err)
-		}
+	for _, record := range records {
+		states = append(states, stateOf(&record))
 	}
-	return states, nil
+	return states, err
 }
+
+// helperReady says that the program calls RunHelper. In one that does not, a
+// stand-in would run the program's own main function, as root.
+var helperReady atomic.Bool
+
+var errNoHelper = errors.New("this program cannot act as a stand-in; begin its main function with container.RunHelper()")
 
 // RunHelper does the work of a stand-in or a helper and exits, if this process
 // was started as one. Otherwise it returns at once.
 func RunHelper() {
-	switch name := os.Args[0]; {
-	case name == monitor.ProgramName:
-		os.Exit(monitor.Main())
-	case name == standin.ProgramName:
-		os.Exit(standin.Main())
-	case name == "/proc/self/exe" && len(os.Args) == 2 && os.Args[1] == monitor.FileServerProgramName:
-		if err := fileserver.Main(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(1)
-		}
-		os.Exit(0)
-	}
+	sandbox.RunHelper()
+	helperReady.Store(true)
 }

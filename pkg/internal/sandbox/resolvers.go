@@ -1,4 +1,4 @@
-package container
+package sandbox
 
 import (
 	"bufio"
@@ -15,9 +15,9 @@ const resolvConf = "/etc/resolv.conf"
 
 // resolvers returns the name servers that the container will ask. The file may
 // be the image's, so it is looked up inside the root, and only if it is plain.
-func (c *Container) resolvers() []netip.Addr {
-	root, path := c.record.Rootfs, resolvConf
-	if mounted := c.record.VM.ResolvConf; mounted != "" {
+func (s *Sandbox) resolvers() []netip.Addr {
+	root, path := s.entry.Rootfs, resolvConf
+	if mounted := s.entry.VM.ResolvConf; mounted != "" {
 		root, path = "/", mounted
 	}
 	dir, err := os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0)

@@ -1,7 +1,6 @@
-package container
+package plan
 
 import (
-	"reflect"
 	"strings"
 	"testing"
 
@@ -37,37 +36,14 @@ func TestAnnotationsOnlyNarrow(t *testing.T) {
 			operator: settings.Settings{Profile: "c-run"}, annotations: annotations{annotationProfile: "c-debug"}, refusal: "c-debug",
 		},
 	} {
-		got, err := choosePolicy(&c.operator, c.annotations)
+		in := input(c.operator)
+		in.Spec.Annotations = c.annotations
+		got, err := New(in)
 		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("%s: got %v, want a refusal of %q", name, err, c.refusal)
 		}
-		if err == nil && (got.egress.Filtered != (c.want != nil) || strings.Join(got.egress.Allow, " ") != strings.Join(c.want, " ")) {
-			t.Errorf("%s: got %+v, want %q", name, got.egress, c.want)
+		if err == nil && (got.Egress.Filtered != (c.want != nil) || strings.Join(got.Egress.Allow, " ") != strings.Join(c.want, " ")) {
+			t.Errorf("%s: got %+v, want %q", name, got.Egress, c.want)
 		}
-	}
-}
-
-func TestAMemberKeepsToItsPod(t *testing.T) {
-	open := &record{VM: &vmRecord{}}
-	confined := &record{
-		Profile: "c-build", Annotations: map[string]string{annotationProfile: "c-build"}, VM: &vmRecord{Egress: egressRules{Filtered: true}},
-	}
-	if got, err := chooseMemberPolicy(&settings.Settings{}, nil, confined); err != nil || got.profile.Name != "c-build" {
-		t.Errorf("a member did not inherit its pod's profile: %v", err)
-	}
-	for key, value := range map[string]string{annotationProfile: "c-run", annotationEgress: ""} {
-		if _, err := chooseMemberPolicy(&settings.Settings{}, map[string]string{key: value}, open); err == nil {
-			t.Errorf("%s was taken for one container of a pod that cannot enforce it", key)
-		}
-	}
-}
-
-func TestParseResolvers(t *testing.T) {
-	var got []string
-	for _, address := range parseResolvers(strings.NewReader("# nameserver ::2\nnameserver\t127.0.0.11\r\nnameserver x\nsearch a\nnameserver ::1")) {
-		got = append(got, address.String())
-	}
-	if want := []string{"127.0.0.11", "::1"}; !reflect.DeepEqual(got, want) {
-		t.Errorf("got %q, want %q", got, want)
 	}
 }

@@ -1,0 +1,120 @@
+// Package plan decides what host and guest must do for a container. It makes
+// nothing, and learns of the host only through its input.
+package plan
+
+import (
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Input is all that a plan depends on.
+type Input struct {
+	// Dir is the bundle's folder. Its Spec becomes a part of the plan.
+	Dir      string
+	Spec     *specs.Spec
+	Settings *settings.Settings
+	Host     Host
+	Pod      Pod
+}
+
+// Pod is what a container takes from its pod. Outside of one it is zero.
+type Pod struct {
+	// Annotations hold where the container has none of its own.
+	Annotations map[string]string
+	// Resources, if set, are those of all containers that are to share a VM
+	// with this one, which only holds their namespaces.
+	Resources *specs.LinuxResources
+}
+
+// Plan lists each policy on its own. A profile is one way of setting them, and
+// no later step asks whether there was one.
+type Plan struct {
+	bundle.Plan
+	// Profile is a name for reports and messages.
+	Profile string
+
+	// Size, Disk and Egress are what the container needs of its VM.
+	Size   bundle.Size
+	Disk   *vmm.Disk
+	Egress Egress
+
+	// ReadOnlyRoot shares the root read-only from the start. SealRoot makes it
+	// so once the guest has made its mount points.
+	ReadOnlyRoot, SealRoot bool
+	// WriteBudget bounds what is written to the bind mounts.
+	WriteBudget *WriteBudget
+	// Confinement is the guest's part: overlay, init, filters and rlimits.
+	Confinement *protocol.Confinement
+	// Ceiling holds the limits that no update may loosen.
+	Ceiling *specs.LinuxResources
+	// WallClock is how long the container may run. Zero is for ever.
+	WallClock time.Duration
+	// Verdict says on stderr why a process was stopped.
+	Verdict bool
+}
+
+// WriteBudget is a total and a rate.
+type WriteBudget struct{ Bytes, BytesPerSecond int64 }
+
+// New returns the plan, or refuses by name what cannot work.
+func New(in Input) (*Plan, error) {
+	chosen, egress, err := choosePolicy(in)
+	if err != nil {
+		return nil, err
+	}
+	p := &Plan{Egress: egress}
+	if chosen != nil {
+		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
+			return nil, err
+		}
+	}
+	split, err := bundle.NewPlan(in.Dir, in.Spec, in.Host.Host)
+	if err != nil {
+		return nil, err
+	}
+	p.Plan, p.SealRoot = *split, split.Guest.Root.Readonly
+	if in.Pod.Resources != nil {
+		p.Size = bundle.Pod{Resources: *in.Pod.Resources}.Size(in.capacity())
+	} else if p.Size, err = bundle.SizeFor(p.Resources, in.capacity()); err != nil {
+		return nil, err
+	}
+	if chosen != nil {
+		p.confine(chosen, in.Pod)
+	}
+	return p, nil
+}
+
+// confine sets the policies that a profile stands for.
+func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
+	resources, disk := p.Resources, chosen.Disk
+	if pod.Resources != nil {
+		// Each of the pod's containers has a clock of its own.
+		resources, p.Confinement.WallClock = *pod.Resources, 0
+	}
+	if quota := bundle.CPULimit(resources); quota > 0 {
+		// So that `make -j$(nproc)` stays within the profile's limits.
+		p.Size.CPUs = min(p.Size.CPUs, quota)
+	}
+	p.Profile = chosen.Name
+	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
+	p.ReadOnlyRoot, p.SealRoot = true, false
+	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
+	p.Ceiling = new(p.Resources)
+	p.WallClock = p.Confinement.WallClock
+	p.Verdict = true
+}
+
+func (in Input) capacity() bundle.Capacity {
+	capacity := bundle.Capacity{DefaultMemory: int64(in.Settings.DefaultMemory), Memory: in.Host.Memory, CPUs: in.Host.CPUs}
+	if in.Settings.MaxCPUs > 0 {
+		capacity.CPUs = min(capacity.CPUs, in.Settings.MaxCPUs)
+	}
+	return capacity
+}

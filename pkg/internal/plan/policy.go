@@ -1,0 +1,79 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/internal/tomlfile"
+)
+
+// Annotations can only narrow what the operator set.
+const (
+	annotationPrefix  = "io.csbx."
+	annotationProfile = profile.Annotation
+	annotationEgress  = annotationPrefix + "egress.allow"
+)
+
+// Egress restricts a VM's packets to Allow, if it is Filtered.
+type Egress struct {
+	Filtered bool
+	Allow    []string
+}
+
+// annotations returns those that are meant for csbx, the pod's included.
+func (in Input) annotations() (map[string]string, error) {
+	known, ours := []string{annotationProfile, annotationEgress}, map[string]string{}
+	for _, from := range []map[string]string{in.Pod.Annotations, in.Spec.Annotations} {
+		for key, value := range from {
+			if slices.Contains(known, key) {
+				ours[key] = cmp.Or(value, ours[key])
+			} else if strings.HasPrefix(key, annotationPrefix) {
+				// A misspelt annotation would leave a container unconfined.
+				return nil, fmt.Errorf("unknown annotation %q; did you mean %s?", key, tomlfile.Nearest(key, known))
+			}
+		}
+	}
+	return ours, nil
+}
+
+// choosePolicy returns what the operator and the annotations together ask for.
+// The profile is nil for the bundle's own policy.
+func choosePolicy(in Input) (*profile.Profile, Egress, error) {
+	operator := in.Settings
+	annotations, err := in.annotations()
+	if err != nil {
+		return nil, Egress{}, err
+	}
+	chosen, err := in.Host.SelectProfile(operator.Profile, annotations[annotationProfile])
+	if err != nil {
+		return nil, Egress{}, err
+	}
+	allowed := operator.AllowEgress
+	if chosen != nil {
+		allowed = slices.Concat(allowed, chosen.Egress)
+	}
+	rules, err := egress.Parse(allowed)
+	if err != nil {
+		return nil, Egress{}, err
+	}
+	restricted := operator.AllowEgress != nil || operator.Profile != ""
+	wanted, annotated := annotations[annotationEgress]
+	entries := strings.FieldsFunc(wanted, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+	switch {
+	case annotated && restricted:
+		rules, err = rules.Narrow(entries)
+	case annotated:
+		rules, err = egress.Parse(entries) // Any list is narrower than none.
+	case !restricted && chosen == nil:
+		return nil, Egress{}, nil
+	}
+	if err != nil {
+		return nil, Egress{}, fmt.Errorf("annotation %s: %w", annotationEgress, err)
+	}
+	return chosen, Egress{Filtered: true, Allow: rules.Strings()}, nil
+}

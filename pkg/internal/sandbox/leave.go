@@ -1,0 +1,78 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// releasePatience is short, since containerd gives a whole deletion 5 s.
+const releasePatience = time.Second
+
+// Stop kills the workload in the guest, so that its output and its writes
+// still arrive. If the guest does not oblige in time, it kills the stand-in.
+func (s *Sandbox) Stop(ctx context.Context, all bool, patience time.Duration) error {
+	if s.entry.Status != specs.StateCreating && s.entry.StandIn.Alive() {
+		deadline := time.Now().Add(patience)
+		ctx, cancel := context.WithDeadline(ctx, deadline)
+		defer cancel()
+		if _, err := Call(ctx, s, protocol.Kill, protocol.KillRequest{Container: s.ID(), Signal: int(unix.SIGKILL), All: all}); err != nil {
+			s.log.Debugf("kill %s in its guest: %v", s.entry.ID, err)
+		}
+		s.entry.StandIn.AwaitExit(time.Until(deadline))
+	}
+	return s.entry.StandIn.Kill()
+}
+
+// Leave removes whatever the container has in its sandbox. If it owns the VM,
+// that destroys the sandbox.
+func (s *Sandbox) Leave() error {
+	if err := s.entry.StandIn.Kill(); err != nil {
+		return err
+	}
+	err := s.removeCgroup()
+	switch {
+	case s.entry.VM != nil:
+		return errors.Join(err, s.destroy())
+	case s.entry.VMOwner != "":
+		return errors.Join(err, s.releaseExports())
+	}
+	return err
+}
+
+// destroy removes what a monitor that was killed could not.
+func (s *Sandbox) destroy() error {
+	vm := s.entry.VM
+	if vm.DiskPath != "" {
+		if err := os.Remove(vm.DiskPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	if vm.NetworkNamespace == "" {
+		return nil
+	}
+	return network.Cleanup(vm.NetworkNamespace)
+}
+
+// releaseExports takes a member's files from the sandbox that outlives it.
+func (s *Sandbox) releaseExports() error {
+	ctx, cancel := context.WithTimeout(context.Background(), releasePatience)
+	defer cancel()
+	files, err := s.dialFileServer(ctx)
+	if err != nil {
+		return nil // The sandbox has ended, and its exports with it.
+	}
+	defer files.Close()
+	if err := files.Release(ctx, string(s.entry.ProcessID)); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return nil // The request waits in the socket until the server gets to it.
+}

@@ -1,0 +1,151 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/plan"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Place is where a new container is to run: in a sandbox of its own, or in its pod's.
+type Place struct {
+	// Pod is for the container's plan.
+	Pod plan.Pod
+
+	root state.Root
+	// owner is the first container of the sandbox to join, if there is one.
+	owner *state.Record
+
+	// Admit sets the rest.
+	plan     *plan.Plan
+	settings *settings.Settings
+	machine  vmm.Machine
+	joins    map[specs.LinuxNamespaceType]protocol.ContainerID
+}
+
+// Find returns the place that a container's annotations name.
+func Find(root state.Root, annotations map[string]string) (_ *Place, err error) {
+	p := &Place{root: root}
+	switch pod := bundle.PodOf(annotations); {
+	case pod.IsSandbox:
+		p.Pod.Resources = &pod.Resources
+	case pod.Sandbox != "":
+		if p.owner, err = findOwner(root, pod.Sandbox); err != nil {
+			return nil, err
+		}
+		p.Pod.Annotations = p.owner.Annotations
+	}
+	return p, nil
+}
+
+// Admit refuses a plan that cannot be carried out here, and otherwise writes
+// the place into the container's record. It makes nothing.
+func (p *Place) Admit(wanted *plan.Plan, operator *settings.Settings, record *state.Record) error {
+	p.plan, p.settings = wanted, operator
+	if p.owner != nil {
+		return p.admitMember(record)
+	}
+	return p.admitOwner(record)
+}
+
+var processNamespace = regexp.MustCompile(`^/proc/(\d+)/(?:task/\d+/)?ns/\w+$`)
+
+func errForeignNamespace(kind specs.LinuxNamespaceType, path string) error {
+	return fmt.Errorf("the %s namespace %s belongs to a container or process outside of this sandbox, and cannot be used in a VM; "+
+		"connect the containers by a network, or put them in one pod", kind, path)
+}
+
+func (p *Place) admitOwner(record *state.Record) (err error) {
+	wanted, operator := p.plan, p.settings
+	for kind, path := range wanted.Namespaces {
+		// An engine that prepares a network pins it to a file.
+		if kind != specs.NetworkNamespace || processNamespace.MatchString(path) {
+			return errForeignNamespace(kind, path)
+		}
+	}
+	if _, err := monitor.NewDriver(operator.VMM, operator.FirecrackerDir); err != nil {
+		return err
+	}
+	p.machine = vmm.Machine{MemoryMiB: wanted.Size.MemoryMiB, CPUs: wanted.Size.CPUs, KernelArgs: operator.KernelArgs, Disk: wanted.Disk}
+	if p.machine.Kernel, p.machine.Initramfs, err = operator.GuestFiles(); err != nil {
+		return err
+	}
+	vm := &state.VM{
+		Size: wanted.Size, OverheadMiB: firecracker.OverheadMiB, PodResources: p.Pod.Resources,
+		Egress: state.Egress(wanted.Egress), NetworkNamespace: wanted.Namespaces[specs.NetworkNamespace],
+	}
+	if operator.VMM == settings.QEMU {
+		vm.OverheadMiB = qemu.OverheadMiB
+	}
+	if wanted.Disk != nil {
+		vm.DiskPath = filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+string(record.ProcessID))
+	}
+	for i, share := range wanted.Shares {
+		if filepath.Clean(wanted.Guest.Mounts[i].Destination) == resolvConf {
+			vm.ResolvConf = share.Source
+		}
+	}
+	record.VM = vm
+	return nil
+}
+
+// admitMember is for a VM whose size, scratch disk and egress rules are settled.
+func (p *Place) admitMember(record *state.Record) error {
+	wanted, vm := p.plan, p.owner.VM
+	switch {
+	case wanted.Disk != nil && vm.DiskPath == "":
+		return errors.New("a container of a pod can have a profile only if the pod has one; put the annotation on the pod")
+	case wanted.Ceiling == nil && p.owner.Ceiling != nil:
+		return fmt.Errorf("the pod runs under the profile %s, and this container has none; use the pod's runtime", p.owner.Profile)
+	case wanted.Egress.Filtered && (!vm.Egress.Filtered || !slices.Equal(wanted.Egress.Allow, vm.Egress.Allow)):
+		return errors.New("egress rules hold for a whole pod, and this container's differ from the pod's; put the annotation on the pod")
+	}
+	p.joins = map[specs.LinuxNamespaceType]protocol.ContainerID{}
+	for kind, path := range wanted.Namespaces {
+		if p.joins[kind] = protocol.ContainerID(p.holderOf(kind, path)); p.joins[kind] == "" {
+			return errForeignNamespace(kind, path)
+		}
+	}
+	if p.joins[specs.NetworkNamespace] == "" {
+		return fmt.Errorf("a container of a pod must join the pod's network namespace; name /proc/%d/ns/net", p.owner.StandIn.PID)
+	}
+	record.VMOwner, record.User = p.owner.ID, p.owner.User
+	return vm.Size.Check(specs.LinuxResources{Memory: wanted.Resources.Memory})
+}
+
+// holderOf returns the container of the pod that a namespace's path stands for.
+func (p *Place) holderOf(kind specs.LinuxNamespaceType, path string) string {
+	match := processNamespace.FindStringSubmatch(path)
+	if match == nil {
+		if kind == specs.NetworkNamespace && bundle.SameFile(path, p.owner.VM.NetworkNamespace) {
+			return p.owner.ID
+		}
+		return ""
+	}
+	if match[1] == strconv.Itoa(p.owner.StandIn.PID) {
+		return p.owner.ID
+	}
+	// A debug container joins the pid namespace of the one that it looks at.
+	records, _ := p.root.List(func(error) {}) // One that cannot be read holds nothing.
+	for _, other := range records {
+		if other.VMOwner == p.owner.ID && strconv.Itoa(other.StandIn.PID) == match[1] && other.CurrentStatus() != specs.StateStopped {
+			return other.ID
+		}
+	}
+	return ""
+}

@@ -1,0 +1,103 @@
+// Package state keeps the files under --root: their format, and their locks.
+package state
+
+import (
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Format is the version of [Record]. Later releases read every earlier one.
+const Format = 1
+
+// Record is what is saved of a container.
+type Record struct {
+	Format int    `json:"format"`
+	ID     string `json:"id"`
+	// Status is the last one that was saved. See [Record.CurrentStatus].
+	Status      specs.ContainerState `json:"status"`
+	Created     time.Time            `json:"created"`
+	Bundle      string               `json:"bundle"`
+	Rootfs      string               `json:"rootfs"`
+	Annotations map[string]string    `json:"annotations,omitempty"`
+	// Hooks holds those that are still to run.
+	Hooks specs.Hooks `json:"hooks"`
+	// Process is the first process, on which an exec is modelled.
+	Process   *specs.Process     `json:"process"`
+	ProcessID protocol.ProcessID `json:"processID"`
+
+	Creator hostproc.Process `json:"creator"`
+	StandIn hostproc.Process `json:"standIn"`
+	// User is the uid of the stand-ins.
+	User   int    `json:"user"`
+	Cgroup Cgroup `json:"cgroup"`
+
+	Resources specs.LinuxResources `json:"resources"`
+	// Ceiling holds the limits that no update may loosen, if there are any.
+	Ceiling *specs.LinuxResources `json:"ceiling,omitempty"`
+	Profile string                `json:"profile,omitempty"`
+	// Verdict has the stand-ins say why a process was stopped. Format 1 has
+	// no key for it, and loading takes it from Profile.
+	Verdict   bool   `json:"-"`
+	ReportDir string `json:"reportDir"`
+
+	// Either the container has a VM, or it runs in that of the container
+	// VMOwner. Only package sandbox looks at these two.
+	VM      *VM    `json:"vm,omitempty"`
+	VMOwner string `json:"sandbox,omitempty"`
+}
+
+// Cgroup is the cgroup on the host that holds a container's processes there.
+type Cgroup struct {
+	Path    string `json:"path"`
+	Systemd bool   `json:"systemd,omitempty"`
+	// Dirs fixes the folders, since a relative Path depends on who asks.
+	Dirs map[string]string `json:"dirs"`
+}
+
+// VM is what is saved of a VM.
+type VM struct {
+	Size        bundle.Size `json:"size"`
+	OverheadMiB int64       `json:"overheadMiB"`
+	// StandIns is how many execs the host's cgroup has been given room for.
+	StandIns int `json:"standIns,omitempty"`
+	// PodResources replaces the container's own limits on the host, in a pod.
+	PodResources *specs.LinuxResources `json:"podResources,omitempty"`
+	Egress       Egress                `json:"egress"`
+	// NetworkNamespace is the path of one that an engine made, if it did.
+	NetworkNamespace string `json:"networkNamespace,omitempty"`
+	// ResolvConf is the file that the engine mounts on /etc/resolv.conf.
+	ResolvConf string `json:"resolvConf,omitempty"`
+	DiskPath   string `json:"diskPath,omitempty"`
+}
+
+// Egress says where a VM's packets may go.
+type Egress struct {
+	Filtered bool     `json:"filtered,omitempty"`
+	Allow    []string `json:"allow,omitempty"`
+}
+
+// CurrentStatus is the saved one for as long as the process that it rests on lives.
+func (r *Record) CurrentStatus() specs.ContainerState {
+	witness := r.StandIn
+	if r.Status == specs.StateCreating {
+		witness = r.Creator
+	}
+	if !witness.Alive() {
+		return specs.StateStopped
+	}
+	return r.Status
+}
+
+// OCI returns the state that the specification defines, as of a status.
+func (r *Record) OCI(status specs.ContainerState) specs.State {
+	state := specs.State{Version: specs.Version, ID: r.ID, Status: status, Bundle: r.Bundle, Annotations: r.Annotations}
+	if status != specs.StateStopped {
+		state.Pid = r.StandIn.PID
+	}
+	return state
+}
