@@ -22,6 +22,8 @@ var installCommand = &cli.Command{
 		&cli.BoolFlag{Name: "undo", Usage: "take csbx out of the engines' configuration again"},
 		&cli.BoolFlag{Name: "download", Usage: "download a missing Firecracker without asking"},
 		&cli.StringFlag{Name: "firecracker-url", Usage: "take the official release from the mirror at `URL`"},
+		&cli.StringFlag{Name: "firecracker-version", Usage: "install the release `VERSION`, also in the place of an older one"},
+		&cli.StringFlag{Name: "firecracker-sha256", Usage: "the `HASH` that the archive of that release must have"},
 		&cli.StringFlag{Name: "vmm", Usage: "write `NAME` to /etc/csbx/config.toml: firecracker, or qemu for emulation"},
 	},
 	Action: func(c *cli.Context) error {
@@ -37,6 +39,7 @@ var installCommand = &cli.Command{
 		return setup.Install(c.Context, setup.InstallOptions{
 			DryRun: c.Bool("dry-run"), Undo: c.Bool("undo"), VMM: cmp.Or(c.String("vmm"), globalOptions(c).VMM),
 			FirecrackerURL: c.String("firecracker-url"), Output: os.Stdout,
+			FirecrackerVersion: c.String("firecracker-version"), FirecrackerSHA256: c.String("firecracker-sha256"),
 			Confirm: func(question string) bool { return c.Bool("download") || isTerminal(os.Stdin) && ask(question) },
 		})
 	},

@@ -1,29 +1,24 @@
 package setup
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
-	"fmt"
 	"iter"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/csbx/csbx/pkg/container"
 	"github.com/csbx/csbx/pkg/internal/engine"
+	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/preflight"
-	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
 )
 
-const emulationWarning = "emulation is slow, and is not a security boundary; use Firecracker for code that you do not trust"
+var errEmulation = failure.WithRemedy(errors.New("emulation is slow, and is not a security boundary"), "use Firecracker for code that you do not trust")
 
 // Status is the outcome of one check.
 type Status string
@@ -45,18 +40,23 @@ type Result struct {
 	Remedy string `json:"remedy,omitempty"`
 }
 
-// outcome relies on csbx's errors reading "fault; remedy".
 func outcome(name, found string, err error) Result {
 	if err == nil {
 		return Result{Name: name, Status: Passed, Detail: found}
 	}
-	fault, remedy, _ := strings.Cut(strings.ReplaceAll(err.Error(), "\n", "; "), "; ")
-	return Result{Name: name, Status: Failed, Detail: fault, Remedy: remedy}
+	fault, remedy := failure.Split(err)
+	return Result{
+		Name: name, Status: Failed, Detail: strings.ReplaceAll(fault, "\n", "; "),
+		Remedy: cmp.Or(remedy, "correct that, and run check again"),
+	}
 }
 
-func warning(name, message string) Result {
-	result := outcome(name, "", errors.New(message))
-	result.Status = Warning
+// advice is the outcome of a check whose fault stops no plain container.
+func advice(name, found string, err error) Result {
+	result := outcome(name, found, err)
+	if err != nil {
+		result.Status = Warning
+	}
 	return result
 }
 
@@ -92,91 +92,88 @@ func Check(ctx context.Context, options container.Options) iter.Seq[Result] {
 			yield(outcome("configuration", "", err))
 			return
 		}
-		needs := slices.Concat([]Result{outcome("configuration", "the VMM is "+string(s.VMM), nil)}, checkVMM(s), checkHost(s))
-		for _, result := range needs {
-			if !yield(result) {
-				return
-			}
+		ready := true
+		report := func(results ...Result) bool {
+			return !slices.ContainsFunc(results, func(r Result) bool {
+				ready = ready && r.Status != Failed
+				return !yield(r)
+			})
 		}
-		boot := Result{Name: "kvm", Status: Skipped, Detail: "no boot is tried until the failures above are mended"}
-		if s.VMM == settings.QEMU {
-			boot.Name = "boot"
-		} else if kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0); err == nil {
-			kvm.Close()
-		} else {
-			boot = outcome("kvm", "", fmt.Errorf("%w; run as root, turn on virtualization (nested, in a VM), and load kvm_intel or kvm_amd", err))
-		}
-		if boot.Status == Skipped && !slices.ContainsFunc(needs, func(r Result) bool { return r.Status == Failed }) {
-			found, err := bootGuest(ctx, self, options, s)
-			boot = outcome(boot.Name, found, err)
-		}
-		for _, result := range append([]Result{boot}, checkEngines(engine.LocalHost(filepath.Dir(self)))...) {
-			if !yield(result) {
-				return
-			}
-		}
+		t := trial{runtime: self, options: options, settings: s}
+		_ = report(outcome("configuration", "the VMM is "+string(s.VMM), nil)) &&
+			report(checkVMM(s)...) && report(checkHost(s)...) &&
+			report(checkBoot(ctx, t, ready)) && report(checkWarmStart(ctx, t, ready)) &&
+			report(checkEngines(engine.LocalHost(filepath.Dir(self)))...)
 	}
 }
 
-func checkVMM(s *settings.Settings) []Result {
+func checkVMM(s *settings.Settings) (results []Result) {
 	if s.VMM == settings.QEMU {
 		if _, err := qemu.New(); err != nil {
 			return []Result{outcome("qemu", "", err)}
 		}
-		return []Result{warning("qemu", emulationWarning)}
+		return []Result{advice("qemu", "", errEmulation)}
 	}
-	path, version, err := preflight.FirecrackerProgram(s.FirecrackerDir, "firecracker")
-	jailer, jailerVersion, jailerErr := preflight.FirecrackerProgram(s.FirecrackerDir, "jailer")
-	if err == nil && jailerErr == nil && version != jailerVersion {
-		jailerErr = fmt.Errorf("%s is %s, and Firecracker is %s; take both from one release", jailer, jailerVersion, version)
-	}
-	return []Result{outcome("firecracker", version+" in "+path, err), outcome("jailer", jailerVersion+" in "+jailer, jailerErr)}
-}
-
-func checkHost(s *settings.Settings) (results []Result) {
-	for _, probe := range []struct {
-		name string
-		run  func() (string, error)
-	}{
-		{"guest files", func() (string, error) { return preflight.GuestFiles(s) }},
-		{"cgroups", func() (string, error) { return preflight.Cgroups("/sys/fs/cgroup") }},
-		{"tun", preflight.Tun},
-		{"nftables", preflight.Nftables},
-		{"mke2fs", preflight.Formatter},
-	} {
-		found, err := probe.run()
-		results = append(results, outcome(probe.name, found, err))
+	vmm, jailer := findPrograms(s.FirecrackerDir)
+	for _, p := range []program{vmm, jailer} {
+		results = append(results, outcome(p.name, p.version+" in "+p.path, p.fault))
 	}
 	return results
 }
 
-// bootGuest runs a command in a freshly booted VM. Nothing less tells whether
-// KVM works: some hosts have one that makes VMs, and cannot run a stock kernel.
-func bootGuest(ctx context.Context, self string, options container.Options, s *settings.Settings) (string, error) {
-	// The boot has its own deadline. This one is for a guest that hangs later.
-	deadline := time.Duration(s.BootTimeout) + 5*time.Minute
-	ctx, cancel := context.WithTimeout(ctx, deadline)
-	defer cancel()
-	id := "check-" + strings.ToLower(rand.Text()[:10])
-	global := []string{
-		"--root", cmp.Or(options.Root, container.DefaultRoot), "--config", options.ConfigFile, "--vmm", string(s.VMM),
-		fmt.Sprintf("--debug=%t", options.Debug), "--log", os.DevNull, "--warm-start=false",
+func checkHost(s *settings.Settings) (results []Result) {
+	host := preflight.Host{Root: "/"}
+	for _, probe := range []struct {
+		name  string
+		judge func(name, found string, err error) Result
+		run   func() (string, error)
+	}{
+		{"guest files", outcome, func() (string, error) { return preflight.GuestFiles(s) }},
+		{"cgroups", outcome, func() (string, error) { return preflight.Cgroups("/sys/fs/cgroup") }},
+		{"tun", outcome, preflight.Tun},
+		{"nftables", outcome, func() (string, error) { return preflight.Nftables(false) }},
+		{"pods", advice, func() (string, error) { return preflight.Nftables(true) }},
+		{"mke2fs", outcome, preflight.Formatter},
+		{"inotify", advice, host.Inotify},
+		{"swap", advice, host.Swap},
+		{"ksm", advice, host.KSM},
+		{"smt", advice, host.SMT},
+		{"cgroup speed", advice, host.CgroupSpeed},
+		{"kvm-pit", advice, host.Timer},
+	} {
+		found, err := probe.run()
+		results = append(results, probe.judge(probe.name, found, err))
 	}
-	var stderr bytes.Buffer
-	run := exec.CommandContext(ctx, self, slices.Concat(global, []string{"do", "--name", id, "--", "uname", "-r"})...)
-	run.Stderr, run.WaitDelay = &stderr, time.Second
-	started := time.Now()
-	release, err := run.Output()
-	elapsed := time.Since(started).Round(10 * time.Millisecond)
-	cleanUpErr := errors.Join(exec.Command(self, slices.Concat(global, []string{"delete", "--force", id})...).Run(), report.Discard(s.ReportDir(), id))
+	return results
+}
+
+const notTried = "it is not tried until the failures above are mended"
+
+func checkBoot(ctx context.Context, t trial, ready bool) Result {
+	name := "boot"
+	if t.settings.VMM == settings.Firecracker {
+		name = "kvm"
+		kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
+		if err != nil {
+			return outcome(name, "", failure.WithRemedy(err, "run as root, turn on virtualization (nested, in a VM), and load kvm_intel or kvm_amd"))
+		}
+		kvm.Close()
+	}
+	if !ready {
+		return Result{Name: name, Status: Skipped, Detail: notTried}
+	}
+	return t.boot(ctx, name)
+}
+
+func checkWarmStart(ctx context.Context, t trial, ready bool) Result {
+	const name = "warm start"
 	switch {
-	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return "", fmt.Errorf("the guest did not finish a command within %v; run check with --debug, and read its console in %s", deadline, s.ConsoleDir())
-	case err != nil:
-		lines := strings.Split(strings.TrimSpace(stderr.String()), "\n")
-		return "", errors.New(cmp.Or(strings.TrimPrefix(lines[len(lines)-1], "csbx-runtime: "), err.Error()))
+	case !t.settings.WarmStart:
+		return Result{Name: name, Status: Skipped, Detail: "warm_start is off"}
+	case !ready:
+		return Result{Name: name, Status: Skipped, Detail: notTried}
 	}
-	return fmt.Sprintf("booted Linux %s and ran a command in %v", bytes.TrimSpace(release), elapsed), cleanUpErr
+	return t.warmStart(ctx, name)
 }
 
 func checkEngines(host engine.Host) (results []Result) {
@@ -188,13 +185,14 @@ func checkEngines(host engine.Host) (results []Result) {
 		plan, err := e.Register()
 		result := outcome(e.Name(), strings.Join(append([]string{plan.Summary}, plan.Notes...), "; "), err)
 		if err == nil && len(plan.Changes) > 0 {
-			result = warning(e.Name(), plan.Changes[0].Path+" lacks csbx's runtime names, or has them for another installation; run `csbx-runtime install`")
+			result = Result{Name: e.Name(), Status: Warning, Remedy: "run `csbx-runtime install`",
+				Detail: plan.Changes[0].Path + " lacks csbx's runtime names, or has them for another installation"}
 		}
 		results = append(results, result)
 		if docker, ok := e.(*engine.Docker); ok {
 			build := outcome("docker build", "BuildKit runs its steps through csbx", nil)
 			if remedy := docker.BuildRemedy(); remedy != "" {
-				build = warning(build.Name, "its steps run on the host's kernel; "+remedy)
+				build = Result{Name: build.Name, Status: Warning, Detail: "its steps run on the host's kernel", Remedy: remedy}
 			}
 			results = append(results, build)
 		}

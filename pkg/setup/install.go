@@ -11,9 +11,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/configfile"
 	"github.com/csbx/csbx/pkg/internal/engine"
-	"github.com/csbx/csbx/pkg/internal/preflight"
 	"github.com/csbx/csbx/pkg/internal/settings"
-	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker/release"
 )
 
@@ -27,6 +25,9 @@ type InstallOptions struct {
 	VMM string
 	// FirecrackerURL is a mirror of the official release. The hash stays pinned.
 	FirecrackerURL string
+	// FirecrackerVersion and FirecrackerSHA256 pin another release. It takes the
+	// place of an older Firecracker, even of one that works.
+	FirecrackerVersion, FirecrackerSHA256 string
 	// Confirm is asked before a download. Nil declines.
 	Confirm func(question string) bool
 	// Output takes an account of what is done.
@@ -44,7 +45,10 @@ func Install(ctx context.Context, options InstallOptions) error {
 	if err != nil {
 		return err
 	}
-	i := installer{InstallOptions: options, host: engine.LocalHost(filepath.Dir(self)), release: release.Official}
+	i := installer{InstallOptions: options, host: engine.LocalHost(filepath.Dir(self))}
+	if i.release, err = release.Choose(options.FirecrackerVersion, options.FirecrackerSHA256); err != nil {
+		return err
+	}
 	if options.FirecrackerURL != "" {
 		i.release.URL = options.FirecrackerURL
 	}
@@ -184,72 +188,4 @@ func (i *installer) chooseVMM() (*settings.Settings, error) {
 		return nil, fmt.Errorf("%s: you have set vmm to %q here; change that line, or leave out --vmm", file.Place("vmm"), file.String("vmm"))
 	}
 	return s, nil
-}
-
-// provideVMM never puts emulation in the place of a missing Firecracker.
-func (i *installer) provideVMM(ctx context.Context, s *settings.Settings) error {
-	if s.VMM == settings.QEMU {
-		i.say("qemu", "%s", emulationWarning)
-		return nil
-	}
-	path, firecrackerErr := findFirecracker(s.FirecrackerDir)
-	if firecrackerErr == nil {
-		i.say("firecracker", "found %s", path)
-		return nil
-	}
-	dir := s.FirecrackerDir
-	if dir == "" {
-		dir = filepath.Join(i.host.Root, firecracker.InstallDir)
-	}
-	offer := fmt.Sprintf("download %s into %s", i.release.URL, dir)
-	if path == "" {
-		i.say("firecracker", "it is missing, or its jailer is")
-	} else {
-		i.say("firecracker", "%v", firecrackerErr)
-	}
-	switch {
-	case i.DryRun:
-		i.say("firecracker", "would offer to %s", offer)
-	case i.Confirm == nil || !i.Confirm("May csbx "+offer+"?"):
-		i.say("firecracker", "no container starts without it; `csbx-runtime install --download` fetches %s", i.release.Tag)
-	default:
-		if err := i.release.Install(ctx, dir, i.progress()); err != nil {
-			return err
-		}
-		i.say("firecracker", "installed %s in %s; its SHA-256 is the pinned one", i.release.Tag, dir)
-		if path != "" && filepath.Dir(path) != dir {
-			i.say("firecracker", "remove %s, or set firecracker_dir to %q, so that the new one is found", path, dir)
-		}
-	}
-	return nil
-}
-
-// findFirecracker returns the first fault of the two programs, and the path of
-// the one that has it, if that exists.
-func findFirecracker(dir string) (string, error) {
-	path, _, err := preflight.FirecrackerProgram(dir, "firecracker")
-	if err != nil {
-		return path, err
-	}
-	if jailer, _, err := preflight.FirecrackerProgram(dir, "jailer"); err != nil {
-		return jailer, err
-	}
-	return path, nil
-}
-
-// progress prints a line for each step, which reads well in a log too.
-func (i *installer) progress() release.Progress {
-	const mebibyte = 1 << 20
-	next := int64(1)
-	return func(done, total int64) {
-		switch {
-		case done < next:
-		case total > 0:
-			i.say("firecracker", "%3d%% of %.1f MiB", 100*done/total, float64(total)/mebibyte)
-			next = max(min(done+total/5, total), done+1)
-		default:
-			i.say("firecracker", "%.1f MiB", float64(done)/mebibyte)
-			next = done + mebibyte
-		}
-	}
 }

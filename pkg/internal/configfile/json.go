@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strconv"
 	"strings"
@@ -43,7 +44,7 @@ func ParseJSON(name string, text []byte) (*JSON, error) {
 
 func explainJSON(text []byte, at int, err *json.SyntaxError) string {
 	switch r, _ := utf8.DecodeRune(text[at:]); {
-	case !strings.HasPrefix(err.Error(), "invalid character"):
+	case isCutShort(text):
 	case r == '/' || r == '#':
 		return "JSON has no comments; remove this one"
 	case (r == '}' || r == ']') && bytes.HasSuffix(bytes.TrimRight(text[:at], jsonSpace), []byte(",")):
@@ -52,6 +53,11 @@ func explainJSON(text []byte, at int, err *json.SyntaxError) string {
 		return fmt.Sprintf("JSON does not allow %#U here; type plain spaces and straight double quotes", r)
 	}
 	return err.Error()
+}
+
+// isCutShort tells whether the text is right as far as it goes.
+func isCutShort(text []byte) bool {
+	return errors.Is(json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage)), io.ErrUnexpectedEOF)
 }
 
 // NeedObject fails unless a value is absent, null, or an object with no key

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
@@ -32,31 +33,32 @@ func Policy(s *settings.Settings) error {
 	return err
 }
 
-var firecrackerVersion = regexp.MustCompile(`^\w+ (v\d+\.\d+\.\d+)`)
+var firecrackerVersion = regexp.MustCompile(`^\w+ (v\d+\.\d+\.\d+\S*)`)
 
 // FirecrackerProgram finds firecracker or jailer, as a sandbox would, and
-// returns its path and its version, which is recent enough.
+// returns its path and its version, as far as it can tell them, also with an error.
 func FirecrackerProgram(dir, name string) (path, version string, err error) {
 	if path, err = firecracker.Find(dir, name); err != nil {
 		return "", "", err
 	}
+	const replace = "replace it with an official release"
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	output, err := exec.CommandContext(ctx, path, "--version").Output()
 	match := firecrackerVersion.FindSubmatch(output)
 	if err != nil || match == nil {
-		return path, "", fmt.Errorf("%s does not tell its version; replace it with the official release", path)
+		return path, "", failure.WithRemedy(fmt.Errorf("%s does not tell its version", path), replace)
 	}
-	if err := firecracker.CheckVersion(string(match[1])); err != nil {
-		return path, "", fmt.Errorf("%s: %w", path, err)
+	if version = string(match[1]); firecracker.CheckVersion(version) != nil {
+		return path, version, failure.WithRemedy(fmt.Errorf("%s is version %s", path, version), "install "+firecracker.MinimumVersion+" or later")
 	}
 	if program, err := elf.Open(path); err == nil {
 		defer program.Close()
 		if name == "firecracker" && slices.ContainsFunc(program.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
-			return path, "", fmt.Errorf("%s is linked dynamically, and cannot run in its jail; replace it with the official release", path)
+			return path, version, failure.WithRemedy(fmt.Errorf("%s is linked dynamically, and cannot run in its jail", path), replace)
 		}
 	}
-	return path, string(match[1]), nil
+	return path, version, nil
 }
 
 // GuestFiles checks the kind of the kernel and of the initramfs.
@@ -70,7 +72,7 @@ func GuestFiles(s *settings.Settings) (string, error) {
 		return "", err
 	}
 	if info, err := os.Stat(initramfs); err != nil || info.Size() == 0 {
-		return "", fmt.Errorf("the initramfs %s is empty; install csbx again", initramfs)
+		return "", failure.WithRemedy(fmt.Errorf("the initramfs %s is empty", initramfs), "install csbx again")
 	}
 	return fmt.Sprintf("Linux %s in %s, with %s", release, kernel, initramfs), nil
 }
@@ -85,7 +87,7 @@ func KernelRelease(path string) (string, error) {
 	const window, longestBanner = 1 << 20, 128
 	kernel, err := elf.Open(path)
 	if err != nil {
-		return "", fmt.Errorf("%s is not an uncompressed ELF kernel; use a vmlinux, not a vmlinuz or bzImage", path)
+		return "", failure.WithRemedy(fmt.Errorf("%s is not an uncompressed ELF kernel", path), "use a vmlinux, not a vmlinuz or bzImage")
 	}
 	defer kernel.Close()
 	data := kernel.Section(".rodata")
@@ -101,7 +103,7 @@ func KernelRelease(path string) (string, error) {
 			}
 		}
 	}
-	return "", fmt.Errorf("%s is not a Linux kernel; correct the setting \"kernel\"", path)
+	return "", failure.WithRemedy(fmt.Errorf("%s is not a Linux kernel", path), "correct the setting \"kernel\"")
 }
 
 // Cgroups looks for the controllers that bound a VM, in the tree at root.
@@ -117,8 +119,8 @@ func Cgroups(root string) (string, error) {
 		}
 	}
 	if missing := slices.DeleteFunc(slices.Clone(needed), has); len(missing) > 0 {
-		return "", fmt.Errorf("%s lacks the controllers %s; mount or delegate them, and take cgroup_disable= off the kernel's command line",
-			root, strings.Join(missing, ", "))
+		return "", failure.WithRemedy(fmt.Errorf("%s lacks the controllers %s", root, strings.Join(missing, ", ")),
+			"mount or delegate them, and take cgroup_disable= off the kernel's command line")
 	}
 	return version + " with " + strings.Join(needed, ", "), nil
 }
@@ -130,5 +132,5 @@ func Formatter() (string, error) {
 			return path, nil
 		}
 	}
-	return "", errors.New("there is none, and the C profiles need it; install the package e2fsprogs")
+	return "", failure.WithRemedy(errors.New("there is none, and the C profiles need it"), "install the package e2fsprogs")
 }

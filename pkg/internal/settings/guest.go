@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+
+	"github.com/csbx/csbx/pkg/internal/failure"
 )
 
 // GuestFiles returns the guest's kernel and initramfs. Unless configured, they
@@ -19,7 +21,7 @@ func (s *Settings) GuestFiles() (kernel, initramfs string, err error) {
 func findGuestFile(key, configured string, names ...string) (string, error) {
 	if configured != "" {
 		if !isFile(configured) {
-			return "", fmt.Errorf("the guest's %s %s is missing; correct the setting %q", key, configured, key)
+			return "", failure.WithRemedy(fmt.Errorf("the guest's %s %s is missing", key, configured), fmt.Sprintf("correct the setting %q", key))
 		}
 		return configured, nil
 	}
@@ -35,7 +37,8 @@ func findGuestFile(key, configured string, names ...string) (string, error) {
 			}
 		}
 	}
-	return "", fmt.Errorf("the guest's %s is in neither %s nor %s; run `make build`, or set %q in %s", key, built, installed, key, DefaultFile)
+	return "", failure.WithRemedy(fmt.Errorf("the guest's %s is in neither %s nor %s", key, built, installed),
+		fmt.Sprintf("run `make build`, or set %q in %s", key, DefaultFile))
 }
 
 func isFile(path string) bool {

@@ -23,6 +23,12 @@ const (
 
 	maxFileSize      = 1 << 20
 	minDefaultMemory = 192 << 20
+
+	// defaultBootTimeout leaves room for a loaded host, and still ends with its own
+	// message before the 2 minutes that a kubelet gives a request.
+	defaultBootTimeout  = 90 * time.Second
+	quickBootTimeout    = 15 * time.Second
+	emulatedBootTimeout = 5 * time.Minute
 )
 
 // VMM names a virtual machine monitor.
@@ -52,6 +58,8 @@ type Settings struct {
 	// AllowEgress is nil when the operator has not restricted the network.
 	AllowEgress []string `toml:"allow_egress"`
 	Debug       bool     `toml:"debug"`
+
+	bootTimeoutIsSet bool
 }
 
 // Flags holds what the command line set. Zero values leave a setting alone.
@@ -82,10 +90,10 @@ func Load(flags Flags, getenv func(string) string) (*Settings, error) {
 	if flags.WarmStart != nil {
 		s.WarmStart = *flags.WarmStart
 	}
-	if s.BootTimeout == 0 {
-		s.BootTimeout = tomlfile.Duration(10 * time.Second)
+	if s.bootTimeoutIsSet = s.BootTimeout != 0; !s.bootTimeoutIsSet {
+		s.BootTimeout = tomlfile.Duration(defaultBootTimeout)
 		if s.VMM == QEMU {
-			s.BootTimeout = tomlfile.Duration(5 * time.Minute)
+			s.BootTimeout = tomlfile.Duration(emulatedBootTimeout)
 		}
 	}
 	return s, s.check()
@@ -155,6 +163,14 @@ func (s *Settings) check() error {
 		}
 	}
 	return nil
+}
+
+// QuickBootTimeout is for someone who waits to hear whether KVM works at all.
+func (s *Settings) QuickBootTimeout() time.Duration {
+	if s.bootTimeoutIsSet || s.VMM == QEMU {
+		return time.Duration(s.BootTimeout)
+	}
+	return quickBootTimeout
 }
 
 // ReportDir holds the journal of each container, also after its deletion.

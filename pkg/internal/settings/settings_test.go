@@ -57,6 +57,7 @@ debug = true`,
 				*s = Settings{
 					VMM: QEMU, FirecrackerDir: "/f", Kernel: "/k", KernelArgs: "noxsave", Initramfs: "/i", DataDir: "/d", DefaultMemory: 512 << 20,
 					MaxCPUs: 3, BootTimeout: seconds(30), Profile: "c-run", AllowEgress: []string{"example.com:443"}, Debug: true,
+					bootTimeoutIsSet: true,
 				}
 			},
 		},
@@ -69,6 +70,7 @@ debug = true`,
 			},
 			differs: func(s *Settings) {
 				s.FirecrackerDir, s.Kernel, s.KernelArgs, s.DataDir, s.WarmStart, s.BootTimeout = "/f", "/k", "a", "/d", false, seconds(120)
+				s.bootTimeoutIsSet = true
 			},
 		},
 		{
@@ -82,12 +84,22 @@ debug = true`,
 		{name: "saved on Windows", file: "\ufeffmax_cpus = 2\r\ndebug = true\r\n", differs: func(s *Settings) { s.MaxCPUs, s.Debug = 2, true }},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			want := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, DefaultMemory: 2 << 30, BootTimeout: seconds(10)}
+			want := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, DefaultMemory: 2 << 30, BootTimeout: seconds(90)}
 			test.differs(want)
 			if got, err := load(t, test.file, test.env, test.flags); err != nil || !reflect.DeepEqual(got, want) {
 				t.Errorf("got %#v, %v\nwant %#v", got, err, want)
 			}
 		})
+	}
+}
+
+func TestOnlyTheDefaultBootTimeoutIsCutShortForCheck(t *testing.T) {
+	for file, want := range map[string]time.Duration{
+		"": 15 * time.Second, "boot_timeout = '90s'": 90 * time.Second, "vmm = 'qemu'": 5 * time.Minute,
+	} {
+		if s, err := load(t, file, nil, Flags{}); err != nil || s.QuickBootTimeout() != want {
+			t.Errorf("%q: got %+v, %v; want %v", file, s, err, want)
+		}
 	}
 }
 
@@ -164,7 +176,7 @@ func TestEveryKeyIsDocumented(t *testing.T) {
 		t.Fatal(err)
 	}
 	for field := range reflect.TypeFor[Settings]().Fields() {
-		if key := field.Tag.Get("toml"); !strings.Contains(string(page), "| `"+key+"` |") {
+		if key := field.Tag.Get("toml"); field.IsExported() && !strings.Contains(string(page), "| `"+key+"` |") {
 			t.Errorf("docs/configuration.md has no row for %s", key)
 		}
 	}

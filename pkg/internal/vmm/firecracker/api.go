@@ -53,6 +53,15 @@ func (a *api) checkVersion(ctx context.Context) error {
 
 // CheckVersion refuses a Firecracker that is older than [MinimumVersion].
 func CheckVersion(version string) error {
+	if CompareVersions(version, MinimumVersion) < 0 {
+		return fmt.Errorf("this Firecracker is version %q; install %s or later", version, MinimumVersion)
+	}
+	return nil
+}
+
+// CompareVersions orders versions such as 1.16.1 and v1.17.0-dev by their three
+// numbers. A malformed one is the oldest.
+func CompareVersions(a, b string) int {
 	parse := func(version string) []int {
 		n := make([]int, 3)
 		if _, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d.%d", &n[0], &n[1], &n[2]); err != nil {
@@ -60,10 +69,7 @@ func CheckVersion(version string) error {
 		}
 		return n
 	}
-	if slices.Compare(parse(version), parse(MinimumVersion)) < 0 {
-		return fmt.Errorf("this Firecracker is version %q; install %s or later", version, MinimumVersion)
-	}
-	return nil
+	return slices.Compare(parse(a), parse(b))
 }
 
 // addBalloon lets the guest hand the memory that it frees back to the host.

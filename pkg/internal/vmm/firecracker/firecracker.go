@@ -12,6 +12,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 
+	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -60,8 +61,8 @@ func Find(dir, name string) (string, error) {
 			return filepath.Abs(path)
 		}
 	}
-	return "", fmt.Errorf("there is no %s %s; run `csbx-runtime install`, set firecracker_dir to Firecracker %s or later, or choose emulation with --vmm qemu",
-		name, place, MinimumVersion)
+	return "", failure.WithRemedy(fmt.Errorf("there is no %s %s", name, place),
+		"run `csbx-runtime install`, set firecracker_dir to Firecracker "+MinimumVersion+" or later, or choose emulation with --vmm qemu")
 }
 
 // Program implements [vmm.Driver].

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -35,7 +36,7 @@ func New() (*Driver, error) {
 			return &Driver{program: program}, nil
 		}
 	}
-	return nil, fmt.Errorf("%s is not installed; install the package %s", programName, packageName)
+	return nil, failure.WithRemedy(fmt.Errorf("%s is not installed", programName), "install the package "+packageName)
 }
 
 // Program implements [vmm.Driver].

@@ -13,7 +13,11 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"time"
+
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 )
 
 const (
@@ -31,6 +35,40 @@ type Release struct {
 	Tag, Architecture string
 	URL               string
 	SHA256            string
+}
+
+func published(tag, architecture, hash string) Release {
+	const url = "https://github.com/firecracker-microvm/firecracker/releases/download/%s/firecracker-%[1]s-%s.tgz"
+	return Release{Tag: tag, Architecture: architecture, URL: fmt.Sprintf(url, tag, architecture), SHA256: hash}
+}
+
+var (
+	versionSyntax = regexp.MustCompile(`^v?(\d+\.\d+\.\d+)$`)
+	// hashSyntax also takes the line that sha256sum prints.
+	hashSyntax = regexp.MustCompile(`^(?:sha256:)?([0-9a-f]{64})(?:\s.*)?$`)
+)
+
+// Choose returns the release that an operator has pinned, or else [Official].
+func Choose(version, hash string) (Release, error) {
+	if version == "" && hash == "" {
+		return Official, nil
+	}
+	number := versionSyntax.FindStringSubmatch(strings.ToLower(strings.TrimSpace(version)))
+	if number == nil {
+		return Release{}, fmt.Errorf("%.80q is no version of Firecracker; give --firecracker-version one such as %s", version, Official.Tag)
+	}
+	if err := firecracker.CheckVersion(number[1]); err != nil {
+		return Release{}, err
+	}
+	tag := "v" + number[1]
+	if tag == Official.Tag && hash == "" {
+		return Official, nil
+	}
+	sum := hashSyntax.FindStringSubmatch(strings.ToLower(strings.TrimSpace(hash)))
+	if sum == nil {
+		return Release{}, fmt.Errorf("%.80q is no SHA-256; give --firecracker-sha256 the 64 hex digits that are published beside %s", hash, tag)
+	}
+	return published(tag, Official.Architecture, sum[1]), nil
 }
 
 // Progress is told how many bytes have come. The total is -1 if unknown.

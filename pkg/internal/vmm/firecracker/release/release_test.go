@@ -93,3 +93,27 @@ func TestAFailureInstallsNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestChoose(t *testing.T) {
+	hash := strings.Repeat("ab", 32)
+	newer := Release{
+		Tag: "v1.18.0", Architecture: "x86_64", SHA256: hash,
+		URL: "https://github.com/firecracker-microvm/firecracker/releases/download/v1.18.0/firecracker-v1.18.0-x86_64.tgz",
+	}
+	for given, want := range map[[2]string]Release{
+		{"", ""}:           Official,
+		{Official.Tag, ""}: Official,
+		{"v1.18.0", hash}:  newer,
+		{" 1.18.0", strings.ToUpper(hash) + "  firecracker-v1.18.0-x86_64.tgz\r\n"}: newer,
+		{"v1.18.0", ""}:       {},
+		{"v1.18.0", hash[1:]}: {},
+		{"", hash}:            {},
+		{"latest", hash}:      {},
+		{"1.18.0/../x", hash}: {},
+		{"v1.15.1", hash}:     {},
+	} {
+		if got, err := Choose(given[0], given[1]); got != want || (err != nil) != (want == Release{}) {
+			t.Errorf("%q: got %+v, %v", given, got, err)
+		}
+	}
+}
