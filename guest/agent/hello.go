@@ -4,22 +4,23 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/clock"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // hello gives the guest the two things that clones of a snapshot must not
 // share: the time, and the state of the random number generator.
-func hello(ctx context.Context, request protocol.HelloRequest) (protocol.HelloResponse, error) {
+func hello(_ context.Context, request protocol.HelloRequest) (protocol.HelloResponse, error) {
 	response := protocol.HelloResponse{Version: protocol.Version, Features: protocol.AllFeatures()}
 	if request.Version != protocol.Version {
 		return response, nil // The host says what to do about it.
 	}
-	if _, err := setClock(ctx, request.Time); err != nil {
+	// This is behind by the time that the call took, which SyncClock makes up.
+	if err := clock.Set(request.Time); err != nil {
 		return response, err
 	}
 	if err := reseed(request.Entropy); err != nil {
@@ -29,17 +30,6 @@ func hello(ctx context.Context, request protocol.HelloRequest) (protocol.HelloRe
 	err := unix.Uname(&name)
 	response.Kernel = unix.ByteSliceToString(name.Release[:])
 	return response, err
-}
-
-// setClock leaves a clock alone that is off by no more than the call may have
-// taken, so that a workload sees no needless steps.
-func setClock(_ context.Context, now time.Time) (protocol.Empty, error) {
-	const tolerance = 250 * time.Millisecond
-	if time.Since(now).Abs() < tolerance {
-		return protocol.Empty{}, nil
-	}
-	spec := unix.NsecToTimespec(now.UnixNano())
-	return protocol.Empty{}, os.NewSyscallError("clock_settime", unix.ClockSettime(unix.CLOCK_REALTIME, &spec))
 }
 
 func reseed(entropy []byte) error {

@@ -23,6 +23,7 @@ func rehearse(calls streamListener) error {
 	_, codecErr := json.Marshal(struct {
 		Header  protocol.Header
 		Create  protocol.CreateRequest
+		Clock   protocol.ClockRequest
 		Network protocol.Network
 		Notice  protocol.Notice
 		Command protocol.Command

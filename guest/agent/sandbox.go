@@ -96,7 +96,7 @@ func capContainerMemory() error {
 func (s *sandbox) methods() map[string]ttrpc.Method {
 	table := map[string]ttrpc.Method{}
 	protocol.Hello.Handle(table, hello)
-	protocol.SetClock.Handle(table, setClock)
+	protocol.SyncClock.Handle(table, syncClock)
 	protocol.ConfigureNetwork.Handle(table, done(s.configureNetwork))
 	protocol.CreateWithWarnings.Handle(table, warned(&s.warnings, s.create))
 	protocol.Start.Handle(table, done(s.byID((*container).start)))

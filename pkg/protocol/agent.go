@@ -14,7 +14,11 @@ import (
 const (
 	// Hello comes first. It makes a booted or restored guest this sandbox's own.
 	Hello Method[HelloRequest, HelloResponse] = "Hello"
-	// SetClock corrects the guest's clock, which drifts and misses host suspends.
+	// SyncClock corrects the guest's clock, which drifts and misses host suspends.
+	SyncClock Method[ClockRequest, ClockResponse] = "SyncClock"
+	// SetClock is answered only by agents of version 2.
+	//
+	// Deprecated: It sets the clock back by the call's delay. Use [SyncClock].
 	SetClock Method[time.Time, Empty] = "SetClock"
 	// ConfigureNetwork makes the sandbox's network namespace match the request.
 	ConfigureNetwork Method[Network, Empty] = "ConfigureNetwork"

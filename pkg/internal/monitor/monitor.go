@@ -25,12 +25,9 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-const (
-	// causePatience is how long a failure of the guest's streams may wait for
-	// the death of a helper to explain it.
-	causePatience = 3 * time.Second
-	clockInterval = time.Minute
-)
+// causePatience is how long a failure of the guest's streams may wait for the
+// death of a helper to explain it.
+const causePatience = 3 * time.Second
 
 type monitor struct {
 	config   Config
@@ -68,7 +65,6 @@ func Main() int {
 	}
 	go m.serveHost(inherited.listener)
 	go m.serveGuest()
-	go m.keepClock()
 	go func() { m.lose(m.vm.Process().Err()) }()
 	go func() { m.lose(m.awaitFileServer()) }()
 
@@ -142,14 +138,4 @@ func call[Request, Response any](ctx context.Context, m *monitor, method protoco
 		return none, err
 	}
 	return method.Call(ctx, stream, request)
-}
-
-func (m *monitor) keepClock() {
-	for range time.Tick(clockInterval) {
-		ctx, cancel := context.WithTimeout(context.Background(), clockInterval)
-		if _, err := call(ctx, m, protocol.SetClock, time.Now()); err != nil {
-			logrus.Debugf("set the guest's clock: %v", err)
-		}
-		cancel()
-	}
 }

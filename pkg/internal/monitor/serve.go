@@ -30,7 +30,7 @@ const (
 // Start tells a monitor, on a connection to its socket, that the first
 // container is about to start. Every engine has filled the network namespace
 // by then, so this is when the guest gets its network.
-func Start(conn net.Conn, options network.JoinOptions) error {
+func Start(conn io.ReadWriter, options network.JoinOptions) error {
 	if err := errors.Join(protocol.Write(conn, protocol.Header{Kind: streamStart}), protocol.Write(conn, options)); err != nil {
 		return err
 	}

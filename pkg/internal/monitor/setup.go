@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -43,9 +44,14 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 			return err
 		}
 	}
+	clockSteps, err := watchHostClock()
+	if err != nil {
+		return err
+	}
 	if err := m.startGuest(config); err != nil {
 		return err
 	}
+	go m.keepClock(clockSteps)
 	if config.Disk != nil {
 		if err := os.Remove(config.DiskPath); err != nil {
 			return err
@@ -104,7 +110,7 @@ func makeScratchDisk(config vmm.Config) error {
 	if output, err := format.CombinedOutput(); errors.Is(err, exec.ErrNotFound) {
 		return errors.New("a profile's scratch disk needs mke2fs; install the package e2fsprogs")
 	} else if err != nil {
-		return fmt.Errorf("format the scratch disk: %w: %s", err, protocol.Printable(string(output), 512))
+		return fmt.Errorf("format the scratch disk in %s: %w: %s", filepath.Dir(config.DiskPath), err, protocol.Printable(string(output), 512))
 	}
 	return nil
 }

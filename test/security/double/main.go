@@ -135,7 +135,6 @@ func (g *guest) methods() map[string]ttrpc.Method {
 		return protocol.Empty{}, nil
 	})
 	protocol.ConfigureNetwork.Handle(table, agree)
-	protocol.SetClock.Handle(table, agree)
 	protocol.Start.Handle(table, agree)
 	protocol.Exec.Handle(table, agree)
 	protocol.Kill.Handle(table, func(_ context.Context, request protocol.KillRequest) (protocol.Empty, error) {

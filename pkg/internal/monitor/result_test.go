@@ -1,0 +1,49 @@
+package monitor
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+func TestTheCreatorGetsFeaturesAndCodes(t *testing.T) {
+	reader, writer, err := os.Pipe()
+	check(t, err)
+	defer reader.Close()
+	defer writer.Close()
+	pending, inherited := &Pending{setUp: reader}, &inheritance{setUp: writer}
+
+	inherited.reportSetUp(protocol.AllFeatures(), nil)
+	if err := pending.AwaitGuest(); err != nil || pending.Features != protocol.AllFeatures() {
+		t.Errorf("got %v, %v", pending.Features, err)
+	}
+	for _, cause := range []error{unix.ENOSPC, protocol.ErrNoBoot, protocol.ErrVersion} {
+		sent := fmt.Errorf("set up: %w", cause)
+		inherited.reportSetUp(protocol.Features{}, sent)
+		if err := pending.AwaitGuest(); !errors.Is(err, cause) || err.Error() != sent.Error() {
+			t.Errorf("sent %v, and got %#v", sent, err)
+		}
+	}
+}
+
+func TestStartReadsAReleasedMonitor(t *testing.T) {
+	for want, answer := range map[string]map[string]string{"<nil>": {}, "no tap": {"error": "no tap"}} {
+		var wire bytes.Buffer
+		check(t, protocol.Write(&wire, answer))
+		conn := struct {
+			io.Reader
+			io.Writer
+		}{&wire, io.Discard}
+		if err := Start(conn, network.JoinOptions{}); fmt.Sprint(err) != want {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}

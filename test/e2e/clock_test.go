@@ -1,0 +1,83 @@
+package e2e
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// make warns of a makefile that is later than its clock.
+const recursiveMakefile = `all:
+	@for i in 1 2 3 4; do printf 'all:\n\t@:\n' >sub.mk; $(MAKE) -s -f sub.mk; done
+`
+
+func TestNoNewFileIsFromTheFuture(t *testing.T) {
+	for name, warm := range map[string]bool{"cold start": false, "restore": true} {
+		t.Run(name, func(t *testing.T) {
+			b := fixture.New(t, fixture.GCC, "sh", "-c", "make -s -C /w; echo built; exec sleep 86400")
+			b.Flags = []string{fmt.Sprint("--warm-start=", warm)}
+			fixture.WriteFile(t, b.Volume("/w")+"/Makefile", recursiveMakefile, 0o644)
+			container := b.Start()
+			container.AwaitOutput("built")
+			if warnings := fixture.ReadFile(t, container.StderrPath); warnings != "" {
+				t.Error(warnings)
+			}
+			b.Must("pause", b.ID)
+			b.Must("resume", b.ID)
+			expect(t, b.Exec("make -s -C /w"), fixture.Result{})
+
+			before := time.Now().UnixNano()
+			guest, err := strconv.ParseInt(strings.TrimSpace(b.Output("date +%s%N")), 10, 64)
+			if after := time.Now().UnixNano(); err != nil || guest < before || guest > after {
+				t.Errorf("the guest read %d between %d and %d: %v", guest, before, after, err)
+			}
+		})
+	}
+}
+
+func stepHostClock(t *testing.T, by time.Duration) {
+	_, err := unix.Adjtimex(&unix.Timex{Modes: unix.ADJ_SETOFFSET, Time: unix.NsecToTimeval(by.Nanoseconds())})
+	fixture.Check(t, err)
+}
+
+func TestTheGuestFollowsTheHostsClock(t *testing.T) {
+	if !fixture.InLab() {
+		t.Skip("it sets the host's clock, so it runs only in the lab host")
+	}
+	const hour = 3600
+	// This touches no file, so only the monitor can move its clock.
+	b := fixture.Shell(t, "while :; do date +%s; sleep 1; done")
+	b.Grant("CAP_SYS_TIME")
+	container := b.Start()
+	awaitLead := func(want int64) {
+		t.Helper()
+		fixture.Eventually(t, fmt.Sprintf("the guest is %d s ahead", want), func() bool {
+			lines := strings.Fields("0 " + fixture.ReadFile(t, container.StdoutPath))
+			guest, _ := strconv.ParseInt(lines[len(lines)-1], 10, 64)
+			off := guest - time.Now().Unix() - want
+			return -60 < off && off <= 0
+		})
+	}
+	awaitLead(0)
+
+	// A guest that is ahead only runs slow, even when the host steps forward.
+	b.Output(fmt.Sprintf("date -s @%d", time.Now().Unix()+2*hour))
+	stepHostClock(t, time.Hour)
+	giveBack := time.Hour
+	t.Cleanup(func() { stepHostClock(t, -giveBack) })
+	fixture.Eventually(t, "the guest's clock runs slow", func() bool { return strings.Contains(b.Output("adjtimex"), " 9000 ") })
+	awaitLead(hour)
+
+	for _, step := range []time.Duration{2 * time.Hour, -3 * time.Hour} {
+		stepHostClock(t, step)
+		giveBack += step
+		awaitLead(0)
+		b.Output("touch /new; test $(stat -c %Y /new) -le $(date +%s)")
+	}
+}
