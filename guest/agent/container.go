@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"sync"
 	"time"
@@ -86,7 +87,11 @@ func (c *container) pause(ctx context.Context) error {
 	if err := c.oci.Pause(); err != nil {
 		return err
 	}
-	return c.sandbox.share.Flush(ctx)
+	if err := c.sandbox.flush(ctx); err != nil {
+		// The host takes the container for running.
+		return errors.Join(err, c.oci.Resume())
+	}
+	return nil
 }
 
 func (c *container) resume(ctx context.Context) error {
@@ -115,11 +120,7 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 	if err != nil {
 		return err
 	}
-	c.execs.Go(func() {
-		status := p.wait()
-		c.flush()
-		p.finish(protocol.Exit{Status: status})
-	})
+	c.execs.Go(func() { p.finish(protocol.Exit{Status: c.flushedStatus(p, p.wait())}) })
 	return nil
 }
 
@@ -158,19 +159,11 @@ func (c *container) supervise() {
 		}
 	}
 	waitAtMost(handOverPatience, c.execs.Wait)
-	c.flush()
+	exit.Status = c.flushedStatus(c.init, exit.Status)
 	if !isFirst {
 		c.release()
 	}
 	c.init.finish(exit)
-}
-
-// flush brings all writes to the host. If it cannot, no status may claim that
-// they arrived, so the sandbox ends as lost.
-func (c *container) flush() {
-	if err := c.sandbox.share.Flush(context.Background()); err != nil {
-		logrus.Fatalf("write the files of %s to the host: %v", c.id, err)
-	}
 }
 
 func waitAtMost(patience time.Duration, wait func()) {

@@ -34,6 +34,8 @@ type process struct {
 	copying sync.WaitGroup
 	// sentOut and sentErr count the output, once copying is done.
 	sentOut, sentErr int64
+	// lossesAtStart is what the sandbox's count of losses was then.
+	lossesAtStart int64
 }
 
 // launch starts a process in the container once its stand-in is attached.
@@ -42,7 +44,7 @@ func (c *container) launch(ctx context.Context, attachment protocol.Attachment, 
 	if err != nil {
 		return nil, err
 	}
-	p := &process{standIn: standIn, outputs: map[protocol.StreamKind]*os.File{}}
+	p := &process{standIn: standIn, outputs: map[protocol.StreamKind]*os.File{}, lossesAtStart: c.sandbox.losses.Load()}
 	launch.BareNewlines = attachment.BareNewlines
 	if !launch.Spec.Terminal {
 		err = p.makePipes(c.oci, &launch, attachment.MergedOutput)

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/containerd/ttrpc"
 	"github.com/hashicorp/yamux"
@@ -43,6 +44,9 @@ type sandbox struct {
 	standIns      standIns
 	storage       storage
 	warnings      warnings
+	flushing      sync.Mutex
+	// losses counts the flushes that a full disk has failed.
+	losses atomic.Int64
 
 	mu         sync.Mutex // Guards the fields below.
 	containers map[protocol.ContainerID]*container

@@ -15,6 +15,9 @@ const (
 	EventDisk      EventKind = "disk-limit"
 	EventName      EventKind = "denied-name"
 	EventAddress   EventKind = "denied-address"
+	// EventDiskFull is for writes that a disk of the host did not take. With no
+	// Detail, they were to the scratch disk, whose place only the host knows.
+	EventDiskFull EventKind = "disk-full"
 )
 
 // Event is one meeting of a workload with a guard. Its text may have been

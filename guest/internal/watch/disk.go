@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -84,6 +85,31 @@ func (d *disk) report() {
 	if d.watch.counts[protocol.EventDisk] == 0 {
 		d.watch.emit(protocol.Event{Kind: protocol.EventDisk, Detail: "overlay", PID: d.writer.PID, Command: d.writer.Command})
 	}
+}
+
+// failDisk is for a scratch disk that the host could not write to, as when its
+// own disk is full. The pages that were lost would read back as zeros, so from
+// here on every read and write of the file system fails with EIO.
+func (w *Watcher) failDisk() {
+	for c := range w.watches {
+		if c.disk == nil || c.counts[protocol.EventDiskFull] > 0 {
+			continue
+		}
+		if err := shutDown(c.target.Overlay); err != nil {
+			logrus.WithError(err).Warn("cannot shut the scratch disk down")
+		}
+		c.emit(protocol.Event{Kind: protocol.EventDiskFull})
+	}
+}
+
+func shutDown(dir string) error {
+	const ext4Shutdown, withoutFlush = 0x8004587d, 2
+	root, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return unix.IoctlSetPointerInt(int(root.Fd()), ext4Shutdown, withoutFlush)
 }
 
 func (d *disk) finish() {

@@ -31,6 +31,8 @@ func (w *Watcher) openKernelLog() error {
 	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
 		if event, ok := parseKernelRecord(string(record)); ok {
 			w.route(event)
+		} else if isDiskError(string(record)) {
+			w.failDisk()
 		}
 	})
 	return nil
@@ -45,14 +47,26 @@ var kernelMessages = sync.OnceValue(func() map[protocol.EventKind]*regexp.Regexp
 	}
 })
 
-// parseKernelRecord reads a record of /dev/kmsg: "priority,...;message\n".
-func parseKernelRecord(record string) (protocol.Event, bool) {
+// kernelMessage returns the message in a record of /dev/kmsg, which is
+// "priority,...;message\n", if it is the kernel's own.
+func kernelMessage(record string) string {
 	line, _, _ := strings.Cut(record, "\n")
 	prefix, message, _ := strings.Cut(line, ";")
 	// What a process writes to the log has a facility, and so a higher priority.
 	if priority, _, _ := strings.Cut(prefix, ","); len(priority) != 1 || priority > "7" {
-		return protocol.Event{}, false
+		return ""
 	}
+	return message
+}
+
+// isDiskError tells whether the block layer reports a failed request. Nothing
+// else tells of one that no process waits for.
+func isDiskError(record string) bool {
+	return strings.HasPrefix(kernelMessage(record), "I/O error, dev vda,")
+}
+
+func parseKernelRecord(record string) (protocol.Event, bool) {
+	message := kernelMessage(record)
 	for kind, pattern := range kernelMessages() {
 		match := pattern.FindStringSubmatch(message)
 		if match == nil {

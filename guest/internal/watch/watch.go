@@ -1,9 +1,10 @@
 // Package watch learns from the guest's kernel which guards a container has
 // met, in any of its processes.
 //
-// Denied calls come from the audit log, OOM victims and the CPU-time limit from
-// the kernel's own log, the pids limit from the cgroup, and a full overlay from
-// fanotify. Each source sleeps until the kernel has something to say.
+// Denied calls come from the audit log, OOM victims, the CPU-time limit and
+// disk errors from the kernel's own log, the pids limit from the cgroup, and a
+// full overlay from fanotify. Each source sleeps until the kernel has something
+// to say.
 package watch
 
 import (

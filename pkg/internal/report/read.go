@@ -3,7 +3,6 @@ package report
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,6 +24,10 @@ const unexplained = "its process on the host ended without an exit status"
 // maxJournal is well above what a [Recorder] can write.
 const maxJournal = 4 << 20
 
+// followInterval is how often [Follow] looks for events. To be woken instead,
+// each container would take one of the 128 inotify instances that root has.
+const followInterval = 250 * time.Millisecond
+
 // Read returns the report of a container, running or deleted.
 func Read(dir, id string) (*Report, error) {
 	j, err := openJournal(dir, id)
@@ -38,7 +41,11 @@ func Read(dir, id string) (*Report, error) {
 		return nil, err
 	}
 	if !live && j.report.Outcome == Running {
-		j.report.add(entry{Failure: unexplained})
+		failure := unexplained
+		if disk := new(unix.Statfs_t); unix.Statfs(dir, disk) == nil && disk.Blocks > 0 && disk.Bavail == 0 {
+			failure += ", or could not record one: the disk of " + dir + " is full"
+		}
+		j.report.add(entry{Failure: failure})
 	}
 	j.report.conclude()
 	return j.report, nil
@@ -52,35 +59,28 @@ func Follow(ctx context.Context, dir, id string, each func(protocol.Event)) erro
 		return err
 	}
 	defer j.close()
-	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	// The end is seen at once, when the writer's lock goes. After a cancelled
+	// call, this goroutine stays until then.
+	raw, err := j.file.SyscallConn()
 	if err != nil {
-		return fmt.Errorf("follow the report of %s: %w", id, err)
+		return err
 	}
-	changes := os.NewFile(uintptr(fd), "inotify")
-	defer changes.Close()
-	defer context.AfterFunc(ctx, func() { _ = changes.Close() })()
-	// The name may already belong to a newer container.
-	if _, err := unix.InotifyAddWatch(fd, fmt.Sprintf("/proc/self/fd/%d", j.file.Fd()), unix.IN_MODIFY|unix.IN_CLOSE_WRITE); err != nil {
-		return fmt.Errorf("follow the report of %s: %w", id, err)
-	}
-	// The kernel announces a close before it drops the lock. One more look
-	// covers a watch that was added between the two.
-	_ = changes.SetReadDeadline(time.Now().Add(time.Second))
-	for closed := false; ; {
-		closed = closed || !isLive(j.file)
-		if err := j.advance(each); err != nil || closed || j.report.Outcome != Running {
+	unlocked := make(chan struct{}, 1)
+	go func() {
+		_ = raw.Control(func(fd uintptr) { _ = unix.Flock(int(fd), unix.LOCK_SH) }) // The next look tells.
+		unlocked <- struct{}{}
+	}()
+	for ticks := time.Tick(followInterval); ; {
+		live := isLive(j.file)
+		if err := j.advance(each); err != nil || !live || j.report.Outcome != Running {
 			return err
 		}
-		var change [unix.SizeofInotifyEvent]byte
-		switch _, err := changes.Read(change[:]); {
-		case ctx.Err() != nil:
+		select {
+		case <-ticks:
+		case <-unlocked:
+		case <-ctx.Done():
 			return ctx.Err()
-		case errors.Is(err, os.ErrDeadlineExceeded):
-			_ = changes.SetReadDeadline(time.Time{})
-		case err != nil:
-			return fmt.Errorf("follow the report of %s: %w", id, err)
 		}
-		closed = binary.NativeEndian.Uint32(change[4:])&unix.IN_CLOSE_WRITE != 0
 	}
 }
 

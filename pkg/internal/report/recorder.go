@@ -1,10 +1,10 @@
 package report
 
 import (
-	"bytes"
 	"encoding/json"
 	"io"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/sirupsen/logrus"
@@ -22,6 +22,13 @@ const (
 	maxHeader        = 16 << 10
 )
 
+const (
+	blockSize = 4 << 10
+	// endRoom is kept free on the disk for the last lines of a journal: that the
+	// disk filled, the event that ended the container, and how it ended.
+	endRoom = 3 << 10
+)
+
 // Recorder appends to a journal. It is safe for concurrent use, touches no
 // path, and trusts nothing that it is given.
 type Recorder struct {
@@ -30,6 +37,12 @@ type Recorder struct {
 	report *Report
 	seen   map[protocol.Event]bool
 	counts map[protocol.EventKind]int
+	// dataFull is the event for a full data folder.
+	dataFull protocol.Event
+	// size is that of the journal, and room what it is sure to have on the disk.
+	size, room int64
+	// unwritten are the events that there was no room for.
+	unwritten []protocol.Event
 }
 
 // NewRecorder returns a recorder on a file from [Create].
@@ -41,7 +54,18 @@ func NewRecorder(f *os.File) *Recorder {
 		logrus.WithError(err).Warn("cannot read the header of the container's report")
 	}
 	r.report.add(first)
+	r.dataFull = protocol.Event{Kind: protocol.EventDiskFull, Detail: "the data folder"}
+	if first.Header != nil {
+		r.size, r.room = int64(len(encode(first))), blockSize
+		r.dataFull.Detail += " " + protocol.Printable(first.Header.Data, maxDetail)
+	}
 	return r
+}
+
+func printable(event protocol.Event) protocol.Event {
+	event.Detail = protocol.Printable(event.Detail, maxDetail)
+	event.Command = protocol.Printable(event.Command, maxCommand)
+	return event
 }
 
 // Event records a meeting with a guard, unless it is a repeat.
@@ -49,17 +73,51 @@ func (r *Recorder) Event(event protocol.Event) {
 	if _, known := guards[event.Kind]; !known {
 		return
 	}
-	event.Detail = protocol.Printable(event.Detail, maxDetail)
-	event.Command = protocol.Printable(event.Command, maxCommand)
+	if event = printable(event); event.Kind == protocol.EventDiskFull && event.Detail == "" {
+		event = r.dataFull
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.seen[event]:
+	case r.seen[event], r.report.Outcome != Running:
 	case r.counts[event.Kind] < maxEventsPerKind:
 		r.seen[event] = true
 		r.counts[event.Kind]++
-		r.append(entry{Event: &event})
-	case !r.report.Truncated:
+		r.addEvent(event)
+	default:
+		r.truncate()
+	}
+}
+
+// addEvent writes an event only if that leaves room for the journal's end.
+func (r *Recorder) addEvent(event protocol.Event) {
+	e := entry{Event: &event}
+	if event == r.dataFull || r.makeRoom(len(encode(e))+endRoom) {
+		r.append(e)
+		return
+	}
+	r.report.add(e)
+	r.unwritten = append(r.unwritten, event)
+	r.truncate()
+	if !r.seen[r.dataFull] {
+		r.seen[r.dataFull] = true
+		r.append(entry{Event: &r.dataFull})
+	}
+}
+
+func (r *Recorder) makeRoom(more int) bool {
+	if needed := r.size + int64(more); needed > r.room {
+		needed = (needed + blockSize - 1) / blockSize * blockSize
+		if reserve(r.file, needed) != nil {
+			return false
+		}
+		r.room = needed
+	}
+	return true
+}
+
+func (r *Recorder) truncate() {
+	if !r.report.Truncated {
 		r.append(entry{Truncated: true})
 	}
 }
@@ -68,6 +126,13 @@ func (r *Recorder) Event(event protocol.Event) {
 func (r *Recorder) Exit(exit protocol.Exit) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if len(r.unwritten) > 0 && r.report.Outcome == Running {
+		ended := *r.report
+		ended.add(entry{Exit: &exit})
+		if cause, fatal := ended.chiefEvent(); fatal && slices.Contains(r.unwritten, cause.Event) {
+			r.write(entry{Event: &cause.Event})
+		}
+	}
 	r.append(entry{Exit: &exit})
 }
 
@@ -98,18 +163,20 @@ func (r *Recorder) append(e entry) {
 		return
 	}
 	r.report.add(e)
-	// A full disk costs the report, but not the verdict or the container.
-	if err := writeEntry(r.file, e); err != nil {
+	r.write(e)
+}
+
+// write appends a line in a single write. A failure costs the report, but not
+// the verdict or the container.
+func (r *Recorder) write(e entry) {
+	n, err := r.file.Write(encode(e))
+	r.size += int64(n)
+	if err != nil {
 		logrus.WithError(err).Warn("cannot add to the container's report")
 	}
 }
 
-// writeEntry appends a line in a single write.
-func writeEntry(w io.Writer, e entry) error {
-	var line bytes.Buffer
-	if err := json.NewEncoder(&line).Encode(e); err != nil {
-		return err
-	}
-	_, err := line.WriteTo(w)
-	return err
+func encode(e entry) []byte {
+	line, _ := json.Marshal(e) // Nothing in an entry can fail to encode.
+	return append(line, '\n')
 }

@@ -77,6 +77,8 @@ type header struct {
 	ID      string    `json:"id"`
 	Profile string    `json:"profile,omitempty"`
 	Created time.Time `json:"created"`
+	// Data is the data folder, which holds the journal and the scratch disk.
+	Data string `json:"data,omitempty"`
 }
 
 func newReport() *Report {

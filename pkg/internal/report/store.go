@@ -49,10 +49,12 @@ func Create(dir, id, profile string) (_ *os.File, err error) {
 	if err != nil {
 		return nil, err
 	}
-	err = errors.Join(
-		unix.Flock(int(f.Fd()), unix.LOCK_EX),
-		writeEntry(f, entry{Header: &header{Version: formatVersion, ID: id, Profile: profile, Created: time.Now().UTC()}}),
-	)
+	err = errors.Join(unix.Flock(int(f.Fd()), unix.LOCK_EX), reserve(f, blockSize))
+	if err == nil {
+		_, err = f.Write(encode(entry{Header: &header{
+			Version: formatVersion, ID: id, Profile: profile, Created: time.Now().UTC(), Data: filepath.Dir(dir),
+		}}))
+	}
 	if err == nil {
 		err = os.Rename(draft, path)
 	}
@@ -60,6 +62,16 @@ func Create(dir, id, profile string) (_ *os.File, err error) {
 		return nil, errors.Join(err, f.Close(), os.Remove(draft))
 	}
 	return f, nil
+}
+
+// reserve sets disk space aside for a journal to grow to a size. It fails only
+// for want of space: a file system that cannot do it just keeps no room.
+func reserve(journal *os.File, size int64) error {
+	err := unix.Fallocate(int(journal.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, size)
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return &os.PathError{Op: "reserve room in", Path: journal.Name(), Err: err}
+	}
+	return nil
 }
 
 // Discard removes the journal of a container that never came to be.

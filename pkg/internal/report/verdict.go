@@ -46,6 +46,11 @@ var guards = map[protocol.EventKind]guard{
 		action: "reached the disk limit (%s)",
 		remedy: "write less, or raise disk.size",
 	},
+	protocol.EventDiskFull: {
+		action:  "lost writes to a full or failing disk of the host (%s)",
+		remedy:  "free space on that disk",
+		signals: []syscall.Signal{syscall.SIGBUS},
+	},
 	protocol.EventName: {
 		action: "was denied the name %s",
 		remedy: "list it with --allow-egress if it is needed",
@@ -118,6 +123,11 @@ func (r *Report) chiefEvent() (chief Event, fatal bool) {
 	}
 	killed := slices.IndexFunc(r.Events, func(e Event) bool { return guards[e.Kind].signals != nil })
 	return r.Events[max(killed, 0)], false
+}
+
+// Explain returns an event and its remedy as a line for stderr.
+func Explain(event protocol.Event) string {
+	return "csbx: " + describe(printable(event)) + "; " + remedy(event, "")
 }
 
 func describe(event protocol.Event) string {

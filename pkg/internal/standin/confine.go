@@ -13,7 +13,7 @@ import (
 // SystemCalls are what a stand-in needs for its streams, its terminal and its
 // journal. It can open no file.
 var SystemCalls = allowlist.List{
-	Calls:  "getpeername getsockname getsockopt pread64 shutdown",
+	Calls:  "fallocate getpeername getsockname getsockopt pread64 shutdown",
 	Ioctls: []uint64{unix.TIOCGWINSZ, unix.TCGETS},
 }
 

@@ -49,6 +49,8 @@ type StandIn struct {
 	recorder *report.Recorder
 	signals  chan os.Signal
 
+	toldOfLoss sync.Once
+
 	sending sync.Mutex
 	control net.Conn
 }
@@ -108,8 +110,8 @@ func (s *StandIn) awaitExit() (protocol.Notice, error) {
 			return notice, errors.New("the guest ended without an exit status")
 		case err != nil:
 			return notice, fmt.Errorf("read from the guest: %w", err)
-		case notice.Event != nil && s.recorder != nil:
-			s.recorder.Event(*notice.Event)
+		case notice.Event != nil:
+			s.record(*notice.Event)
 		case notice.Exit != nil && (notice.Exit.Status < 0 || notice.Exit.Status > 255):
 			// The host would keep its low byte, and make a success of 256.
 			return notice, fmt.Errorf("the guest sent the impossible exit status %d", notice.Exit.Status)

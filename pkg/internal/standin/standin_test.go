@@ -125,16 +125,16 @@ func TestOutputThatCannotBeWritten(t *testing.T) {
 	reader, unread, pipeErr := os.Pipe()
 	full, fullErr := os.OpenFile("/dev/full", os.O_WRONLY, 0)
 	check(t, errors.Join(pipeErr, fullErr, reader.Close()))
-	// A reader that left is the process's own business, and a full disk is not.
-	for stdout, want := range map[*os.File]int{unread: 0, full: StatusLost} {
+	// The status is the process's, as under runc. Only a reader that left goes unsaid.
+	for stdout, want := range map[*os.File]string{unread: "", full: "disk of the host (stdout)", reader: "pass on stdout"} {
 		status, stderr := standInFor(t, stdout, func(g guest) {
 			g.print("one")
 			g.expect(protocol.Command{Broken: protocol.StreamStdout})
 			g.print("two")
 			g.exit(0, 6)
 		})
-		if status != want {
-			t.Errorf("%s: got status %d and %q, want %d", stdout.Name(), status, stderr, want)
+		if status != 0 || !strings.Contains(stderr, want) || (stderr == "") != (want == "") {
+			t.Errorf("%s: got status %d and %q, want %q", stdout.Name(), status, stderr, want)
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -55,20 +56,14 @@ func (s *StandIn) copyInput(stream net.Conn) {
 type copied struct {
 	kind  protocol.StreamKind
 	bytes int64
-	// unwanted says that the reader left. That is the guest process's business,
-	// as it would be on a pipe; any other failure loses output.
-	unwanted bool
-	err      error
+	// refused says that a write on the host failed. As under runc, the process
+	// then finds its pipe broken, and its status is its own.
+	refused bool
 }
 
-// check fails if output was lost that the guest's last notice counts.
+// check fails if output did not arrive that the guest's last notice counts.
 func (c copied) check(last protocol.Notice) error {
-	switch sent := last.Sent[c.kind]; {
-	case c.unwanted:
-		return nil
-	case c.err != nil:
-		return fmt.Errorf("pass on %s: %w", c.kind, c.err)
-	case c.bytes != sent:
+	if sent := last.Sent[c.kind]; !c.refused && c.bytes != sent {
 		return fmt.Errorf("%d of the %d bytes of %s arrived", c.bytes, sent, c.kind)
 	}
 	return nil
@@ -77,21 +72,40 @@ func (c copied) check(last protocol.Notice) error {
 // copyOutput copies a stream to its end.
 func (s *StandIn) copyOutput(to *os.File, stream net.Conn, kind protocol.StreamKind) copied {
 	result, chunk := copied{kind: kind}, make([]byte, chunkSize)
-	for result.err == nil {
+	var writeErr error
+	for writeErr == nil {
 		n, err := stream.Read(chunk)
 		if n > 0 {
 			result.bytes += int64(n)
-			_, result.err = to.Write(chunk[:n])
+			_, writeErr = to.Write(chunk[:n])
 		}
-		if err != nil {
+		if err != nil && writeErr == nil {
 			return result // The count tells whether this end came too soon.
 		}
 	}
 	s.send(protocol.Command{Broken: kind})
+	switch {
+	case errors.Is(writeErr, unix.ENOSPC), errors.Is(writeErr, unix.EDQUOT):
+		s.record(protocol.Event{Kind: protocol.EventDiskFull, Detail: string(kind)})
+	case errors.Is(writeErr, unix.EPIPE), errors.Is(writeErr, unix.ECONNRESET), s.config.Terminal && errors.Is(writeErr, unix.EIO):
+		// The reader left, which is no news to anyone.
+	default:
+		s.say(fmt.Sprintf("csbx: pass on %s: %v", kind, writeErr))
+	}
 	_, _ = io.Copy(io.Discard, stream)
-	result.unwanted = errors.Is(result.err, unix.EPIPE) || errors.Is(result.err, unix.ECONNRESET) ||
-		s.config.Terminal && errors.Is(result.err, unix.EIO)
+	result.refused = true
 	return result
+}
+
+// record puts an event in the report. Lost writes are also told on stderr, if
+// no verdict will, since the process may never learn of them.
+func (s *StandIn) record(event protocol.Event) {
+	if s.recorder != nil {
+		s.recorder.Event(event)
+	}
+	if event.Kind == protocol.EventDiskFull && (s.recorder == nil || !s.config.Verdict) {
+		s.toldOfLoss.Do(func() { s.say(report.Explain(event)) })
+	}
 }
 
 func (s *StandIn) sendSize() {

@@ -8,6 +8,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// SaveSparse is [CopySparse] to a new file.
+func SaveSparse(path string, from *os.File) error {
+	to, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(CopySparse(to, from), to.Close())
+}
+
 // CopySparse copies a file, and keeps its holes: most of a guest's memory has
 // never been touched.
 func CopySparse(to, from *os.File) error {
@@ -36,7 +45,7 @@ func CopySparse(to, from *os.File) error {
 		for offset < end {
 			n, err := unix.Sendfile(int(to.Fd()), int(from.Fd()), &offset, int(end-offset))
 			if err != nil && !errors.Is(err, unix.EINTR) {
-				return fmt.Errorf("copy %s: %w", from.Name(), err)
+				return fmt.Errorf("copy %s to %s: %w", from.Name(), to.Name(), err)
 			}
 			if n == 0 {
 				return fmt.Errorf("copy %s: it was cut short", from.Name())

@@ -122,11 +122,7 @@ func (j *jail) moveOut(name, dir string) error {
 		return err
 	}
 	defer from.Close()
-	to, err := os.Create(filepath.Join(dir, name))
-	if err != nil {
-		return err
-	}
-	return errors.Join(vmm.CopySparse(to, from), to.Close(), os.Remove(from.Name()))
+	return errors.Join(vmm.SaveSparse(filepath.Join(dir, name), from), os.Remove(from.Name()))
 }
 
 // openPort asks Firecracker to join conn to a port of the guest. It reads the

@@ -154,8 +154,9 @@ func addDisk(c *command, config vmm.Config) error {
 		return nil
 	}
 	path, err := c.open(config.DiskPath, os.O_RDWR)
+	// By default QEMU stops the VM when the host's disk is full.
 	c.add(
-		"-drive", fmt.Sprintf("id=scratch,if=none,format=raw,cache=unsafe,file.locking=off,file=%s,throttling.bps-total=%d,throttling.iops-total=%d",
+		"-drive", fmt.Sprintf("id=scratch,if=none,format=raw,cache=unsafe,werror=report,file.locking=off,file=%s,throttling.bps-total=%d,throttling.iops-total=%d",
 			path, config.Disk.BytesPerSecond, config.Disk.IOPS),
 		"-device", "virtio-blk-device,drive=scratch",
 	)

@@ -28,7 +28,8 @@ func newMemory(sizeMiB int64) (*os.File, error) {
 
 // Snapshot implements [vmm.VM].
 func (v *vm) Snapshot(ctx context.Context, dir string) error {
-	state, err := os.Create(filepath.Join(dir, vmm.StateFile))
+	// QEMU would not say why a write to the folder failed.
+	state, err := newMemory(0)
 	if err != nil {
 		return err
 	}
@@ -36,12 +37,10 @@ func (v *vm) Snapshot(ctx context.Context, dir string) error {
 	if err := v.migrate(ctx, "migrate", state); err != nil {
 		return err
 	}
-	memory, err := os.Create(filepath.Join(dir, vmm.MemoryFile))
-	if err != nil {
+	if err := vmm.SaveSparse(filepath.Join(dir, vmm.StateFile), state); err != nil {
 		return err
 	}
-	defer memory.Close()
-	return vmm.CopySparse(memory, v.memory)
+	return vmm.SaveSparse(filepath.Join(dir, vmm.MemoryFile), v.memory)
 }
 
 // Restore implements [vmm.Driver].
