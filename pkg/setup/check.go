@@ -60,15 +60,9 @@ func advice(name, found string, err error) Result {
 	return result
 }
 
-func loadSettings(o container.Options) (*settings.Settings, error) {
-	return settings.Load(settings.Flags{
-		File: o.ConfigFile, VMM: settings.VMM(o.VMM), Profile: o.Profile, AllowEgress: o.AllowEgress, Debug: o.Debug,
-	}, os.Getenv)
-}
-
 // GuestRelease returns the version of the kernel that guests boot.
 func GuestRelease(options container.Options) (string, error) {
-	s, err := loadSettings(options)
+	s, err := options.Settings()
 	if err != nil {
 		return "", err
 	}
@@ -84,7 +78,7 @@ func GuestRelease(options container.Options) (string, error) {
 func Check(ctx context.Context, options container.Options) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		self, selfErr := os.Executable()
-		s, err := loadSettings(options)
+		s, err := options.Settings()
 		if err == nil {
 			err = errors.Join(selfErr, preflight.Policy(s))
 		}
