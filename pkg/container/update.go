@@ -2,12 +2,12 @@ package container
 
 import (
 	"context"
-	"fmt"
 	"io"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/plan"
 )
 
 // Update changes the limits that are set in update, and not zero. It refuses
@@ -17,13 +17,11 @@ func (c *Container) Update(ctx context.Context, update specs.LinuxResources) err
 		if c.entry.CurrentStatus() == specs.StateStopped {
 			return ErrNotRunning
 		}
-		after := bundle.Merge(c.entry.Resources, update)
-		if ceiling := c.entry.Ceiling; ceiling != nil {
-			if limit := bundle.Exceeds(after, *ceiling); limit != "" {
-				return fmt.Errorf("under the profile %s, an update cannot loosen the %s; create the container anew", c.entry.Profile, limit)
-			}
+		before, after, err := plan.Update(c.entry.Resources, update, c.entry.Ceiling, c.entry.Profile)
+		if err != nil {
+			return err
 		}
-		return c.sandbox.Update(ctx, after)
+		return c.sandbox.Update(ctx, before, after)
 	})
 }
 

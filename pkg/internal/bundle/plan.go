@@ -25,7 +25,7 @@ type Plan struct {
 	// Hooks run on the host, in the cgroup CgroupsPath.
 	Hooks       specs.Hooks
 	CgroupsPath string
-	// Resources is all of the limits. See [GuestResources] and [HostResources].
+	// Resources is all of the limits, folded. See [GuestResources] and [HostResources].
 	Resources specs.LinuxResources
 	// Notes says what was left out, for the log.
 	Notes []string
@@ -167,10 +167,13 @@ func (p *planner) planHooks() error {
 	return nil
 }
 
-func (p *planner) planResources() error {
+func (p *planner) planResources() (err error) {
 	linux := p.Guest.Linux
 	p.CgroupsPath, linux.CgroupsPath = linux.CgroupsPath, ""
-	p.Resources, linux.Resources = *linux.Resources, GuestResources(*linux.Resources)
+	if p.Resources, err = Fold(*linux.Resources); err != nil {
+		return err
+	}
+	linux.Resources = GuestResources(p.Resources)
 	if memory := p.Resources.Memory; memory != nil && memory.DisableOOMKiller != nil && *memory.DisableOOMKiller {
 		p.Notes = append(p.Notes, "the OOM killer cannot be disabled under the guest's cgroup v2")
 	}

@@ -1,7 +1,6 @@
 package bundle
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"math/bits"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -39,20 +39,38 @@ type Capacity struct {
 }
 
 // SizeFor returns the VM in which a workload at its limit meets the guest's
-// OOM killer. It gets every CPU that the container could run on.
+// OOM killer. It gets every CPU, whatever the cpuset, since an update may widen that.
 func SizeFor(resources specs.LinuxResources, host Capacity) (Size, error) {
 	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
+	resources, err := Fold(resources)
 	if limit := memoryLimit(resources); limit > 0 {
 		size.MemoryMiB = max(smallestMiB, roundUp(neededMiB(min(limit, host.Memory))))
 	}
-	if cpus := cpuset(resources); cpus != "" {
-		set, err := configs.ToCPUSet(cpus)
-		if err != nil {
-			return size, fmt.Errorf("the cpuset %q is malformed (%w); use a list such as 0-3,6", cpus, err)
+	return size, err
+}
+
+// GuestCPUs returns as many of the VM's CPUs as there are in a set of the
+// host's, or all. They have the same numbers, where the VM has those.
+func (s Size) GuestCPUs(host *unix.CPUSet) string {
+	var guest unix.CPUSet
+	for cpu, left := 0, min(host.Count(), s.CPUs); left > 0; cpu++ {
+		if host.IsSet(cpu) {
+			// Sets that are apart on the host stay so, as far as they can.
+			free := cpu % s.CPUs
+			for guest.IsSet(free) {
+				free = (free + 1) % s.CPUs
+			}
+			guest.Set(free)
+			left--
 		}
-		size.CPUs = min(size.CPUs, set.Count())
 	}
-	return size, nil
+	var list []string
+	for cpu := range s.CPUs {
+		if guest.IsSet(cpu) {
+			list = append(list, strconv.Itoa(cpu))
+		}
+	}
+	return strings.Join(list, ",")
 }
 
 func neededMiB(limit int64) int64 {
@@ -85,6 +103,10 @@ func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
 	if cpus := CPULimit(after); cpus != CPULimit(before) && cpus > s.CPUs {
 		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)
 	}
+	// Within a quota that fits, further CPUs would add nothing.
+	if quota := CPULimit(after); quota > 0 && quota <= s.CPUs {
+		return nil
+	}
 	if set, err := configs.ToCPUSet(cpuset(after)); cpuset(after) != cpuset(before) && err == nil && set != nil && set.Count() > s.CPUs {
 		return fmt.Errorf("a cpuset of %d CPUs does not fit this container's VM of %d; %s", set.Count(), s.CPUs, instead)
 	}
@@ -92,11 +114,6 @@ func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
 }
 
 func memoryLimit(resources specs.LinuxResources) int64 {
-	if text, ok := resources.Unified["memory.max"]; ok {
-		// It is written last, so it wins. "max" parses as no limit.
-		limit, _ := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
-		return limit
-	}
 	if resources.Memory == nil || resources.Memory.Limit == nil {
 		return 0
 	}
@@ -105,9 +122,9 @@ func memoryLimit(resources specs.LinuxResources) int64 {
 
 func cpuset(resources specs.LinuxResources) string {
 	if resources.CPU == nil {
-		return resources.Unified["cpuset.cpus"]
+		return ""
 	}
-	return cmp.Or(resources.Unified["cpuset.cpus"], resources.CPU.Cpus)
+	return resources.CPU.Cpus
 }
 
 // CPULimit returns the CPU quota in whole CPUs, or zero for none.
@@ -138,7 +155,8 @@ func unifiedFor(all map[string]string, host bool) map[string]string {
 	return kept
 }
 
-// GuestResources returns the limits of the container's cgroup in the guest.
+// GuestResources returns the limits of the container's cgroup in the guest,
+// but for the cpuset, which depends on the VM. See [Size.GuestCPUs].
 func GuestResources(all specs.LinuxResources) *specs.LinuxResources {
 	guest := &specs.LinuxResources{
 		Devices: all.Devices, Memory: all.Memory, Pids: all.Pids,

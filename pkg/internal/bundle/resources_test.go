@@ -22,11 +22,11 @@ func TestSizeFor(t *testing.T) {
 		{specs.LinuxResources{}, Size{2048, 8}},
 		{limits(-1, -1, ""), Size{2048, 8}},
 		{limits(6<<20, 50000, ""), Size{256, 8}},
-		{limits(128<<20, 0, "0,2-3"), Size{256, 3}},
+		{limits(128<<20, 0, "0,2-3"), Size{256, 8}},
 		{limits(256<<20, 0, "0-63"), Size{512, 8}},
 		{limits(1<<30, 0, ""), Size{1536, 8}},
 		{limits(1<<62, 0, ""), Size{24576, 8}},
-		{specs.LinuxResources{Unified: map[string]string{"memory.max": "4294967296", "cpuset.cpus": "1"}}, Size{6144, 1}},
+		{specs.LinuxResources{Unified: map[string]string{"memory.max": "4294967296", "cpuset.cpus": "1"}}, Size{6144, 8}},
 	} {
 		if got, err := SizeFor(c.resources, testCapacity); err != nil || got != c.want {
 			t.Errorf("got %+v (%v), want %+v", got, err, c.want)

@@ -41,9 +41,18 @@ func Merge(old, update specs.LinuxResources) specs.LinuxResources {
 		setList(&into.ThrottleReadIOPSDevice, from.ThrottleReadIOPSDevice)
 		setList(&into.ThrottleWriteIOPSDevice, from.ThrottleWriteIOPSDevice)
 	})
-	if len(update.Unified) > 0 {
-		merged.Unified = map[string]string{}
-		maps.Copy(merged.Unified, old.Unified)
+	merged.Unified = maps.Clone(old.Unified)
+	// These files are written last, and would undo an update of their fields.
+	if memory := update.Memory; memory != nil && memory.Swap != nil && *memory.Swap != 0 {
+		delete(merged.Unified, swapFile)
+	}
+	if io := update.BlockIO; io != nil && io.Weight != nil && *io.Weight != 0 {
+		delete(merged.Unified, ioWeightFile)
+		delete(merged.Unified, bfqWeightFile)
+	}
+	if merged.Unified == nil {
+		merged.Unified = update.Unified
+	} else {
 		maps.Copy(merged.Unified, update.Unified)
 	}
 	return merged
@@ -54,12 +63,8 @@ func mergePart[Part any](old, update *Part, apply func(into *Part, from Part)) *
 	if update == nil {
 		return old
 	}
-	merged := new(Part)
-	if old != nil {
-		*merged = *old
-	}
-	apply(merged, *update)
-	return merged
+	apply(own(&old), *update)
+	return old
 }
 
 func set[Value comparable](field **Value, update *Value) {
@@ -90,14 +95,28 @@ func Exceeds(limits, ceiling specs.LinuxResources) string {
 		}
 		return float64(*r.CPU.Quota) / float64(period(r.CPU))
 	}
+	burst := func(r specs.LinuxResources) uint64 {
+		if r.CPU == nil || r.CPU.Burst == nil {
+			return 0
+		}
+		return *r.CPU.Burst
+	}
+	// These give no more than the other limits allow. The guest has no swap.
+	binding := func(r specs.LinuxResources) map[string]string {
+		files := maps.Clone(r.Unified)
+		for _, file := range []string{swapFile, "memory.high", "memory.min", "memory.oom.group", ioWeightFile, bfqWeightFile} {
+			delete(files, file)
+		}
+		return files
+	}
 	switch {
 	case looser(float64(memoryLimit(limits)), float64(memoryLimit(ceiling))):
 		return "memory limit"
 	case looser(pids(limits), pids(ceiling)):
 		return "pids limit"
-	case looser(cpus(limits), cpus(ceiling)):
+	case looser(cpus(limits), cpus(ceiling)), burst(limits) > burst(ceiling):
 		return "CPU quota"
-	case !maps.Equal(limits.Unified, ceiling.Unified):
+	case !maps.Equal(binding(limits), binding(ceiling)):
 		return "unified cgroup settings"
 	}
 	return ""

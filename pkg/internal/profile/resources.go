@@ -3,13 +3,10 @@ package profile
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"strconv"
-	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/bundle"
 )
 
 const (
@@ -21,13 +18,15 @@ const (
 
 // narrowResources sets each cgroup limit to the stricter of the bundle's and
 // the profile's.
-func (l limits) narrowResources(r *specs.LinuxResources) error {
+func (l limits) narrowResources(r *specs.LinuxResources) (err error) {
+	// Left under unified, a limit would be written last, and win.
+	if *r, err = bundle.Fold(*r); err != nil {
+		return err
+	}
+	delete(r.Unified, "memory.swap.max")
 	r.Memory = cmp.Or(r.Memory, &specs.LinuxMemory{})
 	r.CPU = cmp.Or(r.CPU, &specs.LinuxCPU{})
 	r.Pids = cmp.Or(r.Pids, &specs.LinuxPids{})
-	if err := foldUnified(r); err != nil {
-		return err
-	}
 
 	// OCI's swap is memory and swap together.
 	r.Memory.Limit = stricter(r.Memory.Limit, l.memory)
@@ -51,38 +50,9 @@ func (l limits) narrowResources(r *specs.LinuxResources) error {
 }
 
 // stricter returns the lesser limit. In a bundle, zero and below mean none.
-func stricter(bundle *int64, profile int64) *int64 {
-	if bundle != nil && *bundle > 0 {
-		profile = min(profile, *bundle)
+func stricter(own *int64, profile int64) *int64 {
+	if own != nil && *own > 0 {
+		profile = min(profile, *own)
 	}
 	return &profile
-}
-
-// foldUnified moves into their own fields the cgroup files that the profile
-// sets too. Left under unified they would be written last, and win.
-func foldUnified(r *specs.LinuxResources) error {
-	for name, limit := range map[string]**int64{"memory.max": &r.Memory.Limit, "pids.max": &r.Pids.Limit, "cpu.max": &r.CPU.Quota} {
-		text, set := r.Unified[name]
-		if !set {
-			continue
-		}
-		first, second, hasPeriod := strings.Cut(strings.TrimSpace(text), " ")
-		value := tomlfile.Size(-1)
-		var err error
-		if first != "max" {
-			err = value.UnmarshalText([]byte(first))
-		}
-		if err == nil && hasPeriod && name == "cpu.max" {
-			r.CPU.Period = new(uint64)
-			*r.CPU.Period, err = strconv.ParseUint(second, 10, 32)
-		}
-		if err != nil {
-			return fmt.Errorf("linux.resources.unified has the malformed %s %.64q", name, text)
-		}
-		*limit = new(int64(value))
-	}
-	for _, name := range []string{"memory.max", "memory.swap.max", "pids.max", "cpu.max", "cpu.max.burst"} {
-		delete(r.Unified, name)
-	}
-	return nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/manager"
+	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runc/libcontainer/specconv"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -27,21 +28,52 @@ const (
 
 // hostResources returns the limits of the host's cgroup, which holds the
 // container's stand-ins and, if it owns the VM, the VMM and the helpers.
-func (s *Sandbox) hostResources() *specs.LinuxResources {
-	vm := s.entry.VM
+func (s *Sandbox) hostResources() (*specs.LinuxResources, error) {
+	vm, own := s.entry.VM, s.entry.Resources
 	if vm == nil {
-		return nil
+		if own.CPU == nil {
+			return nil, nil
+		}
+		// So that the host refuses CPUs that it does not have.
+		return &specs.LinuxResources{CPU: &specs.LinuxCPU{Cpus: own.CPU.Cpus}}, nil
 	}
-	return bundle.HostResources(*cmp.Or(vm.PodResources, &s.entry.Resources), vm.Size, vm.OverheadMiB+standInMiB*int64(vm.StandIns))
+	host := bundle.HostResources(*cmp.Or(vm.PodResources, &own), vm.Size, vm.OverheadMiB+standInMiB*int64(vm.StandIns))
+	if cgroups.IsCgroup2UnifiedMode() {
+		return host, nil
+	}
+	return host, bundle.ForCgroupV1(host)
+}
+
+// guestResources returns the limits of the container's cgroup in the guest.
+// With no cpuset of its own, it has the one that its stand-in inherited.
+func (s *Sandbox) guestResources(size bundle.Size) (*specs.LinuxResources, error) {
+	guest := bundle.GuestResources(s.entry.Resources)
+	cpus, err := configs.ToCPUSet(cmp.Or(s.entry.Resources.CPU, &specs.LinuxCPU{}).Cpus)
+	if err == nil && cpus == nil {
+		cpus = new(unix.CPUSet)
+		if unix.SchedGetaffinity(s.entry.StandIn.PID, cpus) != nil || cpus.Count() >= size.CPUs {
+			return guest, nil // If the stand-in is gone, the call to the guest says so.
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	guest.CPU = cmp.Or(guest.CPU, &specs.LinuxCPU{})
+	guest.CPU.Cpus = size.GuestCPUs(cpus)
+	return guest, nil
 }
 
 func (s *Sandbox) cgroup() (cgroups.Manager, *cgroups.Resources, error) {
+	resources, err := s.hostResources()
+	if err != nil {
+		return nil, nil, err
+	}
 	config, err := specconv.CreateCgroupConfig(&specconv.CreateOpts{
 		CgroupName:       s.entry.ID,
 		UseSystemdCgroup: s.entry.Cgroup.Systemd,
 		Spec: &specs.Spec{
 			Annotations: s.entry.Annotations,
-			Linux:       &specs.Linux{CgroupsPath: s.entry.Cgroup.Path, Resources: s.hostResources()},
+			Linux:       &specs.Linux{CgroupsPath: s.entry.Cgroup.Path, Resources: resources},
 		},
 	}, nil)
 	if err != nil {
@@ -53,8 +85,7 @@ func (s *Sandbox) cgroup() (cgroups.Manager, *cgroups.Resources, error) {
 
 // Update sets the container's limits on the host and in the guest, and in its
 // record. It refuses limits that the VM has no room for.
-func (s *Sandbox) Update(ctx context.Context, after specs.LinuxResources) error {
-	before := s.entry.Resources
+func (s *Sandbox) Update(ctx context.Context, before, after specs.LinuxResources) error {
 	vm, err := s.vm()
 	if err != nil {
 		return err
@@ -62,18 +93,21 @@ func (s *Sandbox) Update(ctx context.Context, after specs.LinuxResources) error 
 	if err := vm.Size.CheckUpdate(before, after); err != nil {
 		return err
 	}
-	if err := s.setLimits(ctx, after); err != nil {
-		return errors.Join(err, s.setLimits(ctx, before))
+	if err := s.setLimits(ctx, vm.Size, after); err != nil {
+		return errors.Join(err, s.setLimits(ctx, vm.Size, before))
 	}
 	return nil
 }
 
-func (s *Sandbox) setLimits(ctx context.Context, limits specs.LinuxResources) error {
+func (s *Sandbox) setLimits(ctx context.Context, size bundle.Size, limits specs.LinuxResources) error {
 	s.entry.Resources = limits
 	if err := s.limitCgroup(); err != nil {
 		return fmt.Errorf("set the host's cgroup: %w", err)
 	}
-	_, err := Call(ctx, s, protocol.Update, protocol.UpdateRequest{Container: s.ID(), Resources: bundle.GuestResources(limits)})
+	guest, err := s.guestResources(size)
+	if err == nil {
+		_, err = Call(ctx, s, protocol.Update, protocol.UpdateRequest{Container: s.ID(), Resources: guest})
+	}
 	return err
 }
 

@@ -19,7 +19,14 @@ func (e GuestError) Unwrap() error { return e.error }
 // CreateInGuest shares the container's files, and has the agent set it up.
 func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachment, noNewKeyring bool) error {
 	wanted := a.place.plan
-	err := a.create(ctx, protocol.CreateRequest{
+	vm, err := a.sandbox.vm()
+	if err != nil {
+		return err
+	}
+	if wanted.Guest.Linux.Resources, err = a.sandbox.guestResources(vm.Size); err != nil {
+		return err
+	}
+	err = a.create(ctx, protocol.CreateRequest{
 		Container: a.sandbox.ID(), Attachment: attachment, Spec: wanted.Guest, SharedMemory: wanted.SharedMemory,
 		Joins: a.place.joins, NoNewKeyring: noNewKeyring, Confinement: wanted.Confinement,
 	})
