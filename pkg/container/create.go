@@ -151,14 +151,14 @@ func (n *creation) enterSandbox(ctx context.Context) (err error) {
 
 // runHooks runs while the guest starts.
 func (n *creation) runHooks(context.Context) error {
-	return runCreateHooks(n.plan.Hooks, n.container.entry.OCI(specs.StateCreating))
+	return runCreateHooks(n.plan.Hooks, n.plan.Root, n.container.entry.OCI(specs.StateCreating))
 }
 
 func (n *creation) createInGuest(ctx context.Context) error {
 	if err := n.arrival.AwaitGuest(ctx); err != nil {
 		return err
 	}
-	return n.arrival.CreateInGuest(ctx, n.process.attachment(), n.NoNewKeyring)
+	return n.arrival.CreateInGuest(ctx, n.process.attachment(n.container.sandbox), n.NoNewKeyring)
 }
 
 func (n *creation) commit(context.Context) error {

@@ -56,10 +56,12 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 	if err := c.sandbox.AddStandIn(ctx, process.standIn(c.entry.Verdict)); err != nil {
 		return runtimeFault{err}
 	}
-	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
-	if _, err := sandbox.Call(ctx, c.sandbox, protocol.Exec, request); err != nil {
+	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(c.sandbox), Process: options.Process, Cgroup: options.Cgroup}
+	warnings, err := sandbox.Call(ctx, c.sandbox, protocol.ExecWithWarnings, request)
+	if err != nil {
 		return err
 	}
+	c.runtime.log.FromGuest(warnings)
 	return process.announce()
 }
 

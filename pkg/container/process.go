@@ -11,11 +11,11 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/containerd/console"
 	"github.com/moby/sys/atomicwriter"
 	"github.com/opencontainers/runc/libcontainer/utils"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
-	"golang.org/x/term"
 
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/standin"
@@ -38,13 +38,27 @@ func newProcess(spec *specs.Process, io IO) (*Process, error) {
 	return &Process{id: protocol.ProcessID(rand.Text()), terminal: spec.Terminal, io: io.withDefaults()}, io.check(spec)
 }
 
-func (p *Process) attachment() protocol.Attachment {
-	return protocol.Attachment{Process: p.id, MergedOutput: sameFile(p.io.Stdout, p.io.Stderr)}
+// lendsTerminal tells whether the caller's stdio stands for the process's
+// terminal. As in runc, lines then end in LF, and it is the caller's terminal,
+// if the output goes to one, that adds the CR.
+func (p *Process) lendsTerminal() bool { return p.terminal && p.io.Foreground }
+
+func (p *Process) attachment(s *sandbox.Sandbox) protocol.Attachment {
+	attachment := protocol.Attachment{Process: p.id, MergedOutput: sameFile(p.io.Stdout, p.io.Stderr)}
+	if p.lendsTerminal() {
+		if err := s.Require(protocol.FeatureBareNewlines); err != nil {
+			// That is no reason to keep someone from a shell in a running container.
+			s.Note(fmt.Sprintf("the terminal's lines end in CR LF: %v", err))
+		} else {
+			attachment.BareNewlines = true
+		}
+	}
+	return attachment
 }
 
 func (p *Process) standIn(verdict bool) sandbox.StandIn {
 	return sandbox.StandIn{
-		Config: standin.Config{Process: p.id, Terminal: p.terminal, Verdict: verdict},
+		Config: standin.Config{Process: p.id, Terminal: p.terminal, BareNewlines: p.lendsTerminal(), Verdict: verdict},
 		Start: func(cmd *exec.Cmd) error {
 			err := p.io.start(cmd)
 			if err == nil {
@@ -109,12 +123,11 @@ func (p *Process) reap() {
 // number of a signal that killed it. Until then it passes on the caller's
 // signals and terminal, if the process is in the foreground.
 func (p *Process) Wait() (int, error) {
-	if stdin := p.io.Stdin; p.terminal && p.io.Foreground && term.IsTerminal(int(stdin.Fd())) {
-		before, err := term.MakeRaw(int(stdin.Fd()))
-		if err != nil {
+	if terminal, err := console.ConsoleFromFile(p.io.Stdin); err == nil && p.lendsTerminal() {
+		if err := terminal.SetRaw(); err != nil {
 			return 0, err
 		}
-		defer func() { _ = term.Restore(int(stdin.Fd()), before) }()
+		defer func() { _ = terminal.Reset() }()
 	}
 	ended := make(chan error, 1)
 	go func() { ended <- p.wait() }()

@@ -19,13 +19,14 @@ import (
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Engines match the text of these errors, so it is runc's.
 var (
 	ErrNotExist   = state.ErrNotExist
 	ErrExist      = state.ErrExist
-	ErrNotRunning = sandbox.ErrNotRunning
+	ErrNotRunning = protocol.ErrNotRunning
 )
 
 // DefaultRoot is where containers' state is kept unless an engine says otherwise.

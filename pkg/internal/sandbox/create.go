@@ -45,9 +45,11 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return err
 	}
 	a.sandbox.log.Debug("phase: files exported")
-	if _, err := Call(ctx, a.sandbox, protocol.Create, request); err != nil {
+	warnings, err := Call(ctx, a.sandbox, protocol.CreateWithWarnings, request)
+	if err != nil {
 		return GuestError{err}
 	}
+	a.sandbox.log.FromGuest(warnings)
 	if a.place.plan.SealRoot {
 		return files.Seal(ctx, request.Root.ID)
 	}
@@ -78,7 +80,7 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 // explain gives the stand-in's reason for a sandbox that could not be reached.
 // The report that holds it is discarded with a container that was not created.
 func (s *Sandbox) explain(ctx context.Context, err error) error {
-	if unreachable := errors.Is(err, ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer); !unreachable || !s.Ended(ctx) {
+	if unreachable := errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer); !unreachable || !s.Ended(ctx) {
 		return err
 	}
 	if ended, err := report.Read(s.entry.ReportDir, s.entry.ID); err == nil && ended.Outcome == report.Lost {

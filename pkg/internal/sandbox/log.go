@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Log is a runtime's log, which its monitors write to as well. It is not
@@ -29,6 +31,13 @@ func NewLog(file *os.File, json, debug bool) *Log {
 		l.SetLevel(logrus.DebugLevel)
 	}
 	return l
+}
+
+// FromGuest logs libcontainer's warnings, as runc would.
+func (l *Log) FromGuest(warnings protocol.Warnings) {
+	for _, line := range warnings.Lines {
+		l.Warn(line)
+	}
 }
 
 // Note logs what was left out of a spec. Without a log file that would be the

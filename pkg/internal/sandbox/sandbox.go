@@ -8,7 +8,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -25,10 +24,6 @@ import (
 // callPatience bounds a call to the guest. It is for a guest that hangs, and
 // far beyond what a slow one needs.
 const callPatience = 3 * time.Minute
-
-// ErrNotRunning is for a sandbox that cannot be reached. Engines match its
-// text, so that is runc's.
-var ErrNotRunning = errors.New("container not running")
 
 // Sandbox is a sandbox, as one of its containers sees it.
 type Sandbox struct {
@@ -54,6 +49,15 @@ func (s *Sandbox) vm() (*state.VM, error) {
 	return owner.VM, nil
 }
 
+// Require refuses, by name, a feature that the sandbox is too old to have.
+func (s *Sandbox) Require(feature protocol.Feature) error {
+	vm, err := s.vm()
+	if err != nil {
+		return err
+	}
+	return vm.Features.Require(feature)
+}
+
 func findOwner(root state.Root, id string) (*state.Record, error) {
 	owner, err := root.Load(id)
 	if err != nil {
@@ -72,14 +76,14 @@ func (s *Sandbox) dial(ctx context.Context, socket string) (*net.UnixConn, error
 	if owner.VMOwner != "" {
 		var err error
 		if owner, err = owner.Root.Open(owner.VMOwner); err != nil {
-			return nil, ErrNotRunning
+			return nil, protocol.ErrNotRunning
 		}
 		defer owner.Close()
 	}
 	conn, err := new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Net: "unix", Name: owner.Path(socket)})
 	if err != nil {
 		s.log.Debugf("connect to %s: %v", socket, err)
-		return nil, ErrNotRunning
+		return nil, protocol.ErrNotRunning
 	}
 	return conn, nil
 }
@@ -103,7 +107,7 @@ func Call[Request, Response any](ctx context.Context, s *Sandbox, method protoco
 	}
 	defer conn.Close()
 	if err := protocol.Write(conn, protocol.Header{Kind: protocol.StreamRPC}); err != nil {
-		return none, ErrNotRunning
+		return none, protocol.ErrNotRunning
 	}
 	return method.Call(ctx, conn, request)
 }

@@ -160,6 +160,7 @@ func (a *Arrival) AwaitGuest(ctx context.Context) error {
 	if err := a.monitor.AwaitGuest(); err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
+	a.sandbox.entry.VM.Features = a.monitor.Features
 	return nil
 }
 

@@ -35,6 +35,8 @@ type Config struct {
 	// Terminal says that the guest process has one. Stdio is then a terminal
 	// in raw mode, whose size it follows.
 	Terminal bool `json:"terminal,omitempty"`
+	// BareNewlines says that a line on that terminal ends in LF alone.
+	BareNewlines bool `json:"bareNewlines,omitempty"`
 	// Verdict asks for the reason of a stop as a line on stderr.
 	Verdict bool `json:"verdict,omitempty"`
 }

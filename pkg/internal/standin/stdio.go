@@ -123,7 +123,7 @@ func (s *StandIn) sendSize() {
 
 // say writes a line of csbx's own to the process's stderr.
 func (s *StandIn) say(line string) {
-	if s.config.Terminal {
+	if s.config.Terminal && !s.config.BareNewlines {
 		line += "\r"
 	}
 	said := make(chan struct{})

@@ -73,6 +73,8 @@ type VM struct {
 	// ResolvConf is the file that the engine mounts on /etc/resolv.conf.
 	ResolvConf string `json:"resolvConf,omitempty"`
 	DiskPath   string `json:"diskPath,omitempty"`
+	// Features are those of the guest's agent, which no upgrade replaces.
+	Features protocol.Features `json:"features,omitzero"`
 }
 
 // Egress says where a VM's packets may go.
