@@ -1,0 +1,232 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// hostLimit returns the first word of a file in a process's cgroup on the host.
+func hostLimit(t *testing.T, pid int, v2File, v1File string) string {
+	t.Helper()
+	paths, err := cgroups.ParseCgroupFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	fixture.Check(t, err)
+	path := filepath.Join("/sys/fs/cgroup", paths[""], v2File)
+	if controller, _, _ := strings.Cut(v1File, "."); !cgroups.IsCgroup2UnifiedMode() {
+		path = filepath.Join("/sys/fs/cgroup", controller, paths[controller], v1File)
+	}
+	return strings.Fields(fixture.ReadFile(t, path))[0]
+}
+
+func updateUnified(b *fixture.Bundle, files string) fixture.Result {
+	b.Stdin = strings.NewReader(`{"unified":{` + files + `}}`)
+	defer func() { b.Stdin = nil }()
+	return b.Call("update", "--resources", "-", b.ID)
+}
+
+func number(t *testing.T, text string) int64 {
+	t.Helper()
+	n, err := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
+	fixture.Check(t, err)
+	return n
+}
+
+const (
+	printMemoryMiB = `awk '/^MemTotal/ { print int($2 / 1024) }' /proc/meminfo`
+	printLimits    = `cd /sys/fs/cgroup; cat memory.max memory.swap.max cpu.max cpu.weight pids.max | xargs`
+)
+
+func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
+	b := fixture.Idle(t)
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "lots"}
+	expectRefusal(t, b.Run(), `malformed memory.max "lots"`)
+	b.Spec.Linux.Resources.Unified = map[string]string{
+		"memory.max": "64M", "memory.swap.max": "0", "cpu.max": "50000 100000", "cpu.weight": "100", "pids.max": "40",
+	}
+	pid := b.Start().PID
+	expectLimits := func(guest, hostQuota string) {
+		t.Helper()
+		expect(t, b.Exec(printLimits), fixture.Result{Stdout: guest + "\n"})
+		if got := hostLimit(t, pid, "cpu.max", "cpu.cfs_quota_us"); got != hostQuota {
+			t.Errorf("the host's quota is %s, want %s", got, hostQuota)
+		}
+	}
+	expectLimits("67108864 0 50000 100000 100 40", "150000")
+	if guest, host := number(t, b.Output(printMemoryMiB)), number(t, hostLimit(t, pid, "memory.max", "memory.limit_in_bytes"))>>20; guest > 256 || host > 1024 {
+		t.Errorf("the VM has %d MiB, and its cgroup on the host %d", guest, host)
+	}
+
+	b.Must("update", "--memory", "80m", "--memory-swap", "81m", "--cpu-quota", "90000", "--pids-limit", "50", b.ID)
+	expectLimits("83886080 1048576 90000 100000 100 50", "190000")
+	expect(t, updateUnified(b, `"memory.max":"96M","cpu.max":"80000","cpu.weight":"10000","pids.max":"max"`), fixture.Result{})
+	expectRefusal(t, updateUnified(b, `"memory.max":"8G"`), "does not fit")
+	expectRefusal(t, updateUnified(b, `"cpu.max":"half"`), "malformed cpu.max")
+	expectLimits("100663296 1048576 80000 100000 10000 max", "180000")
+	if got := hostLimit(t, pid, "cpu.weight", "cpu.shares"); got != "10000" && got != "262144" {
+		t.Errorf("on the host, its weight is %s", got)
+	}
+}
+
+func TestAUnifiedLimitCanExceedTheDefaultMemory(t *testing.T) {
+	var host unix.Sysinfo_t
+	fixture.Check(t, unix.Sysinfo(&host))
+	if host.Totalram*uint64(host.Unit) < 7<<30 {
+		t.Skip("this host has too little memory for a VM of 6 GiB")
+	}
+	b := fixture.Shell(t, printMemoryMiB)
+	b.Flags = []string{"--warm-start=false"}
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G"}
+	if result := b.Run(); result.Status != 0 || number(t, result.Stdout) < 4096 {
+		t.Errorf("the VM's MiB: %v", result)
+	}
+}
+
+// expectCPUs compares what the first process and a new one may run on.
+func expectCPUs(t *testing.T, b *fixture.Bundle, count int, list string) {
+	t.Helper()
+	expect(t, b.Exec(`nproc; awk '/^Cpus_allowed_list/ { print $2 }' /proc/1/status; cat /sys/fs/cgroup/cpuset.cpus`),
+		fixture.Result{Stdout: fmt.Sprintf("%d\n%s\n%[2]s\n", count, list)})
+}
+
+func needTwoCPUs(t *testing.T) {
+	var own unix.CPUSet
+	if fixture.Check(t, unix.SchedGetaffinity(0, &own)); !own.IsSet(0) || !own.IsSet(1) {
+		t.Skip("this test needs the host's CPUs 0 and 1")
+	}
+}
+
+func TestACpusetShowsInTheGuestAndFollowsUpdate(t *testing.T) {
+	needTwoCPUs(t)
+	b := fixture.Idle(t)
+	b.Spec.Linux.Resources.CPU = &specs.LinuxCPU{Cpus: "1"}
+	pid := b.Start().PID
+	expectBoth := func(count int, list string) {
+		t.Helper()
+		expectCPUs(t, b, count, list)
+		if got := hostLimit(t, pid, "cpuset.cpus", "cpuset.cpus"); got != list {
+			t.Errorf("the host's cpuset is %s, want %s", got, list)
+		}
+	}
+	expectBoth(1, "1")
+	b.Must("update", "--cpuset-cpus", "0-1", b.ID)
+	expectBoth(2, "0-1")
+	expect(t, updateUnified(b, `"cpuset.cpus":"0"`), fixture.Result{})
+	expectRefusal(t, b.Call("update", "--cpuset-cpus", "1023", b.ID), "cpuset")
+	expectBoth(1, "0")
+}
+
+func TestAPodsMemberHasLimitsOfItsOwn(t *testing.T) {
+	needTwoCPUs(t)
+	pod := fixture.Idle(t)
+	pod.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-memory": fmt.Sprint(64 << 20)}
+	pause := pod.Start()
+	b := fixture.Idle(t)
+	b.StateRoot, b.Spec.Process.OOMScoreAdj = pod.StateRoot, new(900)
+	b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
+	b.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", pause.PID))
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G"}
+	expectRefusal(t, b.Run(), "does not fit")
+
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "32M", "cpuset.cpus": "1"}
+	member := b.Start()
+	expectCPUs(t, b, 1, "1")
+	expect(t, updateUnified(b, `"memory.max":"48M","cpuset.cpus":"0,1"`), fixture.Result{})
+	expectCPUs(t, b, 2, "0-1")
+	expect(t, b.Exec("cat /sys/fs/cgroup/memory.max"), fixture.Result{Stdout: "50331648\n"})
+	if score := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", member.PID)); score != "900\n" {
+		t.Errorf("its stand-in's oom_score_adj is %q", score)
+	}
+}
+
+func TestHelpersTakeTheContainersScoreAndNotTheCallersAffinity(t *testing.T) {
+	var all, one unix.CPUSet
+	fixture.Check(t, unix.SchedGetaffinity(0, &all))
+	for cpu := 0; one.Count() == 0; cpu++ {
+		if all.IsSet(cpu) {
+			one.Set(cpu)
+		}
+	}
+	b := fixture.Idle(t)
+	b.Spec.Process.OOMScoreAdj = new(500)
+	// The runtime inherits the affinity of the thread that starts it.
+	runtime.LockOSThread()
+	fixture.Check(t, unix.SchedSetaffinity(0, &one))
+	b.Start()
+	b.Detach("exec", "--detach", b.ID, "sleep", "86400")
+	fixture.Check(t, unix.SchedSetaffinity(0, &all))
+	runtime.UnlockOSThread()
+
+	pids := b.HostPIDs()
+	if len(pids) < 4 {
+		t.Fatalf("a monitor, a file server, a VMM and a stand-in cannot be %v", pids)
+	}
+	for _, pid := range pids {
+		name := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/cmdline", pid))
+		if score := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", pid)); score != "500\n" {
+			t.Errorf("%.40q has the oom_score_adj %q", name, score)
+		}
+		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+		fixture.Check(t, err)
+		for _, thread := range threads {
+			var cpus unix.CPUSet
+			if unix.SchedGetaffinity(int(number(t, thread.Name())), &cpus) == nil && cpus.Count() < all.Count() {
+				t.Errorf("a thread of %.40q is held to %d of %d CPUs", name, cpus.Count(), all.Count())
+			}
+		}
+	}
+	if cpus := number(t, b.Output("nproc")); int(cpus) < min(all.Count(), 32) {
+		t.Errorf("the guest has %d of %d CPUs", cpus, all.Count())
+	}
+}
+
+func TestAProfileBoundsUnifiedKeys(t *testing.T) {
+	b := fixture.Idle(t)
+	b.Flags = []string{"--profile", "c-build"}
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G", "memory.swap.max": "max", "cpu.max": "max", "pids.max": "50"}
+	b.Start()
+	expect(t, b.Exec(printLimits), fixture.Result{Stdout: "1073741824 0 200000 100000 100 50\n"})
+	expect(t, updateUnified(b, `"memory.max":"64M","cpu.max":"90000"`), fixture.Result{})
+	expectRefusal(t, updateUnified(b, `"pids.max":"max"`), "cannot loosen the pids limit")
+	expect(t, b.Exec(printLimits), fixture.Result{Stdout: "67108864 0 90000 100000 100 50\n"})
+}
+
+// Docker 29 gives every container a time namespace, with no offsets.
+func TestATimeNamespace(t *testing.T) {
+	const days = 24 * 60 * 60
+	const script = `echo $(readlink /proc/self/ns/time) $(( $(cut -d. -f1 /proc/uptime) / 86400 )) $(cat /proc/self/timens_offsets)`
+	// The kernel gives its first time namespace this number.
+	const initial = "time:[4026531834]"
+	offsets := map[string]specs.LinuxTimeOffset{"monotonic": {Secs: 5}, "boottime": {Secs: 10 * days, Nanosecs: 7}}
+	for name, c := range map[string]struct {
+		flags   []string
+		offsets map[string]specs.LinuxTimeOffset
+		want    string
+	}{
+		"as Docker sends it":    {want: "0 monotonic 0 0 boottime 0 0\n"},
+		"with offsets":          {offsets: offsets, want: "10 monotonic 5 0 boottime 864000 7\n"},
+		"offsets and a profile": {flags: []string{"--profile", "c-build"}, offsets: offsets, want: "10 monotonic 5 0 boottime 864000 7\n"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := fixture.Shell(t, script+"; exec sleep 86400")
+			b.Flags, b.Spec.Linux.TimeOffsets = c.flags, c.offsets
+			b.Join(specs.TimeNamespace, "")
+			first := b.Start()
+			first.AwaitOutput("\n")
+			got := fixture.ReadFile(t, first.StdoutPath)
+			if namespace, rest, _ := strings.Cut(got, " "); namespace == initial || rest != c.want {
+				t.Errorf("got %q, want a new namespace and %q", got, c.want)
+			}
+			expect(t, b.Exec(script), fixture.Result{Stdout: got})
+		})
+	}
+}
