@@ -38,7 +38,7 @@ COMMIT := $(shell git describe --always --dirty 2>/dev/null || echo unknown)
 LINTER := $(CACHE)/tools/golangci-lint-v2.15.0
 
 # Only the programs that link libseccomp use cgo. All are static.
-CGO_PROGRAMS := cmd/csbx-runtime guest/agent
+CGO_PROGRAMS := cmd/csbx-runtime guest/agent pkg/container/example
 cgo = $(filter $(CGO_PROGRAMS),$*)
 $(STAGE)/cmd/%: LINK = -X github.com/csbx/csbx/pkg/internal/version.Commit=$(COMMIT)
 # The launcher must not start the Go runtime, so it has its own entry point.

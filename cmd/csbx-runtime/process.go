@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"syscall"
 
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
@@ -34,8 +35,16 @@ func processIO(c *cli.Context, foreground bool) (container.IO, error) {
 
 // await waits for a process in the foreground, and makes its status the program's.
 func await(process *container.Process) error {
-	// A signal that comes too late for the process must not cost its status, or the clean-up.
+	// The process has borrowed the other signals. One that comes too late for it
+	// must not cost its status, or the clean-up.
 	signal.Notify(make(chan os.Signal, 1))
+	jobControl := make(chan os.Signal, 8)
+	signal.Notify(jobControl, syscall.SIGTSTP, syscall.SIGTTIN, syscall.SIGTTOU, syscall.SIGCONT)
+	go func() {
+		for received := range jobControl {
+			_ = process.Signal(received) // It may just have ended.
+		}
+	}()
 	status, err := process.Wait()
 	if err == nil && status != 0 {
 		return exitStatus(status)

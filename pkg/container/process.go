@@ -88,18 +88,26 @@ func (p *Process) announce() error {
 	return atomicwriter.WriteFile(p.io.PIDFile, []byte(strconv.Itoa(p.cmd.Process.Pid)), 0o644)
 }
 
-// borrowSignals keeps every signal for the process, even before Wait is called,
-// and gives them back as they were when it ends, even if Wait never is.
+// borrowSignals keeps signals for the process, even before Wait is called, and
+// gives them back as they were when it ends, even if Wait never is.
 func (p *Process) borrowSignals() {
 	const backlog, lastSignal = 128, 64
-	var ignored []os.Signal
+	var borrowed, ignored []os.Signal
 	for number := unix.Signal(1); number <= lastSignal; number++ {
-		if signal.Ignored(number) {
-			ignored = append(ignored, number)
+		switch number {
+		case unix.SIGCHLD, unix.SIGURG, unix.SIGPIPE:
+			// These are about the caller itself.
+		case unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGCONT:
+			// Go never gives these back, and the program could no longer be suspended.
+		default:
+			borrowed = append(borrowed, number)
+			if signal.Ignored(number) {
+				ignored = append(ignored, number)
+			}
 		}
 	}
 	p.signals = make(chan os.Signal, backlog)
-	signal.Notify(p.signals)
+	signal.Notify(p.signals, borrowed...)
 	p.wait = sync.OnceValue(func() error {
 		err := p.cmd.Wait()
 		for _, number := range ignored {
@@ -119,6 +127,9 @@ func (p *Process) reap() {
 	}
 }
 
+// Signal sends the process a signal, by way of its stand-in.
+func (p *Process) Signal(number os.Signal) error { return p.cmd.Process.Signal(number) }
+
 // Wait reaps the process, and returns its exit status, which is 128 plus the
 // number of a signal that killed it. Until then it passes on the caller's
 // signals and terminal, if the process is in the foreground.
@@ -134,9 +145,7 @@ func (p *Process) Wait() (int, error) {
 	for {
 		select {
 		case received := <-p.signals:
-			if received != unix.SIGCHLD && received != unix.SIGURG && received != unix.SIGPIPE {
-				_ = p.cmd.Process.Signal(received) // It may just have ended.
-			}
+			_ = p.Signal(received) // It may just have ended.
 		case err := <-ended:
 			if p.cmd.ProcessState == nil {
 				return 0, err

@@ -16,8 +16,8 @@ import (
 
 // IO says how a process is joined to its caller.
 type IO struct {
-	// Foreground lends the process the caller's signals until it ends, and the
-	// caller's terminal during [Process.Wait], which the caller will call.
+	// Foreground lends the process the caller's signals until it ends, but for
+	// those of job control, and the caller's terminal during [Process.Wait].
 	Foreground bool
 	// ConsoleSocket is sent the master of the process's terminal.
 	ConsoleSocket string

@@ -1,2 +1,4 @@
 # Programs that the end-to-end tests run in a guest.
 SETUP += $(STAGE)/test/e2e/posixsuite
+# The example of the Go API, which they run on the host.
+SETUP += $(STAGE)/pkg/container/example

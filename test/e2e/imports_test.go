@@ -65,7 +65,7 @@ func TestHostAndGuestShareOnlyTheProtocol(t *testing.T) {
 func TestTheLayersLeadOneWay(t *testing.T) {
 	const container, sandbox = "pkg/container", "pkg/internal/sandbox"
 	importers := map[string][]string{
-		container:                 {"cmd/csbx-runtime", "pkg/setup"},
+		container:                 {"cmd/csbx-runtime", "pkg/setup", "pkg/container/example"},
 		sandbox:                   {container},
 		"pkg/internal/plan":       {container, sandbox},
 		"pkg/internal/state":      {container, sandbox},

@@ -4,10 +4,14 @@ package e2e
 import (
 	"testing"
 
+	"github.com/csbx/csbx/pkg/container"
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func TestMain(m *testing.M) { fixture.Main(m) }
+func TestMain(m *testing.M) {
+	container.RunHelper() // For the tests of the Go API.
+	fixture.Main(m)
+}
 
 // expect compares a result with the whole of what it should be.
 func expect(t *testing.T, got, want fixture.Result) {
