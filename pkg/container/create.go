@@ -30,10 +30,10 @@ type CreateOptions struct {
 // Create makes a container whose first process waits for [Container.Start].
 // If it fails, it leaves nothing behind. The caller closes the container.
 func (r *Runtime) Create(ctx context.Context, id string, options CreateOptions) (*Container, *Process, error) {
-	n := &creation{CreateOptions: options, runtime: r}
+	n := &creation{CreateOptions: options, runtime: r, id: id}
 	defer n.close()
 	for _, step := range []func(context.Context) error{
-		func(context.Context) error { return n.decide(id) },
+		n.decide,
 		n.claimID,
 		n.enterSandbox,
 		n.runHooks,
@@ -51,6 +51,7 @@ func (r *Runtime) Create(ctx context.Context, id string, options CreateOptions) 
 type creation struct {
 	CreateOptions
 	runtime *Runtime
+	id      string
 
 	plan    *plan.Plan
 	place   *sandbox.Place
@@ -65,8 +66,8 @@ type creation struct {
 
 // decide reads the bundle and the configuration, and refuses what cannot work.
 // It makes nothing.
-func (n *creation) decide(id string) (err error) {
-	if err := state.CheckID(id); err != nil {
+func (n *creation) decide(context.Context) (err error) {
+	if err := state.CheckID(n.id); err != nil {
 		return err
 	}
 	if !helperReady.Load() {
@@ -92,7 +93,7 @@ func (n *creation) decide(id string) (err error) {
 		return err
 	}
 	n.record = state.Record{
-		ID: id, Status: specs.StateCreating, Created: time.Now().UTC(), Bundle: in.Dir, Rootfs: p.Root, Annotations: annotations,
+		ID: n.id, Status: specs.StateCreating, Created: time.Now().UTC(), Bundle: in.Dir, Rootfs: p.Root, Annotations: annotations,
 		Hooks:   specs.Hooks{Poststart: p.Hooks.Poststart, Poststop: p.Hooks.Poststop},
 		Process: p.Guest.Process, ProcessID: n.process.id,
 		Cgroup:    state.Cgroup{Path: p.CgroupsPath, Systemd: n.runtime.options.SystemdCgroup},

@@ -16,8 +16,8 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// hostLimit returns the first word of a file in a process's cgroup on the host.
-func hostLimit(t *testing.T, pid int, v2File, v1File string) string {
+// hostFile reads a file of a process's cgroup on the host.
+func hostFile(t *testing.T, pid int, v2File, v1File string) string {
 	t.Helper()
 	paths, err := cgroups.ParseCgroupFile(fmt.Sprintf("/proc/%d/cgroup", pid))
 	fixture.Check(t, err)
@@ -25,7 +25,12 @@ func hostLimit(t *testing.T, pid int, v2File, v1File string) string {
 	if controller, _, _ := strings.Cut(v1File, "."); !cgroups.IsCgroup2UnifiedMode() {
 		path = filepath.Join("/sys/fs/cgroup", controller, paths[controller], v1File)
 	}
-	return strings.Fields(fixture.ReadFile(t, path))[0]
+	return fixture.ReadFile(t, path)
+}
+
+func hostLimit(t *testing.T, pid int, v2File, v1File string) string {
+	t.Helper()
+	return strings.Fields(hostFile(t, pid, v2File, v1File))[0]
 }
 
 func updateUnified(b *fixture.Bundle, files string) fixture.Result {
@@ -75,6 +80,19 @@ func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
 	if got := hostLimit(t, pid, "cpu.weight", "cpu.shares"); got != "10000" && got != "262144" {
 		t.Errorf("on the host, its weight is %s", got)
 	}
+
+	t.Run("io.max", func(t *testing.T) {
+		disks, _ := filepath.Glob("/sys/block/*/dev")
+		if len(disks) == 0 {
+			t.Skip("this host shows no disk")
+		}
+		disk := strings.TrimSpace(fixture.ReadFile(t, disks[0]))
+		expect(t, updateUnified(b.In(t), `"io.max":"`+disk+` rbps=1073741824 wiops=max"`), fixture.Result{})
+		got := strings.TrimSpace(hostFile(t, pid, "io.max", "blkio.throttle.read_bps_device"))
+		if got != disk+" 1073741824" && got != disk+" rbps=1073741824 wbps=max riops=max wiops=max" {
+			t.Errorf("the host has %q", got)
+		}
+	})
 }
 
 func TestAUnifiedLimitCanExceedTheDefaultMemory(t *testing.T) {
