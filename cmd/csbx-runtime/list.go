@@ -37,7 +37,11 @@ var listCommand = &cli.Command{
 			}
 			return nil
 		case asJSON:
-			return json.NewEncoder(os.Stdout).Encode(states)
+			var printed []printedState
+			for _, state := range states {
+				printed = append(printed, printable(state))
+			}
+			return json.NewEncoder(os.Stdout).Encode(printed)
 		}
 		table := tabwriter.NewWriter(os.Stdout, 12, 1, 3, ' ', 0)
 		fmt.Fprintln(table, "ID\tPID\tSTATUS\tBUNDLE\tCREATED\tOWNER")

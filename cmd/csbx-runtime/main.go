@@ -67,7 +67,7 @@ func main() {
 		// A container may be called "help".
 		command.HideHelpCommand, command.OnUsageError = true, usageError
 	}
-	os.Exit(conclude(app.Run(os.Args)))
+	os.Exit(conclude(app.Run(flagsFirst(app, os.Args))))
 }
 
 var globalFlags = []cli.Flag{
