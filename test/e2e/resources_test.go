@@ -136,7 +136,7 @@ func TestACpusetShowsInTheGuestAndFollowsUpdate(t *testing.T) {
 		}
 	}
 	expectBoth(1, "1")
-	b.Must("update", "--cpuset-cpus", "0-1", b.ID)
+	b.Must("update", b.ID, "--cpuset-cpus", "0-1")
 	expectBoth(2, "0-1")
 	expect(t, updateUnified(b, `"cpuset.cpus":"0"`), fixture.Result{})
 	expectRefusal(t, b.Call("update", "--cpuset-cpus", "1023", b.ID), "cpuset")

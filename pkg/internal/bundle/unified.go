@@ -38,6 +38,9 @@ func Fold(r specs.LinuxResources) (specs.LinuxResources, error) {
 			return r, fmt.Errorf("linux.resources.unified has the malformed %s %.64q; %w", file, text, err)
 		}
 	}
+	if cpu := r.CPU; cpu != nil && cpu.Idle != nil && *cpu.Idle == 1 {
+		own(&r.CPU).Shares = nil // The kernel drops the weight of an idle cgroup, and refuses a new one.
+	}
 	if _, err := configs.ToCPUSet(cpuset(r)); err != nil {
 		return r, fmt.Errorf("the cpuset %.64q is malformed (%w); use a list such as 0-3,6", cpuset(r), err)
 	}

@@ -26,6 +26,7 @@ func TestUpdateInEitherSpelling(t *testing.T) {
 		{`{"unified":{"memory.swap.max":"0"}}`, `{"memory":{"limit":1,"swap":3}}`, false, `{"memory":{"limit":1,"swap":3}}`},
 		{`{"unified":{"io.weight":"7"}}`, `{"blockIO":{"weight":20}}`, false, `{"blockIO":{"weight":20}}`},
 		{`{"cpu":{"quota":1000,"period":2000}}`, `{"unified":{"cpu.max":"max"}}`, false, `{"cpu":{"quota":-1,"period":2000}}`},
+		{`{"cpu":{"shares":5}}`, `{"unified":{"cpu.idle":"1"}}`, false, `{"cpu":{"idle":1}}`},
 		{`{}`, `{"unified":{"pids.max":"many"}}`, false, "malformed pids.max"},
 		{`{}`, `{"cpu":{"cpus":"1-"}}`, false, "cpuset"},
 		{confined, `{"unified":{"memory.max":"1K","pids.max":"8","cpu.max":"20000 50000"}}`, true,

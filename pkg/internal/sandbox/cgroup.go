@@ -123,7 +123,30 @@ func (s *Sandbox) limitCgroup() error {
 func limit(cgroup cgroups.Manager, resources *cgroups.Resources) error {
 	// The bundle's device rules are for the workload, and hold in the guest.
 	resources.SkipDevices, resources.SkipFreezeOnSet = true, true
-	return cgroup.Set(resources)
+	err := cgroup.Set(resources)
+	if errors.Is(err, unix.EINVAL) && resources.CpuQuota > 0 && !cgroups.IsCgroup2UnifiedMode() {
+		// cgroup v1 refuses a quota above an ancestor's, which the helpers' extra
+		// CPU may bring about. Then that one binds, as it does in cgroup v2.
+		resources.CpuQuota = -1
+		return cgroup.Set(resources)
+	}
+	return err
+}
+
+// checkUnused refuses, in runc's words, a cgroup in which a VM would meet
+// another's limits and end, or would never start.
+func checkUnused(cgroup cgroups.Manager) error {
+	if pids, err := pidsIn(cgroup); err != nil && cgroup.Exists() {
+		return fmt.Errorf("read the host's cgroup: %w", err)
+	} else if len(pids) > 0 {
+		return fmt.Errorf("container's cgroup is not empty: %d process(es) found; choose another id or cgroupsPath", len(pids))
+	}
+	if freezer, err := cgroup.GetFreezerState(); err != nil {
+		return fmt.Errorf("read the host's cgroup: %w", err)
+	} else if freezer == cgroups.Frozen {
+		return errors.New("container's cgroup unexpectedly frozen; thaw it, or choose another cgroupsPath")
+	}
+	return nil
 }
 
 // enterCgroup makes the cgroup, with the first stand-in in it.
@@ -178,6 +201,10 @@ func (s *Sandbox) PIDs() ([]int, error) {
 	if err != nil {
 		return nil, err
 	}
+	return pidsIn(cgroup)
+}
+
+func pidsIn(cgroup cgroups.Manager) ([]int, error) {
 	pids, err := cgroup.GetAllPids()
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ENODEV) {
 		return nil, nil

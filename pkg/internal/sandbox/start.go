@@ -44,6 +44,10 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 	if err != nil {
 		return nil, err
 	}
+	// Before it is recorded, or undoing this would remove another's cgroup.
+	if err := checkUnused(cgroup); err != nil {
+		return nil, err
+	}
 	s.entry.Cgroup.Dirs = cgroup.GetPaths()
 	journal, err := report.Create(s.entry.ReportDir, s.entry.ID, s.entry.Profile)
 	if err != nil {
