@@ -5,5 +5,6 @@
 // answer does not depend on the engine, the case states it too.
 //
 // By default the newest Docker and containerd run the short cases.
-// CSBX_TEST_ENGINES=all runs every case on every engine.
+// CSBX_TEST_ENGINES=all runs every case on every engine but Docker 29, and
+// CSBX_TEST_ENGINES=docker-29 on that one.
 package engines

@@ -18,22 +18,36 @@ type engine struct {
 	name string
 	// client is the command: docker, nerdctl, podman or ctr.
 	client string
-	// folders are those of the cache that hold the programs, Debian's suite first.
+	// folders are those of the cache that hold the programs, in the order of PATH.
 	folders []string
 	// viaShim is false where the engine runs csbx-runtime as it would runc.
 	viaShim bool
 	// short puts the engine in the default run.
 	short bool
+	// imageStore makes Docker keep images in containerd, as 29 does by default.
+	imageStore bool
 }
 
 var engines = []engine{
 	{name: "docker-28", client: "docker", folders: []string{"sid"}, viaShim: true, short: true},
+	{name: "docker-28-image-store", client: "docker", folders: []string{"sid"}, viaShim: true, imageStore: true},
 	{name: "docker-20.10", client: "docker", folders: []string{"bookworm"}},
 	{name: "nerdctl", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true},
 	{name: "podman", client: "podman", folders: []string{"bookworm"}},
 	{name: "containerd-2", client: "ctr", folders: []string{"sid"}, viaShim: true, short: true},
 	{name: "containerd-1.7", client: "ctr", folders: []string{"trixie"}, viaShim: true},
 	{name: "containerd-1.6", client: "ctr", folders: []string{"bookworm"}, viaShim: true},
+}
+
+// docker29 takes minutes to compile, so it has a target of its own.
+var docker29 = engine{name: "docker-29", client: "docker", folders: []string{"moby", "sid"}, viaShim: true, imageStore: true}
+
+// chosenEngines are those that CSBX_TEST_ENGINES may run.
+func chosenEngines() []engine {
+	if os.Getenv("CSBX_TEST_ENGINES") == docker29.name {
+		return []engine{docker29}
+	}
+	return engines
 }
 
 // installation is an engine that runs in a host, with runc or csbx as its runtime.
@@ -80,7 +94,12 @@ func (i *installation) startDocker(t *testing.T) {
 	plugins := daemon.Cached(t, "engines/sid/usr/libexec/docker/cli-plugins")
 	i.host.WriteFile(t, i.host.Dir+"/.docker/config.json", fmt.Sprintf(`{"cliPluginsExtraDirs": [%q]}`, plugins))
 	i.containerd = i.host.StartContainerd(t, "")
-	i.host.StartDocker(t, fmt.Sprintf(`{"default-runtime": %q, "runtimes": {%s}}`, defaultRuntime, runtimes))
+	// Docker 29 sends a time namespace, which Debian 12's runc refuses.
+	features := fmt.Sprintf(`"containerd-snapshotter": %t, "time-namespaces": %t`, i.imageStore, i.csbx)
+	i.host.StartDocker(t, fmt.Sprintf(`{"default-runtime": %q, "runtimes": {%s}, "features": {%s}}`, defaultRuntime, runtimes, features))
+	if status := i.host.Must(t, "docker", "info", "-f", "{{.DriverStatus}}"); strings.Contains(status, "io.containerd.snapshotter") != i.imageStore {
+		t.Fatalf("Docker has the wrong image store: %s", status)
+	}
 }
 
 func (i *installation) configurePodman(t *testing.T) {

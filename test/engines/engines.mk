@@ -2,7 +2,7 @@
 
 ENGINES := $(CACHE)/engines
 APT_PACKAGES += iptables libsqlite3-dev procps util-linux
-SETUP += $(ENGINES)/sid
+SETUP += $(ENGINES)/sid $(CACHE)/src/lz4
 VM_TESTS += ./test/engines
 
 # Docker 28 and containerd 2.
@@ -20,9 +20,16 @@ $(ENGINES)/sid $(ENGINES)/trixie $(ENGINES)/bookworm: | packages
 $(ENGINES)/nerdctl:
 	@$(CACHED) $@ test/engines/build-go-tools github.com/containerd/nerdctl/v2@v2.4.2 nerdctl
 
+# Docker 29.7's daemon.
+$(ENGINES)/moby:
+	@$(CACHED) $@ test/engines/build-go-tools github.com/moby/moby/v2@v2.0.0-beta.23 dockerd
+
 $(ENGINES)/cri-tools:
 	@$(CACHED) $@ test/engines/build-go-tools sigs.k8s.io/cri-tools@v1.37.0 crictl critest
 
-.PHONY: test-engines
+.PHONY: test-engines test-docker-29
 test-engines: setup build $(addprefix $(ENGINES)/,trixie bookworm nerdctl)
 	@CSBX_TEST_ENGINES=all TEST_TIMEOUT=3h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/engines
+
+test-docker-29: setup build $(ENGINES)/moby
+	@CSBX_TEST_ENGINES=docker-29 TEST_TIMEOUT=3h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/engines

@@ -43,6 +43,19 @@ func killedShim(s *session) {
 	s.awaitNothingLeft()
 }
 
+// killedShimWithHungGuest needs "delete" to answer within containerd's 5 s.
+// Otherwise the daemon kills it, and makes up the status 255.
+func killedShimWithHungGuest(s *session) {
+	s.awaitNoShim()
+	events := s.watchEvents()
+	s.must("run -d --null-io", busybox, "main", "sleep", "1000")
+	s.host.Must(s.t, "kill", "-STOP", s.onlyProcess("qemu-system|firecracker"))
+	s.killShim()
+	events.await("/tasks/delete")
+	s.wantMatch("the events", events.String(), `"exit_status":137`)
+	s.awaitNothingLeft()
+}
+
 // holdingShim returns a shim whose runtime, once, hangs instead of doing a
 // verb, and then makes the file "held".
 func (s *session) holdingShim(verb string) string {

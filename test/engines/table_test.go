@@ -24,6 +24,8 @@ type testCase struct {
 	csbxOnly bool
 	// needsGCC loads the gcc image beside busybox.
 	needsGCC bool
+	// lab puts the case in the lab host's default run, where the whole table takes hours.
+	lab bool
 }
 
 var (
@@ -46,6 +48,7 @@ var cases = []testCase{
 	{name: "flags", run: flags, clients: dockerLike},
 	{name: "privileged", run: privileged, clients: dockerLike},
 	{name: "limits", run: limits, clients: dockerLike},
+	{name: "host-resources", run: hostResources, clients: dockerOnly, lab: true},
 	{name: "oom", run: outOfMemory, clients: dockerLike},
 	{name: "volumes", run: volumes, clients: dockerLike},
 	{name: "locks", run: locks, clients: dockerLike, long: true},
@@ -59,6 +62,7 @@ var cases = []testCase{
 	{name: "classic-builder", run: classicBuilder, clients: dockerOnly},
 	{name: "buildkit", run: buildKit, clients: dockerOnly},
 	{name: "actions-job", run: actionsJob, clients: dockerOnly, needsGCC: true},
+	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, lab: true},
 	{name: "compose", run: compose, clients: dockerOnly},
 
 	{name: "task", run: task, clients: ctrOnly},
@@ -68,12 +72,13 @@ var cases = []testCase{
 	{name: "daemon-restart", run: daemonRestart, clients: ctrOnly},
 	{name: "killed-shim", run: killedShim, clients: ctrOnly},
 	{name: "killed-shim-in-each-phase", run: killedShimInEachPhase, clients: ctrOnly, csbxOnly: true},
+	{name: "killed-shim-hung-guest", run: killedShimWithHungGuest, clients: ctrOnly, csbxOnly: true},
 	{name: "runtime-options", run: runtimeOptions, clients: ctrOnly, csbxOnly: true},
 	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
 }
 
 func runAll() bool {
-	return os.Getenv("CSBX_TEST_ENGINES") == "all"
+	return os.Getenv("CSBX_TEST_ENGINES") != ""
 }
 
 // fixtures are the files that all engines share.
@@ -82,16 +87,13 @@ type fixtures struct {
 }
 
 func TestEngines(t *testing.T) {
-	if fixture.InLab() && !runAll() {
-		t.Skip("the table takes hours in the lab host; TestDockerRun runs there")
-	}
 	daemon.Bin(t, "csbx-runtime")
 	shared := fixtures{probe: buildProbe(t), gcc: saveGCC(t)}
 	shared.busybox = saveBusybox(t, shared.probe)
 
-	for _, e := range engines {
+	for _, e := range chosenEngines() {
 		t.Run(e.name, func(t *testing.T) {
-			if !e.short && !runAll() {
+			if !runAll() && (!e.short || fixture.InLab() && e.client != "docker") {
 				t.Skip("make test-engines runs this engine")
 			}
 			onRunc, onCsbx := e.install(t, false), e.install(t, true)
@@ -106,7 +108,7 @@ func TestEngines(t *testing.T) {
 
 // compare runs the case on both runtimes at once, and compares what it saw.
 func (c testCase) compare(t *testing.T, shared fixtures, onRunc, onCsbx *installation) {
-	if c.long && !runAll() {
+	if !runAll() && (c.long || fixture.InLab() && !c.lab) {
 		t.Skip("make test-engines runs this case")
 	}
 	var want, got map[string]string

@@ -143,6 +143,7 @@ func daemonRestart(s *session) {
 	s.must("tasks kill main")
 	s.waitFor("the status", "STOPPED", s.taskStatus)
 	events.await(`"exit_status":7`)
+	s.wantMatch("a second kill", s.try("tasks kill main").Stderr, "process already finished: not found")
 	s.wantMatch("exit code", fmt.Sprint(s.try("tasks delete main")), `exit code 7|7}$`)
 }
 

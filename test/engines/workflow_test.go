@@ -91,7 +91,7 @@ int main(int argc, char **argv) { return argc > 1 ? ptrace(PTRACE_TRACEME, 0, 0,
 // TestDockerRun is small enough for the lab host. It picks csbx as a user does,
 // with --runtime, on a daemon whose default is runc.
 func TestDockerRun(t *testing.T) {
-	for _, e := range engines {
+	for _, e := range chosenEngines() {
 		if e.client != "docker" || !e.short && !runAll() {
 			continue
 		}
