@@ -3,6 +3,8 @@ package container
 import (
 	"context"
 
+	"github.com/sirupsen/logrus"
+
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -26,9 +28,14 @@ func (r *Runtime) Report(id string) (*Report, error) {
 // FollowOOM calls each for every OOM kill since the container's creation, and
 // returns when the container has stopped.
 func (c *Container) FollowOOM(ctx context.Context, each func()) error {
+	kills := 0
 	return report.Follow(ctx, c.entry.ReportDir, c.entry.ID, func(event protocol.Event) {
-		if event.Kind == protocol.EventOOM {
-			each()
+		if event.Kind != protocol.EventOOM {
+			return
+		}
+		each()
+		if kills++; kills == report.MaxEventsPerKind {
+			logrus.Warnf("container %s has had %d OOM kills, and further ones are not reported", c.entry.ID, kills)
 		}
 	})
 }

@@ -34,7 +34,7 @@ func TestAFullDiskLeavesRoomForTheEnd(t *testing.T) {
 	if err := os.WriteFile(data+"/filler", make([]byte, 1<<20), 0o600); !errors.Is(err, unix.ENOSPC) {
 		t.Fatal(err)
 	}
-	for i := range maxEventsPerKind {
+	for i := range MaxEventsPerKind {
 		recorder.Event(protocol.Event{Kind: protocol.EventName, Detail: fmt.Sprint(i, strings.Repeat("x", 100))})
 	}
 	recorder.Event(protocol.Event{Kind: protocol.EventOOM, Command: strings.Repeat("x", maxCommand), Detail: strings.Repeat("x", 100)})

@@ -15,7 +15,7 @@ import (
 // The bounds on a journal. Each kind has its own, so that a flood of denied
 // names cannot crowd out the event that ends the container.
 const (
-	maxEventsPerKind = 64
+	MaxEventsPerKind = 64
 	maxDetail        = 256
 	maxCommand       = 64
 	maxFailure       = 1024
@@ -80,7 +80,7 @@ func (r *Recorder) Event(event protocol.Event) {
 	defer r.mu.Unlock()
 	switch {
 	case r.seen[event], r.report.Outcome != Running:
-	case r.counts[event.Kind] < maxEventsPerKind:
+	case r.counts[event.Kind] < MaxEventsPerKind:
 		r.seen[event] = true
 		r.counts[event.Kind]++
 		r.addEvent(event)

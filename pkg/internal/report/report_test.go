@@ -98,7 +98,7 @@ func TestFloodDoesNotHideTheCause(t *testing.T) {
 	recorder.Event(oom)
 	recorder.Exit(protocol.Exit{Status: 137})
 	recorder.Fail("after the end")
-	if r := read(t, dir, "c"); r.Cause != protocol.EventOOM || !r.Truncated || len(r.Events) != maxEventsPerKind+1 {
+	if r := read(t, dir, "c"); r.Cause != protocol.EventOOM || !r.Truncated || len(r.Events) != MaxEventsPerKind+1 {
 		t.Errorf("cause %q, truncated %v, %d events", r.Cause, r.Truncated, len(r.Events))
 	}
 }
