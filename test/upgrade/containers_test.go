@@ -1,0 +1,193 @@
+package upgrade
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runc/types"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+const (
+	// service answers USR1 on its stdout, and ends with 7 at TERM.
+	service = `trap 'echo signalled' USR1; trap 'exit 7' TERM; echo kept >/tmp/mark; echo ready; while :; do sleep 0.2; done`
+	bootID  = "cat /proc/sys/kernel/random/boot_id"
+)
+
+// running is a container whose program is [service], with a folder at /w.
+type running struct {
+	*fixture.Bundle
+	standIn *fixture.Detached
+	volume  string
+}
+
+func startService(b *fixture.Bundle) running {
+	b.Spec.Process.Args = []string{"sh", "-c", service}
+	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(96 << 20))}
+	r := running{Bundle: b, volume: b.Volume("/w")}
+	r.standIn = b.Start()
+	r.standIn.AwaitOutput("ready")
+	return r
+}
+
+// report holds the fields of a report that the tests look at.
+type report struct {
+	ID, Profile, Outcome, Cause string
+	ExitStatus                  int
+}
+
+func reportOf(t *testing.T, b *fixture.Bundle) report {
+	t.Helper()
+	return decode[report](t, b.In(t).Must("report", b.ID))
+}
+
+func TestRunningContainers(t *testing.T) {
+	csbx := installRelease(t)
+	stateRoot := t.TempDir()
+	bundle := func(t *testing.T, script string) *fixture.Bundle {
+		b := fixture.Shell(t, script)
+		b.Program, b.StateRoot = csbx.runtime(), stateRoot
+		return b
+	}
+
+	plain := startService(bundle(t, ""))
+
+	profiled := bundle(t, "")
+	profiled.Spec.Annotations = map[string]string{"io.csbx.profile": "c-build"}
+	confined := startService(profiled)
+
+	pod := bundle(t, "exec sleep 86400")
+	pod.Spec.Annotations = map[string]string{
+		"io.kubernetes.cri.container-type": "sandbox",
+		"io.kubernetes.cri.sandbox-memory": fmt.Sprint(256 << 20),
+	}
+	pause := pod.Start()
+	inPod := func(t *testing.T, script string) *fixture.Bundle {
+		b := bundle(t, script)
+		b.Spec.Hostname = ""
+		b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
+		for kind, file := range map[specs.LinuxNamespaceType]string{specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts"} {
+			b.Join(kind, fmt.Sprintf("/proc/%d/ns/%s", pause.PID, file))
+		}
+		return b
+	}
+	member := startService(inPod(t, ""))
+
+	created := inPod(t, "echo started; exit 4")
+	waiting := created.Create()
+
+	finished := bundle(t, "exit 3")
+	expect(t, "the status under the release", finished.Run().Status, 3)
+	oldReport, oldList := finished.Must("report", finished.ID), plain.Must("list", "--format", "json")
+
+	csbx.upgrade(t)
+
+	t.Run("list", func(t *testing.T) {
+		expectAllOf(t, decode[[]map[string]any](t, oldList), decode[[]map[string]any](t, plain.In(t).Must("list", "--format", "json")), 5)
+	})
+	t.Run("the release's report", func(t *testing.T) {
+		expectAllOf(t, decode[[]map[string]any](t, "["+oldReport+"]"), decode[[]map[string]any](t, "["+finished.In(t).Must("report", finished.ID)+"]"), 1)
+	})
+	t.Run("plain", func(t *testing.T) { operate(t, plain) })
+	t.Run("member of a pod", func(t *testing.T) { operate(t, member) })
+	t.Run("under a profile", func(t *testing.T) {
+		operate(t, confined)
+		b := confined.In(t)
+		expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
+		if text := b.Must("report", b.ID); !strings.Contains(text, `"denied-syscall"`) {
+			t.Errorf("the report lacks the denied call: %s", text)
+		}
+	})
+	t.Run("start what the release created", func(t *testing.T) {
+		created.In(t).Must("start", created.ID)
+		expect(t, "the result", waiting.Wait(), fixture.Result{Stdout: "started\n", Status: 4})
+		created.In(t).Must("delete", created.ID)
+	})
+	t.Run("a new member", func(t *testing.T) {
+		b := inPod(t, bootID+"; echo new >/w/file; exit 5")
+		volume := b.Volume("/w")
+		expect(t, "the result", b.Run(), fixture.Result{Stdout: member.In(t).Output(bootID), Status: 5})
+		expect(t, "its file", fixture.ReadFile(t, volume+"/file"), "new\n")
+	})
+	t.Run("a new sandbox beside the release's templates", func(t *testing.T) {
+		expect(t, "the result", bundle(t, "echo hello").Run(), fixture.Result{Stdout: "hello\n"})
+	})
+
+	t.Run("stop and delete", func(t *testing.T) {
+		for profile, services := range map[string][]running{"": {plain, member}, "c-build": {confined}} {
+			for _, r := range services {
+				b := r.In(t)
+				b.Must("kill", b.ID, "TERM")
+				expect(t, "the status", r.standIn.Wait().Status, 7)
+				expect(t, "the state", b.State().Status, specs.StateStopped)
+				b.Must("delete", b.ID)
+				expect(t, "the report", reportOf(t, b), report{ID: b.ID, Profile: profile, Outcome: "exited", ExitStatus: 7})
+			}
+		}
+		b := pod.In(t)
+		hostPIDs := b.HostPIDs()
+		b.Must("delete", "--force", b.ID)
+		expect(t, "the pod's status", pause.Wait().Status, 137)
+		expect(t, "the pod's report", reportOf(t, b), report{ID: b.ID, Outcome: "exited", ExitStatus: 137})
+		fixture.Eventually(t, "the pod's processes are gone", func() bool {
+			return !slices.ContainsFunc(hostPIDs, func(pid int) bool { return unix.Kill(pid, 0) == nil })
+		})
+		left, err := os.ReadDir(stateRoot)
+		fixture.Check(t, err)
+		if slices.ContainsFunc(left, os.DirEntry.IsDir) {
+			t.Errorf("a container's state is left: %v", left)
+		}
+	})
+}
+
+// expectAllOf requires of today's objects every field that the release printed. They may have more.
+func expectAllOf(t *testing.T, old, now []map[string]any, count int) {
+	t.Helper()
+	if len(old) != count || len(now) != count {
+		t.Fatalf("want %d of each; the release gives %v, and today's build %v", count, old, now)
+	}
+	for i := range old {
+		for key, value := range old[i] {
+			expect(t, key, fmt.Sprint(now[i][key]), fmt.Sprint(value))
+		}
+	}
+}
+
+// operate uses every verb that leaves a container running.
+func operate(t *testing.T, r running) {
+	b := r.In(t)
+	state := b.State()
+	expect(t, "the state", state.Status, specs.StateRunning)
+	expect(t, "the pid", state.Pid, r.standIn.PID)
+	if pids := b.HostPIDs(); !slices.Contains(pids, r.standIn.PID) {
+		t.Errorf("ps gives %v, without the stand-in %d", pids, r.standIn.PID)
+	}
+	expect(t, "the outcome so far", reportOf(t, b).Outcome, "running")
+
+	fixture.WriteFile(t, r.volume+"/in", "from the host\n", 0o644)
+	b.Stdin = strings.NewReader("input\n")
+	expect(t, "an exec", b.Exec(`cat - /tmp/mark /w/in; echo "$WORD" >/w/out; echo error >&2; exit 3`, "--env", "WORD=word"),
+		fixture.Result{Stdout: "input\nkept\nfrom the host\n", Stderr: "error\n", Status: 3})
+	b.Stdin = nil
+	expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
+
+	b.Must("pause", b.ID)
+	expect(t, "the state", b.State().Status, "paused")
+	b.Must("resume", b.ID)
+	expect(t, "the state", b.State().Status, specs.StateRunning)
+
+	b.Must("update", "--memory", "64m", "--pids-limit", "50", b.ID)
+	expect(t, "the guest's limits", b.Output("cd /sys/fs/cgroup; cat memory.max pids.max"), fmt.Sprintf("%d\n50\n", 64<<20))
+	stats := decode[struct{ Data types.Stats }](t, b.Must("events", "--stats", b.ID)).Data
+	expect(t, "the memory limit in the stats", stats.Memory.Usage.Limit, 64<<20)
+	expect(t, "the pids limit in the stats", stats.Pids.Limit, 50)
+
+	b.Must("kill", b.ID, "USR1")
+	r.standIn.AwaitOutput("signalled")
+}

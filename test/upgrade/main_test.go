@@ -1,0 +1,59 @@
+// Package upgrade starts containers with the last release, installs today's
+// build over it, and goes on with that.
+package upgrade
+
+import (
+	"encoding/json"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+func TestMain(m *testing.M) {
+	fixture.Main(m)
+}
+
+// installation is a folder of csbx's programs. An upgrade replaces them in
+// place, so a running sandbox finds new files at the paths that it came from.
+type installation string
+
+func installRelease(t *testing.T) installation {
+	t.Helper()
+	i := installation(t.TempDir())
+	i.copyFrom(t, fixture.Released(t, "bin"))
+	return i
+}
+
+func (i installation) upgrade(t *testing.T) {
+	t.Helper()
+	i.copyFrom(t, filepath.Dir(fixture.Runtime(t)))
+}
+
+func (i installation) copyFrom(t *testing.T, bin string) {
+	t.Helper()
+	const script = `cp -a --remove-destination "$1"/* "$2" && rm -f "$2"/guest/vmlinux-minimal`
+	if output, err := exec.Command("sh", "-c", script, "sh", bin, string(i)).CombinedOutput(); err != nil {
+		t.Fatalf("install %s: %v: %s", bin, err, output)
+	}
+}
+
+func (i installation) runtime() string {
+	return filepath.Join(string(i), "csbx-runtime")
+}
+
+func decode[T any](t *testing.T, text string) (value T) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(text), &value); err != nil {
+		t.Fatalf("%v in %q", err, text)
+	}
+	return value
+}
+
+func expect[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %#v, want %#v", what, got, want)
+	}
+}

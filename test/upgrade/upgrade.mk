@@ -1,0 +1,15 @@
+# The last release, built from the git history. docs/upgrading.md says what must outlive it.
+
+RELEASED := 28f7128a8cbc18215571a3c67b4137d9d4239266
+# It is empty where the history lacks that commit, and the tests then skip.
+export CSBX_TEST_RELEASED := $(if $(shell git rev-parse -q --verify '$(RELEASED)^{commit}' 2>/dev/null),$(CACHE)/released/$(RELEASED))
+
+$(CACHE)/released/%: | build-packages
+	@$(CACHED) $@ test/upgrade/build-release $* $(CACHE)
+
+bench: $(CSBX_TEST_RELEASED)
+test-vm test-firecracker: $(if $(findstring test/upgrade,$(PACKAGES)),$(CSBX_TEST_RELEASED))
+
+.PHONY: test-upgrade
+test-upgrade: setup build $(CSBX_TEST_RELEASED)
+	@test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/upgrade
