@@ -210,7 +210,7 @@ func (s *sandbox) reportFullShare(id fileshare.ExportID, pid int) {
 		if destination, ok := c.destinations[id]; ok {
 			event := s.watcher.Describe(pid)
 			event.Kind, event.Detail = protocol.EventDisk, destination
-			c.init.standIn.emit(event)
+			c.watch.Emit(event)
 		}
 	}
 }

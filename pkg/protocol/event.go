@@ -29,6 +29,10 @@ type Event struct {
 	// PID and Command identify the process in the guest, where it is known.
 	PID     int    `json:"pid,omitempty"`
 	Command string `json:"command,omitempty"`
+	// Run is the number of the innermost run that the process was in, if any.
+	// Exec says that this run is an exec, or was started by one.
+	Run  int  `json:"run,omitempty"`
+	Exec bool `json:"exec,omitempty"`
 }
 
 // Exit is how a process ended. Its output has been sent by then, and so has
@@ -36,17 +40,24 @@ type Event struct {
 type Exit struct {
 	// Status is the exit code, or 128 plus the signal that ended the process.
 	Status int `json:"status"`
-	// The rest is for a container's first process, and covers the container.
+	// Signal is that signal, where it is known to be one.
+	Signal int `json:"signal,omitempty"`
+	// EndedBy is the number of an inner run whose status this one passes on.
+	EndedBy int `json:"endedBy,omitempty"`
+	// The rest covers a whole container, or a whole run.
 	CPUTime    time.Duration `json:"cpuTime,omitempty"`
 	WallTime   time.Duration `json:"wallTime,omitempty"`
 	PeakMemory uint64        `json:"peakMemory,omitempty"`
 }
 
-// Notice is a message from the guest on a [StreamProcess]. It has an Event or
-// an Exit, which is the last.
+// Notice is a message from the guest on a [StreamProcess]. It has an Event, a
+// Run, or an Exit, which is the last.
 type Notice struct {
 	Event *Event `json:"event,omitempty"`
 	Exit  *Exit  `json:"exit,omitempty"`
+	// Run alone goes to a container's stand-in, which answers with a receipt.
+	// With Exit, it is the result of the process that has ended.
+	Run *RunResult `json:"run,omitempty"`
 	// Sent comes with Exit, and counts the bytes of each output. A stream that
 	// is cut short ends just as a whole one does, and may do so after the Exit.
 	Sent map[StreamKind]int64 `json:"sent,omitempty"`
@@ -64,5 +75,6 @@ type Command struct {
 	Resize *WindowSize `json:"resize,omitempty"`
 	// Broken says that nobody reads this output any longer, so that the
 	// process's next write to it fails as it would on a pipe.
-	Broken StreamKind `json:"broken,omitempty"`
+	Broken  StreamKind  `json:"broken,omitempty"`
+	Receipt *RunReceipt `json:"receipt,omitempty"`
 }

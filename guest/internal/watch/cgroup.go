@@ -1,64 +1,38 @@
 package watch
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-func (w *Watcher) openCgroups() error {
-	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
-	if err != nil {
-		return os.NewSyscallError("inotify_init1", err)
-	}
-	w.cgroups = newSource(fd, &w.mu, 0, func([]byte) {
-		for c := range w.watches {
-			c.checkPids()
-		}
-	})
-	return nil
-}
+// refusedFork starts the kernel's message on the first fork that it refuses in
+// each cgroup. Unlike pids.events, it says where the fork was tried.
+const refusedFork = "cgroup: fork rejected by pids controller in "
 
 func (c *Watch) file(name string) string { return filepath.Join(cgroupRoot, c.target.Cgroup, name) }
 
-func (c *Watch) watchPids() error {
-	wd, err := unix.InotifyAddWatch(c.watcher.cgroups.fd, c.file("pids.events"), unix.IN_MODIFY)
-	switch {
-	case errors.Is(err, unix.ENOENT):
-		// With no pids controller there is no limit to meet.
-	case err != nil:
-		return fmt.Errorf("watch pids.events: %w", err)
-	default:
-		c.pidsWatch = wd
-	}
-	return nil
-}
-
-func (c *Watch) unwatchPids() {
-	if c.pidsWatch != 0 {
-		_, _ = unix.InotifyRmWatch(c.watcher.cgroups.fd, uint32(c.pidsWatch))
-		c.pidsWatch = 0
+func (w *Watcher) refuseFork(cgroup string) {
+	if c := w.innermost(cgroup); c != nil {
+		event := protocol.Event{Kind: protocol.EventPids}
+		event.PID, event.Command = busiest(processesOf(cgroup))
+		c.emit(event)
 	}
 }
 
-// checkPids reports the first refused fork, and stops there: a fork loop
-// would keep the agent busy with the rest.
-func (c *Watch) checkPids() {
-	if c.pidsWatch == 0 || c.counter("pids.events", "max") == 0 {
-		return
+// checkCounters makes up for the kernel's log, which can overflow.
+func (c *Watch) checkCounters() {
+	if c.counts[protocol.EventOOM] == 0 && c.counter("memory.events", "oom_kill") > 0 {
+		c.emit(protocol.Event{Kind: protocol.EventOOM})
 	}
-	c.unwatchPids()
-	event := protocol.Event{Kind: protocol.EventPids}
-	event.PID, event.Command = busiest(processesOf(c.target.Cgroup))
-	c.emit(event)
+	// Only a container has a pids limit, and a refusal counts where the limit is.
+	if c.target.Parent == nil && c.counts[protocol.EventPids] == 0 && c.counter("pids.events", "max") > 0 {
+		c.emit(protocol.Event{Kind: protocol.EventPids})
+	}
 }
 
 // counter returns a value from a cgroup file of "key value" lines, or zero.

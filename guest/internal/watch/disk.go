@@ -80,10 +80,11 @@ func (d *disk) isFull() bool {
 	return fs.Bavail*uint64(fs.Bsize) < fullBelow || fs.Files > 0 && fs.Ffree == 0
 }
 
-// report emits the event for the first writer only, who filled the disk.
+// report emits the event for the first writer only, who filled the disk, and
+// for the first of each later run.
 func (d *disk) report() {
-	if d.watch.counts[protocol.EventDisk] == 0 {
-		d.watch.emit(protocol.Event{Kind: protocol.EventDisk, Detail: "overlay", PID: d.writer.PID, Command: d.writer.Command})
+	if c := d.watch.narrowTo(d.writer.PID); c.counts[protocol.EventDisk] == 0 {
+		c.emit(protocol.Event{Kind: protocol.EventDisk, Detail: "overlay", PID: d.writer.PID, Command: d.writer.Command})
 	}
 }
 
@@ -113,9 +114,6 @@ func shutDown(dir string) error {
 }
 
 func (d *disk) finish() {
-	if d.writes != nil {
-		d.writes.drain()
-	}
 	if d.isFull() {
 		d.report()
 	}

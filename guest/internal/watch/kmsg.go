@@ -33,6 +33,8 @@ func (w *Watcher) openKernelLog() error {
 			w.route(event)
 		} else if isDiskError(string(record)) {
 			w.failDisk()
+		} else if cgroup, ok := strings.CutPrefix(kernelMessage(string(record)), refusedFork); ok {
+			w.refuseFork(cgroup)
 		}
 	})
 	return nil

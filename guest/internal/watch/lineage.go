@@ -1,9 +1,12 @@
 package watch
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -35,15 +38,15 @@ type processMessage struct {
 // lineage knows the cgroups of processes that are gone. A record names only a
 // pid, and a killed process is often reaped before the record is read. It
 // costs a message for each fork, so it runs only in a guest that has had
-// several containers at once.
+// a run, or several containers at once.
 type lineage struct {
 	forks *source
 	// cgroups has at most an entry for each pid, replaced when that is reused.
 	cgroups map[int]string
 }
 
-func (w *Watcher) followLineage() error {
-	l := &w.lineage
+func (w *Watcher) followLineage(added *Watch) error {
+	l, unknown := &w.lineage, []*Watch{added}
 	if l.forks == nil {
 		fd, err := listen(unix.NETLINK_CONNECTOR, connectorProcesses)
 		if err != nil {
@@ -57,14 +60,29 @@ func (w *Watcher) followLineage() error {
 			return errors.Join(fmt.Errorf("listen to the process connector: %w", err), unix.Close(fd))
 		}
 		l.forks = newSource(fd, &w.mu, 0, w.handleProcess)
+		unknown = slices.Collect(maps.Keys(w.watches))
 	}
 	l.forks.drain()
-	for c := range w.watches {
-		for _, pid := range append(processesOf(c.target.Cgroup), c.target.InitPID) {
-			l.cgroups[pid] = c.target.Cgroup
+	for _, c := range unknown {
+		if c.target.Parent == nil {
+			for _, pid := range append(processesOf(c.target.Cgroup), c.target.InitPID) {
+				l.cgroups[pid] = c.target.Cgroup
+			}
 		}
 	}
 	return nil
+}
+
+// Adopt tells the watch of a process that the agent has put in its cgroup.
+func (c *Watch) Adopt(pid int) {
+	w := c.watcher
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	// Or the message of its birth, elsewhere, could be handled later.
+	if w.lineage.forks != nil {
+		w.lineage.forks.drain()
+	}
+	w.lineage.cgroups[pid] = c.target.Cgroup
 }
 
 func (w *Watcher) handleProcess(data []byte) {
@@ -77,23 +95,24 @@ func (w *Watcher) handleProcess(data []byte) {
 	case processFork:
 		// A new thread is reported with its process's parent, so the live
 		// answer comes first.
-		if cgroups[int(m.NewThread)] = w.containerCgroup(int(m.NewThread)); cgroups[int(m.NewThread)] == "" {
-			cgroups[int(m.NewThread)] = cgroups[int(m.Process)]
+		cgroup := w.watchedCgroup(int(m.NewThread))
+		if cgroup == "" {
+			cgroup = cmp.Or(w.watchedCgroup(int(m.Process)), cgroups[int(m.Process)])
 		}
+		cgroups[int(m.NewThread)] = cgroup
 	case processExec:
 		// An exec is the agent's child, and is moved into its container later.
 		if cgroups[int(m.Process)] == "" {
-			cgroups[int(m.Process)] = w.containerCgroup(int(m.Process))
+			cgroups[int(m.Process)] = w.watchedCgroup(int(m.Process))
 		}
 	}
 }
 
-// containerCgroup returns the cgroup of the container that has the process
+// watchedCgroup returns the cgroup of the innermost watch that has the process
 // now, or "".
-func (w *Watcher) containerCgroup(pid int) string {
-	cgroup := liveCgroup(pid)
-	for c := range w.watches {
-		if c.contains(cgroup) {
+func (w *Watcher) watchedCgroup(pid int) string {
+	if cgroup := liveCgroup(pid); cgroup != "" {
+		if c := w.innermost(cgroup); c != nil {
 			return c.target.Cgroup
 		}
 	}

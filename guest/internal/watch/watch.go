@@ -1,10 +1,9 @@
 // Package watch learns from the guest's kernel which guards a container has
 // met, in any of its processes.
 //
-// Denied calls come from the audit log, OOM victims, the CPU-time limit and
-// disk errors from the kernel's own log, the pids limit from the cgroup, and a
-// full overlay from fanotify. Each source sleeps until the kernel has something
-// to say.
+// Denied calls come from the audit log, OOM victims, the CPU-time and pids
+// limits and disk errors from the kernel's own log, and a full overlay from
+// fanotify. Each source sleeps until the kernel has something to say.
 package watch
 
 import (
@@ -26,12 +25,17 @@ const cgroupRoot = "/sys/fs/cgroup"
 // more than a report holds, so that the report knows of the rest.
 const maxEventsPerKind = 65
 
-// Target is a container to watch.
+// Target is a container to watch, or a run in one.
 type Target struct {
 	// Cgroup is the container's cgroup, under /sys/fs/cgroup.
 	Cgroup string
-	// InitPID is its first process.
+	// InitPID is a container's first process.
 	InitPID int
+	// Parent is the watch on the container or run that a run is in. It gets the
+	// run's events too, marked with Run and Exec.
+	Parent *Watch
+	Run    int
+	Exec   bool
 	// Overlay is where the file system that takes its writes is mounted, if any.
 	Overlay string
 	// Emit is called for each event, one at a time. It must not call the watcher.
@@ -40,9 +44,8 @@ type Target struct {
 
 // Watcher watches the containers of a guest.
 type Watcher struct {
-	audit   *auditLog
-	kernel  *source
-	cgroups *source
+	audit  *auditLog
+	kernel *source
 
 	// mu guards what follows and every [Watch]. Sources are read under it, so
 	// that a record which has been read has also been emitted.
@@ -51,15 +54,13 @@ type Watcher struct {
 	lineage lineage
 }
 
-// Watch is the watch on one container.
+// Watch is the watch on one container or run.
 type Watch struct {
 	watcher *Watcher
 	target  Target
 	seen    map[protocol.Event]bool
 	counts  map[protocol.EventKind]int
 	disk    *disk
-	// pidsWatch is the inotify watch on pids.events, or zero.
-	pidsWatch int
 }
 
 // Start opens the kernel's logs. It keeps no state of any container, so a
@@ -68,25 +69,25 @@ func Start() (*Watcher, error) {
 	w := &Watcher{watches: map[*Watch]bool{}, lineage: lineage{cgroups: map[int]string{}}}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := errors.Join(w.openAudit(), w.openKernelLog(), w.openCgroups()); err != nil {
+	if err := errors.Join(w.openAudit(), w.openKernelLog()); err != nil {
 		return nil, fmt.Errorf("watch the guest's kernel: %w", err)
 	}
 	return w, nil
 }
 
-// Add starts to watch a container. Call it before the command runs.
+// Add starts to watch a container or a run. Call it before the command runs.
 func (w *Watcher) Add(target Target) (*Watch, error) {
 	target.Cgroup = path.Join("/", strings.TrimPrefix(target.Cgroup, cgroupRoot+"/"))
 	watch := &Watch{watcher: w, target: target, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := errors.Join(watch.watchPids(), watch.watchDisk()); err != nil {
+	if err := watch.watchDisk(); err != nil {
 		watch.release()
 		return nil, fmt.Errorf("watch the cgroup %s: %w", target.Cgroup, err)
 	}
 	w.watches[watch] = true
 	if len(w.watches) > 1 {
-		if err := w.followLineage(); err != nil {
+		if err := w.followLineage(watch); err != nil {
 			logrus.WithError(err).Warn("events of short-lived processes may go unreported")
 		}
 	}
@@ -107,22 +108,29 @@ func (w *Watcher) Describe(pid int) protocol.Event {
 	return protocol.Event{PID: pid, Command: commandOf(pid)}
 }
 
-// Close ends the watch, once all that has happened so far has been emitted.
-// The cgroup must still exist.
+// Flush returns once all that has happened so far has been emitted.
+func (w *Watcher) Flush() {
+	w.flushAudit()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.kernel.drain()
+	for c := range w.watches {
+		if c.disk != nil && c.disk.writes != nil {
+			c.disk.writes.drain()
+		}
+	}
+}
+
+// Close ends the watch, after a [Watcher.Flush]. The cgroup must still exist.
 func (c *Watch) Close() {
 	w := c.watcher
-	w.flushAudit()
+	w.Flush()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.watches[c] {
 		return
 	}
-	w.kernel.drain()
-	c.checkPids()
-	// The kernel's log can overflow, but the count cannot.
-	if c.counts[protocol.EventOOM] == 0 && c.counter("memory.events", "oom_kill") > 0 {
-		c.emit(protocol.Event{Kind: protocol.EventOOM})
-	}
+	c.checkCounters()
 	if c.disk != nil {
 		c.disk.finish()
 	}
@@ -131,15 +139,30 @@ func (c *Watch) Close() {
 }
 
 func (c *Watch) release() {
-	c.unwatchPids()
 	if c.disk != nil {
 		c.disk.close()
 	}
 }
 
+// Emit adds an event that the agent has seen itself. It goes to the innermost
+// run that has the event's process, or else to this watch.
+func (c *Watch) Emit(event protocol.Event) {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	c.narrowTo(event.PID).emit(event)
+}
+
+// EmitOwn is Emit for an event that is this watch's, whatever its process.
+func (c *Watch) EmitOwn(event protocol.Event) {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	c.emit(event)
+}
+
 // emit passes an event on, unless the same command has met the same guard
 // before. Every OOM victim counts, as it does for an engine.
 func (c *Watch) emit(event protocol.Event) {
+	event.Run, event.Exec = c.target.Run, c.target.Exec
 	key := event
 	if event.Kind != protocol.EventOOM {
 		key.PID = 0
@@ -148,20 +171,44 @@ func (c *Watch) emit(event protocol.Event) {
 		return
 	}
 	c.seen[key] = true
-	c.counts[event.Kind]++
-	c.target.Emit(event)
+	for ; c != nil && c.counts[event.Kind] < maxEventsPerKind; c = c.target.Parent {
+		c.counts[event.Kind]++
+		c.target.Emit(event)
+	}
 }
 
-// route emits an event for the container of its process, which may be gone.
+// route emits an event for the innermost watch on its process, which may be gone.
 func (w *Watcher) route(event protocol.Event) {
-	cgroup := w.lineage.cgroupOf(event.PID)
-	for c := range w.watches {
-		if c.contains(cgroup) || cgroup == "" && len(w.watches) == 1 {
-			c.emit(event)
-			return
-		}
+	if c := w.innermost(w.lineage.cgroupOf(event.PID)); c != nil {
+		c.emit(event)
+		return
 	}
 	logrus.Debugf("no container is known for %+v", event)
+}
+
+// innermost returns the deepest watch on a cgroup, or nil. An unknown cgroup is
+// the container's, if there is only one.
+func (w *Watcher) innermost(cgroup string) (found *Watch) {
+	for c := range w.watches {
+		switch {
+		case cgroup == "" && c.target.Parent == nil:
+			if found != nil {
+				return nil
+			}
+			found = c
+		case c.contains(cgroup) && (found == nil || len(c.target.Cgroup) > len(found.target.Cgroup)):
+			found = c
+		}
+	}
+	return found
+}
+
+// narrowTo returns the innermost watch below c on a process, or else c.
+func (c *Watch) narrowTo(pid int) *Watch {
+	if inner := c.watcher.innermost(c.watcher.lineage.cgroupOf(pid)); inner != nil && c.contains(inner.target.Cgroup) {
+		return inner
+	}
+	return c
 }
 
 func (c *Watch) contains(cgroup string) bool {
