@@ -16,18 +16,18 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
+// filler has this name because csbx clears the scratch folder of all that does
+// not start with the host's boot id.
+func filler(t *testing.T, dir string) string {
+	return filepath.Join(dir, strings.TrimSpace(fixture.ReadFile(t, "/proc/sys/kernel/random/boot_id")))
+}
+
 // mountSmallDisk mounts a tmpfs on dir, and returns a function that fills it.
 func mountSmallDisk(t *testing.T, dir, size string) (fill func()) {
 	fixture.Check(t, unix.Mount("small", dir, "tmpfs", 0, "size="+size))
 	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	return func() {
-		filler, err := os.CreateTemp(dir, "@filler")
-		fixture.Check(t, err)
-		defer filler.Close()
-		for block := make([]byte, 1<<20); err == nil; {
-			_, err = filler.Write(block)
-		}
-		if !errors.Is(err, unix.ENOSPC) {
+		if err := os.WriteFile(filler(t, dir), make([]byte, 16<<20), 0o600); !errors.Is(err, unix.ENOSPC) {
 			t.Fatal(err)
 		}
 	}
@@ -82,17 +82,18 @@ func TestADataFolderThatFills(t *testing.T) {
 func TestAScratchDiskThatTheHostCannotWrite(t *testing.T) {
 	scratch := filepath.Join(fixture.DataDir(), "scratch")
 	fixture.Check(t, os.MkdirAll(scratch, 0o700))
-	fill := mountSmallDisk(t, scratch, "8m")
+	fill := mountSmallDisk(t, scratch, "1m")
 	// What was lost must not read back as zeros.
-	b := fixture.Shell(t, "yes | head -c 20000000 >/f; sync; while echo >/g; do sleep 1; done; cat /f >/dev/null")
+	b := fixture.Shell(t, "yes | head -c 4000000 >/f; sync; while echo >/g; do sleep 1; done; cat /f >/dev/null")
 	b.Flags = []string{"--profile", "c-build"}
+	fill()
+	expectRefusal(t, b.Run(), scratch, "No space left on device")
+
+	fixture.Check(t, os.Remove(filler(t, scratch)))
 	if got := b.Run(); got.Status != 1 || !strings.Contains(got.Stderr, "Input/output error") || !strings.Contains(got.Stderr, fixture.DataDir()) {
 		t.Errorf("got %v", got)
 	}
 	expectFullDiskReport(t, b, 1, fixture.DataDir())
-
-	fill()
-	expectRefusal(t, b.Run(), scratch, "no space left on device")
 }
 
 func TestOutputToAFullDiskLeavesTheStatus(t *testing.T) {
