@@ -33,12 +33,14 @@ func globalOptions(c *cli.Context) container.Options {
 	return options
 }
 
-func newRuntime(c *cli.Context) (*container.Runtime, error) {
+func newRuntime(c *cli.Context) (*container.Runtime, error) { return newRuntimeWith(globalOptions(c)) }
+
+func newRuntimeWith(options container.Options) (*container.Runtime, error) {
 	// An engine waits for whatever holds a descriptor that it leaked, as a hook's daemon might.
 	if err := utils.CloseExecFrom(3); err != nil {
 		return nil, err
 	}
-	return container.NewRuntime(globalOptions(c))
+	return container.NewRuntime(options)
 }
 
 // errUsage is for a verb that was given the wrong arguments.

@@ -2,9 +2,12 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/urfave/cli/v2"
@@ -16,34 +19,103 @@ var doCommand = &cli.Command{
 	Name:      "do",
 	Usage:     "run one command under c-build, on the host's toolchain and a throw-away view of the current folder",
 	ArgsUsage: "-- COMMAND [ARGUMENT...]",
-	Description: "Only what is written to a volume is kept.\n" +
-		"Example: csbx-runtime do -v ./out:/out -- sh -c 'gcc -o /out/x x.c && /.csbx/run /out/x'",
+	Description: "What it writes is thrown away, but for --keep and volumes.\n" +
+		"Example: csbx-runtime do --keep out -- sh -c 'gcc -o x x.c && /.csbx/run ./x'",
 	Flags: []cli.Flag{
-		&cli.StringSliceFlag{Name: "volume", Aliases: []string{"v"}, Usage: "mount `HOST:GUEST[:ro]`; repeat it for more"},
-		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, Usage: "set the variable `NAME=VALUE`; repeat it for more"},
-		&cli.StringFlag{Name: "name", Usage: "call the container `ID`, for report (default: a random one)"},
+		&cli.StringSliceFlag{Name: "volume", Aliases: []string{"v"}, KeepSpace: true, Usage: "mount `HOST:GUEST[:ro]`; repeat it for more"},
+		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, KeepSpace: true, Usage: "set the variable `NAME=VALUE`; repeat it for more"},
+		&cli.StringFlag{Name: "name", Usage: "call the container `ID`, for exec and report (default: a random one)"},
+		&cli.StringFlag{Name: "profile", Usage: "confine it by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
+		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: who called sudo)"},
+		&cli.StringFlag{Name: "keep", Usage: "copy what it made or changed in /work to `DIR`"},
+		&cli.StringFlag{Name: "entered", Hidden: true},
 	},
 	Action: func(c *cli.Context) error {
 		if c.NArg() == 0 {
 			return errUsage(c)
 		}
-		runtime, err := newRuntime(c)
-		if err != nil {
+		options := globalOptions(c)
+		pinned := options.Profile
+		options.Profile = cmp.Or(c.String("profile"), pinned)
+		runtime, err := newRuntimeWith(options)
+		switch {
+		case err != nil:
 			return err
+		case c.IsSet("entered"):
+			return runBundle(c, runtime)
+		case pinned != "" && pinned != options.Profile:
+			return fmt.Errorf("--profile is %s before the verb and %s after it; give one", pinned, options.Profile)
 		}
-		bundle, err := runtime.EnterCommandBundle(container.Command{
-			Args: c.Args().Slice(), Env: c.StringSlice("env"), Volumes: c.StringSlice("volume"),
-			Terminal: isTerminal(os.Stdin) && isTerminal(os.Stdout),
-		})
-		if err != nil {
-			return err
-		}
-		if bundle.Withheld != "" {
-			fmt.Fprintf(os.Stderr, "csbx-runtime: %s is not shared, so /work is empty; start in a project's folder, or use -v\n", bundle.Withheld)
-		}
-		// Only this thread sees the bundle, and exec makes it the whole process.
-		global := os.Args[:len(os.Args)-c.Lineage()[1].NArg()]
-		run := []string{"--profile", bundle.Profile, "run", "--bundle", bundle.Dir, "--", cmp.Or(c.String("name"), bundle.ID)}
-		return os.NewSyscallError("exec", syscall.Exec("/proc/self/exe", slices.Concat(global, run), os.Environ()))
+		return enterBundle(c, runtime)
 	},
+}
+
+// enterBundle makes the bundle, and starts this verb anew in its mount namespace.
+func enterBundle(c *cli.Context, runtime *container.Runtime) error {
+	for _, name := range []string{"profile", "user", "keep"} {
+		// As from a variable that a script forgot to set.
+		if c.IsSet(name) && c.String(name) == "" {
+			return fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
+		}
+	}
+	bundle, err := runtime.EnterCommandBundle(container.Command{
+		Args: c.Args().Slice(), Env: c.StringSlice("env"), Volumes: c.StringSlice("volume"), User: c.String("user"),
+		Terminal: isTerminal(os.Stdin) && isTerminal(os.Stdout),
+	})
+	if err != nil {
+		return err
+	}
+	if bundle.Withheld != "" {
+		fmt.Fprintf(os.Stderr, "csbx-runtime: %s is not shared, so /work is empty; start in a project's folder, or use -v\n", bundle.Withheld)
+	}
+	// Only this thread sees the bundle, and exec makes it the whole process.
+	afterVerb := len(os.Args) - c.Lineage()[1].NArg() + 1
+	args := slices.Insert(os.Args, afterVerb, "--entered", bundle.ID+":"+bundle.Dir, "--profile", bundle.Profile)
+	return os.NewSyscallError("exec", syscall.Exec("/proc/self/exe", args, os.Environ()))
+}
+
+// runBundle is the verb run, for a container that goes with its caller.
+func runBundle(c *cli.Context, runtime *container.Runtime) error {
+	id, dir, _ := strings.Cut(c.String("entered"), ":")
+	id = cmp.Or(c.String("name"), id)
+	endWithCaller()
+	untie, err := runtime.Tie(id)
+	if err != nil {
+		return err
+	}
+	defer untie()
+	// An interrupted creation is undone.
+	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	created, process, err := runtime.Create(ctx, id, container.CreateOptions{Bundle: dir, IO: container.IO{Foreground: true}, ShellStatus: true})
+	stop()
+	if err != nil {
+		return err
+	}
+	defer created.Close()
+	err = runCreated(c, created, process)
+	return cmp.Or(created.Delete(c.Context), err)
+}
+
+func runCreated(c *cli.Context, created *container.Container, process *container.Process) (err error) {
+	kept := func() (string, error) { return "", nil }
+	if c.IsSet("keep") {
+		if kept, err = created.Keep(c.Context, c.String("keep")); err != nil {
+			return err
+		}
+	}
+	if err := created.Start(c.Context); err != nil {
+		return err
+	}
+	status := await(process)
+	if _, ended := errors.AsType[exitStatus](status); status != nil && !ended {
+		return status
+	}
+	leftOut, err := kept()
+	if leftOut != "" {
+		fmt.Fprintln(os.Stderr, "csbx-runtime: special files, and links that lead out of the folder, are not kept:", leftOut)
+	}
+	if err != nil && status != nil {
+		printFailure(err)
+	}
+	return cmp.Or(status, err)
 }

@@ -32,7 +32,7 @@ var execCommand = &cli.Command{
 		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, KeepSpace: true, Usage: "set `NAME=VALUE`"},
 		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `UID[:GID]`"},
 		&cli.UintSliceFlag{Name: "additional-gids", Aliases: []string{"g"}, Usage: "add the group `GID`"},
-		&cli.StringSliceFlag{Name: "cap", Aliases: []string{"c"}, Usage: "add the capability `NAME`"},
+		&cli.StringSliceFlag{Name: "cap", Aliases: []string{"c"}, KeepSpace: true, Usage: "add the capability `NAME`"},
 		&cli.BoolFlag{Name: "no-new-privs", Usage: "keep it from gaining privilege"},
 		&cli.StringFlag{Name: "apparmor", Usage: "accepted for runc's sake; a custom `PROFILE` is refused"},
 		&cli.StringFlag{Name: "process-label", Usage: "accepted for runc's sake; the SELinux `LABEL` is not applied in the guest"},

@@ -27,6 +27,11 @@ func main() {
 	container.RunHelper()
 	cli.VersionFlag = &cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print the version", DisableDefaultText: true}
 	cli.VersionPrinter = printVersion
+	app := newApp()
+	os.Exit(conclude(app.Run(flagsFirst(app, os.Args))))
+}
+
+func newApp() *cli.App {
 	app := &cli.App{
 		Name:    "csbx-runtime",
 		Usage:   "run OCI containers, each in a microVM of its own",
@@ -67,7 +72,7 @@ func main() {
 		// A container may be called "help".
 		command.HideHelpCommand, command.OnUsageError = true, usageError
 	}
-	os.Exit(conclude(app.Run(flagsFirst(app, os.Args))))
+	return app
 }
 
 var globalFlags = []cli.Flag{
@@ -80,7 +85,7 @@ var globalFlags = []cli.Flag{
 	&cli.StringFlag{Name: "config", Usage: "read settings from `FILE` (default: $CSBX_CONFIG, or /etc/csbx/config.toml)"},
 	&cli.StringFlag{Name: "vmm", Usage: "run VMs on `NAME`: firecracker, or qemu for emulation (default: $CSBX_VMM, or firecracker)"},
 	&cli.StringFlag{Name: "profile", Usage: "confine containers by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
-	&cli.StringSliceFlag{Name: "allow-egress", Usage: "let the guest reach only `HOST[:PORT]`; repeat it for more"},
+	&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "let the guest reach only `HOST[:PORT]`; repeat it for more"},
 	&cli.BoolFlag{Name: "warm-start", Value: true, Usage: "restore a snapshot instead of booting"},
 }
 

@@ -44,6 +44,7 @@ type container struct {
 	// launched, so that none starts after stopping is set.
 	mu       sync.RWMutex
 	stopping bool
+	keeper   *keeper
 	started  time.Time
 	// setUpCPU is what libcontainer had spent in the cgroup by then.
 	setUpCPU  time.Duration
@@ -160,6 +161,7 @@ func (c *container) supervise() {
 	}
 	waitAtMost(handOverPatience, c.execs.Wait)
 	exit.Status = c.flushedStatus(c.init, exit.Status)
+	c.sendChanges()
 	if !isFirst {
 		c.release()
 	}

@@ -63,7 +63,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	if c.init, err = c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Spec.Process, First: true}); err != nil {
 		return err
 	}
-	if c.confinement != nil {
+	if c.confinement != nil && !c.confinement.ShellStatus {
 		err = confine.CheckCommand(c.init.PID, request.Spec.Process)
 	}
 	if err == nil {

@@ -99,6 +99,8 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 		calls <- stream
 	case header.Kind == protocol.StreamForward:
 		s.network.Forward(stream)
+	case header.Kind == protocol.StreamKeep:
+		s.serveKeep(stream)
 	case slices.Contains(standInKinds, header.Kind):
 		s.standIns.attach(header, stream)
 	default:

@@ -21,7 +21,9 @@ type Command struct {
 	Args []string
 	// Env holds NAME=VALUE, and Volumes HOST:GUEST[:ro].
 	Env, Volumes []string
-	Terminal     bool
+	// User is USER[:GROUP]. Empty is the user who called sudo, or root.
+	User     string
+	Terminal bool
 }
 
 // CommandBundle is a bundle made by [Runtime.EnterCommandBundle].
@@ -56,6 +58,11 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 		return nil, fmt.Errorf("find the current folder: %w", err)
 	}
 	c := adhoc.Command{Args: command.Args, Env: command.Env, Folder: cwd, User: invokingUser(), Terminal: command.Terminal}
+	if command.User != "" {
+		if c.User, err = adhoc.ParseUser(command.User); err != nil {
+			return nil, err
+		}
+	}
 	for _, variable := range c.Env {
 		if strings.Index(variable, "=") < 1 {
 			return nil, fmt.Errorf("the variable %q has no value; write NAME=VALUE", variable)
@@ -76,7 +83,7 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 		b.Profile = profile.Build
 	}
 	homes := []string{os.Getenv("HOME")}
-	if account, err := user.LookupId(fmt.Sprint(c.User.UID)); err == nil {
+	if account, err := user.LookupId(fmt.Sprint(invokingUser().UID)); err == nil {
 		homes = append(homes, account.HomeDir)
 	}
 	if adhoc.IsPrivate(cwd, homes...) {

@@ -25,6 +25,9 @@ type CreateOptions struct {
 	Bundle       string
 	IO           IO
 	NoNewKeyring bool
+	// ShellStatus, under a profile, lets a command that cannot be run end with
+	// 126 or 127, as in a shell. Without it, Create fails.
+	ShellStatus bool
 }
 
 // Create makes a container whose first process waits for [Container.Start].
@@ -89,6 +92,9 @@ func (n *creation) decide(context.Context) (err error) {
 		return err
 	}
 	p := n.plan
+	if p.Confinement != nil {
+		p.Confinement.ShellStatus = n.ShellStatus
+	}
 	if n.process, err = newProcess(p.Guest.Process, n.IO); err != nil {
 		return err
 	}

@@ -103,5 +103,6 @@ var errNoHelper = errors.New("this program cannot act as a stand-in; begin its m
 // was started as one. Otherwise it returns at once.
 func RunHelper() {
 	sandbox.RunHelper()
+	runWarden()
 	helperReady.Store(true)
 }

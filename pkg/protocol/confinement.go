@@ -20,6 +20,9 @@ type Confinement struct {
 	// DiskBytesPerSecond and DiskIOPS limit the use of the scratch disk.
 	DiskBytesPerSecond int64 `json:"diskBytesPerSecond,omitempty"`
 	DiskIOPS           int64 `json:"diskIOPS,omitempty"`
+	// ShellStatus leaves a command that cannot be run to the launcher, which
+	// exits with 126 or 127. Without it, creation fails.
+	ShellStatus bool `json:"shellStatus,omitempty"`
 	// Init binds the container's init, Workload its command and every exec,
 	// and StepDown a program that is started through /.csbx/run.
 	Init     Policy `json:"init"`

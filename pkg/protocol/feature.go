@@ -17,10 +17,12 @@ const (
 	FeatureMountsBelow Feature = "mounts-below-binds"
 	// FeatureBareNewlines is to obey Attachment.BareNewlines.
 	FeatureBareNewlines Feature = "bare-newlines"
+	// FeatureKeep is to serve [StreamKeep].
+	FeatureKeep Feature = "keep"
 )
 
 // knownFeatures are those of this build's agent.
-var knownFeatures = []Feature{FeatureMountsBelow, FeatureBareNewlines}
+var knownFeatures = []Feature{FeatureMountsBelow, FeatureBareNewlines, FeatureKeep}
 
 // maxFeatures bounds the list in a greeting.
 const maxFeatures = 64

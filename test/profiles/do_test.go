@@ -1,0 +1,147 @@
+package profiles
+
+import (
+	"bufio"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// project returns a bundle whose folder is for `do` to run in, with the small profile in small.toml.
+func project(t *testing.T) *fixture.Bundle {
+	b := fixture.Idle(t)
+	b.Env = append(b.Env, "SUDO_UID=")
+	fixture.WriteFile(t, b.Dir+"/small.toml", "extends = 'c-build'\n"+small, 0o644)
+	return b
+}
+
+func doArgs(b *fixture.Bundle, args ...string) []string {
+	return append([]string{"do", "--name", b.ID, "--profile", "small.toml"}, args...)
+}
+
+func TestDoKeepsWhatChanged(t *testing.T) {
+	b, out := project(t), t.TempDir()+"/out"
+	b.Env = append(b.Env, "SUDO_UID=1234", "SUDO_GID=1234")
+	for _, name := range []string{"same", "changed", "removed", "before/deep/moved", "volume /in"} {
+		fixture.WriteFile(t, filepath.Join(b.Dir, name), "old\n", 0o644)
+	}
+	got := b.Call(doArgs(b, "--user", "root:7", "--keep", out, "-e", "A= x ", "-v", "volume :mounted", "--", "sh", "-ec", `
+		echo "[$A] $(id -u):$(id -g)"; cat mounted/in; echo new >mounted/out
+		echo new >>changed; rm removed; mv before after; mkdir empty; seq 100000 >long; chmod 4777 long
+		ln -s long near; ln -s /etc/passwd far; mkfifo pipe; echo >/tmp/elsewhere; exit 3`)...)
+	if got.Status != 3 || got.Stdout != "[ x ] 0:7\nold\n" || !strings.HasSuffix(got.Stderr, `not kept: "far", "pipe"`+"\n") {
+		t.Errorf("got %v", got)
+	}
+	kept, err := exec.Command("sh", "-c", `cd "$0"; find . -mindepth 1 -printf '%P:%y%m:%U\n' | LC_ALL=C sort; cat changed after/deep/moved`, out).Output()
+	fixture.Check(t, err)
+	wantOutput(t, fixture.Result{Stdout: string(kept)}, "after/deep/moved:f644:1234 after/deep:d755:1234 after:d755:1234 "+
+		"changed:f644:1234 empty:d755:1234 long:f755:1234 near:l777:1234 old new old")
+	if fixture.ReadFile(t, out+"/near") != fixture.Seq(100000) || fixture.ReadFile(t, b.Dir+"/changed") != "old\n" {
+		t.Error("the long file did not arrive whole, or the project has changed")
+	}
+
+	got = b.Call(doArgs(b, "--user", "0", "--keep", out, "--", "truncate", "-s", "1T", "sparse")...)
+	if _, err := os.Stat(out + "/sparse"); err == nil || got.Status != 1 || !strings.Contains(got.Stderr, `"sparse": the files are over the limit`) {
+		t.Errorf("past the limit: %v", got)
+	}
+}
+
+func TestDoGivesAShellsStatuses(t *testing.T) {
+	b := project(t)
+	for command, want := range map[string]int{"./nope": 127, "./small.toml": 126} {
+		if got := b.Call(doArgs(b, "--", command)...); got.Status != want || !strings.Contains(got.Stderr, command) || reportOf(t, b).ExitStatus != want {
+			t.Errorf("%s: got %v", command, got)
+		}
+	}
+	for words, want := range map[string]string{
+		"--profile c-run do --profile c-debug true":          "give one",
+		"do --profile c-biuld true":                          "c-build",
+		"do --user 1:2:3 true":                               "1:2:3",
+		"do --keep= true":                                    "--keep is empty",
+		"do --name ../x true":                                "invalid container ID",
+		"do --profile small.toml --keep small.toml echo ran": "not a directory",
+		"do --profile small.toml --keep out -v .:/work true": "/work is a volume",
+	} {
+		if got := b.Call(strings.Fields(words)...); got.Status != 1 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
+			t.Errorf("%s: got %v", words, got)
+		}
+	}
+	if left := b.Must("list", "--quiet"); left != "" {
+		t.Errorf("left behind: %s", left)
+	}
+}
+
+// startIdleDo runs a script, in a process group of its own, whose "$@" is a `do` that prints a line and waits.
+func startIdleDo(t *testing.T, b *fixture.Bundle, script string) (*exec.Cmd, *bufio.Reader) {
+	cmd := b.Command(doArgs(b, "--keep", "out", "--", "sh", "-c", "echo >made; echo ready; exec sleep 86400")...)
+	// These tests may themselves be running in the background.
+	cmd.Path, cmd.Args = "/usr/bin/env", append([]string{"env", "--default-signal", "sh", "-c", script, "sh"}, cmd.Args...)
+	output, input, err := os.Pipe()
+	fixture.Check(t, err)
+	defer input.Close()
+	t.Cleanup(func() { output.Close() })
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = input, input, &syscall.SysProcAttr{Setpgid: true}
+	fixture.Check(t, cmd.Start())
+	return cmd, bufio.NewReader(output)
+}
+
+func awaitReady(t *testing.T, output *bufio.Reader) {
+	t.Helper()
+	if line, err := output.ReadString('\n'); line != "ready\n" {
+		t.Fatalf("got %q: %v", line, err)
+	}
+}
+
+func TestDoEndsWithItsCaller(t *testing.T) {
+	exists := func(path string) bool { _, err := os.Stat(path); return err == nil }
+	for name, c := range map[string]struct {
+		script       string
+		group, early bool
+	}{
+		"its group is killed":      {script: `exec "$@"`, group: true},
+		"it is killed as it boots": {script: `exec "$@"`, early: true},
+		"its parent is killed":     {script: `"$@"; exit`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := project(t)
+			state := filepath.Join(b.StateRoot, b.ID)
+			cmd, output := startIdleDo(t, b, c.script)
+			if c.early {
+				fixture.Eventually(t, "it has claimed its id", func() bool { return exists(state) })
+			} else {
+				awaitReady(t, output)
+			}
+			victim := cmd.Process.Pid
+			if c.group {
+				victim = -victim
+			}
+			fixture.Check(t, syscall.Kill(victim, syscall.SIGKILL))
+			_ = cmd.Wait() // It was killed.
+			fixture.Eventually(t, "the container is deleted", func() bool { return !exists(state) })
+			// Python waits for this, which takes the end of the sandbox's monitor.
+			_, err := io.ReadAll(output)
+			fixture.Check(t, err)
+		})
+	}
+
+	t.Run("but not in the background", func(t *testing.T) {
+		b := project(t)
+		cmd, output := startIdleDo(t, b, `"$@" & wait`)
+		awaitReady(t, output)
+		fixture.Check(t, cmd.Process.Kill())
+		_ = cmd.Wait() // It was killed.
+		wantOutput(t, b.Exec("echo alive"), "alive")
+		b.Must("kill", b.ID, "TERM")
+		_, err := io.ReadAll(output)
+		fixture.Check(t, err)
+		if !exists(b.Dir + "/out/made") {
+			t.Error("nothing was kept")
+		}
+	})
+}
