@@ -92,45 +92,6 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	return nil
 }
 
-// mountAll mounts the container's root and the sources of its bind mounts in
-// the guest, and points the spec at them.
-func (c *container) mountAll(ctx context.Context, request *protocol.CreateRequest) (err error) {
-	if err := os.MkdirAll(c.dir, 0o755); err != nil {
-		return err
-	}
-	c.onRelease(func() error { return os.RemoveAll(c.dir) })
-	if c.sandbox.owner() != nil {
-		// Exports that another container mounted may have changed since.
-		if err := c.sandbox.share.Sync(ctx); err != nil {
-			return err
-		}
-	}
-	spec := request.Spec
-	if spec.Root.Path, err = c.mountShare(request.Root); err != nil {
-		return err
-	}
-	for i, export := range request.Binds {
-		if spec.Mounts[i].Source, err = c.mountShare(export); err != nil {
-			return err
-		}
-		c.destinations[export.ID] = spec.Mounts[i].Destination
-	}
-	for i, memory := range request.SharedMemory {
-		if spec.Mounts[i].Source, err = c.sandbox.storage.sharedMemory(memory); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (c *container) mountShare(export fileshare.Mount) (string, error) {
-	path, err := c.sandbox.share.Mount(export)
-	if err == nil {
-		c.onRelease(func() error { return c.sandbox.share.Unmount(export.ID) })
-	}
-	return path, err
-}
-
 func (s *sandbox) joinNamespaces(spec *specs.Spec, joins map[specs.LinuxNamespaceType]protocol.ContainerID) error {
 	for i, namespace := range spec.Linux.Namespaces {
 		id, ok := joins[namespace.Type]
@@ -146,15 +107,8 @@ func (s *sandbox) joinNamespaces(spec *specs.Spec, joins map[specs.LinuxNamespac
 	return nil
 }
 
-// confine puts the container under its profile: on an overlay, within the
-// disk's rates, and behind the launcher.
+// confine puts the container within the disk's rates, and behind the launcher.
 func (c *container) confine(spec *specs.Spec) error {
-	overlay, err := c.sandbox.storage.mountOverlay(filepath.Base(c.dir), spec.Root.Path)
-	if err != nil {
-		return err
-	}
-	c.onRelease(overlay.remove)
-	spec.Root.Path, c.overlay = overlay.merged(), scratchDir
 	if err := limitDiskRates(spec, c.confinement); err != nil {
 		return err
 	}

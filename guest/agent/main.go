@@ -6,6 +6,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -64,7 +65,7 @@ func (s *sandbox) serveFiles(accept acceptFunc) error {
 	if err != nil {
 		return err
 	}
-	if err := s.share.Attach(port); err != nil {
+	if err := errors.Join(s.share.KeepTime(), s.share.Attach(port)); err != nil {
 		return err
 	}
 	port.Close()

@@ -69,8 +69,11 @@ func (s *storage) mountOverlay(name, lower string) (overlay, error) {
 		os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755), os.MkdirAll(o.merged(), 0o755),
 	)
 	if err == nil {
-		// The overlay's root has the owner and mode of the upper folder.
-		err = errors.Join(unix.Chown(upper, int(root.Uid), int(root.Gid)), unix.Chmod(upper, root.Mode&0o7777))
+		// The overlay's root has the owner, mode and ACLs of the upper folder.
+		err = errors.Join(
+			unix.Chown(upper, int(root.Uid), int(root.Gid)), unix.Chmod(upper, root.Mode&0o7777),
+			copyAttribute(lower, upper, "system.posix_acl_access"), copyAttribute(lower, upper, "system.posix_acl_default"),
+		)
 	}
 	if err == nil {
 		options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile,redirect_dir=on", lower, upper, work)
@@ -80,6 +83,18 @@ func (s *storage) mountOverlay(name, lower string) (overlay, error) {
 		return "", fmt.Errorf("mount the overlay: %w", errors.Join(err, os.RemoveAll(string(o))))
 	}
 	return o, nil
+}
+
+func copyAttribute(from, to, name string) error {
+	value := make([]byte, 4096) // as much as the scratch disk can store
+	size, err := unix.Getxattr(from, name, value)
+	if err == unix.ENODATA {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return unix.Setxattr(to, name, value[:size], 0)
 }
 
 func (o overlay) remove() error {

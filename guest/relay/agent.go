@@ -22,8 +22,11 @@ func (r *relay) obey() error {
 		r.stream = fd
 		return unix.SetNonblock(fd, true)
 	case control.Mount:
-		r.devices = append(r.devices, device{m.Export, fd})
+		r.devices = append(r.devices, newDevice(m.Export, fd))
 		return unix.SetNonblock(fd, true)
+	case control.KeepTime:
+		r.keepTime = true
+		return nil
 	case control.Unmount:
 		return r.remove(m.Export)
 	case control.Sync:
@@ -46,7 +49,7 @@ func (r *relay) remove(export fileshare.ExportID) error {
 	if i < 0 {
 		return nil
 	}
-	fd := r.devices[i].fd
+	d := r.devices[i]
 	r.devices = slices.Delete(r.devices, i, i+1)
 	// Queued notifications still name the descriptor, so its number stays taken
 	// until they are done. Its connection ends now: one of them may be waiting
@@ -55,12 +58,12 @@ func (r *relay) remove(export fileshare.ExportID) error {
 	if err != nil {
 		return fmt.Errorf("retire export %d: %w", export, err)
 	}
-	err = unix.Dup3(placeholder, fd, unix.O_CLOEXEC)
+	err = unix.Dup3(placeholder, d.fd, unix.O_CLOEXEC)
 	_ = unix.Close(placeholder)
 	if err != nil {
 		return fmt.Errorf("retire export %d: %w", export, err)
 	}
-	r.ordered.add(func() { _ = unix.Close(fd) })
+	d.ordered.add(func() { _ = unix.Close(d.fd) })
 	return r.send(fileshare.Frame{Kind: fileshare.KindUnmounted, Export: export}.Append(nil))
 }
 

@@ -13,11 +13,15 @@ type queue struct {
 	running atomic.Bool // written under mu
 }
 
+// runningQueues counts those that have a goroutine.
+var runningQueues atomic.Int32
+
 func (q *queue) add(job func()) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.jobs = append(q.jobs, job)
 	if !q.running.Swap(true) {
+		runningQueues.Add(1)
 		go q.drain()
 	}
 }
@@ -25,6 +29,7 @@ func (q *queue) add(job func()) {
 func (q *queue) idle() bool { return !q.running.Load() }
 
 func (q *queue) drain() {
+	defer runningQueues.Add(-1)
 	for {
 		q.mu.Lock()
 		jobs := q.jobs

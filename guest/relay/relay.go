@@ -1,38 +1,31 @@
 package main
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/clock"
 	"github.com/csbx/csbx/guest/internal/share/control"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// device is the FUSE connection of one mount.
-type device struct {
-	export fileshare.ExportID
-	fd     int
-}
-
 // relay is one poll loop, so that a request costs no switch between threads.
 type relay struct {
-	stream  int // -1 until attached
-	devices []device
+	stream   int // -1 until attached
+	devices  []*device
+	keepTime bool
 
 	in      fileshare.Decoder
 	request []byte // room for one frame from the kernel
 	backlog []byte // what the stream has yet to accept
 
 	writeBacks uint64
-	// ordered holds notifications. They take inode and page locks whose holders
-	// wait for replies, so they cannot be written by the loop.
-	ordered queue
-	// chores holds other work that may block.
+	// chores holds work that may block.
 	chores queue
 }
 
@@ -56,9 +49,12 @@ func (r *relay) run() error {
 		} else if r.stream >= 0 {
 			for _, d := range r.devices {
 				fds = append(fds, unix.PollFd{Fd: int32(d.fd), Events: unix.POLLIN})
+				if d.stalled() {
+					fds[len(fds)-1].Fd = -1
+				}
 			}
 		}
-		if err := waiter.wait(fds, r.ordered.idle() && r.chores.idle()); err != nil {
+		if err := waiter.wait(fds, runningQueues.Load() == 0); err != nil {
 			return fmt.Errorf("poll: %w", err)
 		}
 		if err := r.step(fds[0].Revents, fds[1].Revents, fds[2:]); err != nil {
@@ -97,7 +93,7 @@ func (r *relay) step(agent, stream int16, devices []unix.PollFd) error {
 }
 
 // forward passes one request to the host, and reports whether there was one.
-func (r *relay) forward(d device) (bool, error) {
+func (r *relay) forward(d *device) (bool, error) {
 	n, errno := transfer(unix.SYS_READ, d.fd, r.request[fileshare.HeaderSize:])
 	switch errno {
 	case 0:
@@ -188,49 +184,35 @@ func (r *relay) receive() error {
 
 func (r *relay) deliver(f fileshare.Frame) error {
 	switch f.Kind {
-	case fileshare.KindMessage, fileshare.KindOrdered:
-		r.toKernel(f)
+	case fileshare.KindTime:
+		if r.keepTime {
+			return clock.CatchUp(time.Unix(0, int64(binary.LittleEndian.Uint64(f.Payload))))
+		}
 	case fileshare.KindSync:
-		tell(&r.ordered, echo(control.Sync, f.Payload))
+		r.finishSync(echo(control.Sync, f.Payload))
 	case fileshare.KindFlush:
 		tell(&r.chores, echo(control.Flush, f.Payload))
 	case fileshare.KindFull:
 		tell(&r.chores, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
-	case fileshare.KindPrune:
-		r.chores.add(func() { prune(f.Export) })
 	default:
-		return fmt.Errorf("frame of unknown kind %d", f.Kind)
+		if i := r.find(f.Export); i >= 0 {
+			return r.devices[i].deliver(f)
+		}
 	}
 	return nil
 }
 
-// toKernel ignores errors: they say that the request was aborted, or that the
-// inode or name to invalidate is not cached.
-func (r *relay) toKernel(f fileshare.Frame) {
-	i := r.find(f.Export)
-	if i < 0 {
-		return
+// finishSync answers the agent when the notifications so far have taken effect.
+func (r *relay) finishSync(answer control.Message) {
+	var done queue
+	for _, d := range r.devices {
+		if !d.ordered.idle() {
+			done.add(d.mark())
+		}
 	}
-	const uniqueAt = 8 // zero in a notification
-	fd := r.devices[i].fd
-	if f.Kind == fileshare.KindMessage || r.ordered.idle() && binary.NativeEndian.Uint64(f.Payload[uniqueAt:]) != 0 {
-		_, _ = transfer(unix.SYS_WRITE, fd, f.Payload)
-		return
-	}
-	message := bytes.Clone(f.Payload)
-	r.ordered.add(func() { _, _ = unix.Write(fd, message) })
+	tell(&done, answer)
 }
 
 func (r *relay) find(export fileshare.ExportID) int {
-	return slices.IndexFunc(r.devices, func(d device) bool { return d.export == export })
-}
-
-// prune drops a mount's unused names and inodes, which is a side effect of
-// reconfiguring it. If that fails, the host's hard limit still holds.
-func prune(export fileshare.ExportID) {
-	fd, err := unix.Fspick(unix.AT_FDCWD, control.MountPoint(export), unix.FSPICK_CLOEXEC)
-	if err == nil {
-		_ = unix.FsconfigReconfigure(fd)
-		_ = unix.Close(fd)
-	}
+	return slices.IndexFunc(r.devices, func(d *device) bool { return d.export == export })
 }

@@ -86,6 +86,9 @@ type CreateRequest struct {
 	// Binds and SharedMemory are keyed by index in Spec.Mounts.
 	Binds        map[int]fileshare.Mount `json:"binds,omitempty"`
 	SharedMemory map[int]SharedMemory    `json:"sharedMemory,omitempty"`
+	// Below has the mounts below the root or a bind, parents first. It needs
+	// [FeatureMountsBelow].
+	Below map[fileshare.ExportID][]fileshare.Submount `json:"below,omitempty"`
 	// Joins names the container whose namespace of each type this one shares.
 	Joins        map[specs.LinuxNamespaceType]ContainerID `json:"joins,omitempty"`
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -28,45 +29,32 @@ func (r *Relay) Flush(ctx context.Context) error {
 }
 
 func (r *Relay) flush(ctx context.Context) error {
-	roots, openErr := r.openWritable()
-	defer func() {
-		for _, fd := range roots {
-			_ = unix.Close(fd)
-		}
-	}()
 	// On FUSE, syncfs starts the write-back and does not wait for it. The second
 	// call collects the errors that came of the first.
-	return errors.Join(openErr, syncAll(roots), r.settle(ctx), syncAll(roots))
+	roots := r.writable()
+	return errors.Join(syncAll(roots), r.settle(ctx), syncAll(roots))
 }
 
-func (r *Relay) openWritable() (roots []int, err error) {
-	var paths []string
+func (r *Relay) writable() (roots []*os.File) {
 	r.mountsMu.Lock()
-	for id, m := range r.mounts {
-		if !m.ReadOnly && (m.Type == unix.S_IFDIR || m.Type == unix.S_IFREG) {
-			paths = append(paths, control.MountPoint(id))
-		}
-	}
-	r.mountsMu.Unlock()
-
-	for _, path := range paths {
-		fd, openErr := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		switch openErr {
-		case nil:
-			roots = append(roots, fd)
-		case unix.ENOENT, unix.ESTALE, unix.ENOTCONN, unix.ECONNABORTED:
-			// The export was unmounted or released, along with its container. If
-			// it is the relay that has gone, settle says so.
+	defer r.mountsMu.Unlock()
+	for _, m := range r.mounts {
+		select {
+		case <-m.opened:
+			if m.root != nil {
+				roots = append(roots, m.root)
+			}
 		default:
-			err = errors.Join(err, fmt.Errorf("open %s: %w", path, openErr))
 		}
 	}
-	return roots, err
+	return roots
 }
 
-func syncAll(roots []int) (err error) {
-	for _, fd := range roots {
-		err = errors.Join(err, unix.Syncfs(fd))
+func syncAll(roots []*os.File) (err error) {
+	for _, root := range roots {
+		conn, _ := root.SyscallConn() // it fails only for a nil file
+		// Control fails for an export that was unmounted, along with its container.
+		_ = conn.Control(func(fd uintptr) { err = errors.Join(err, unix.Syncfs(int(fd))) })
 	}
 	return err
 }

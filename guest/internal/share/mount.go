@@ -12,8 +12,13 @@ import (
 )
 
 type mount struct {
-	fileshare.Mount
 	users int
+	// overlays are the paths of those that lie on it.
+	overlays []string
+	// root is for Flush, which must not wait to open it if the export hangs. It is
+	// nil until opened is closed, and stays so for one that cannot be written.
+	root   *os.File
+	opened chan struct{}
 }
 
 // Mount mounts an export, or counts one more user of it, and returns its path.
@@ -27,24 +32,30 @@ func (r *Relay) Mount(m fileshare.Mount) (path string, err error) {
 			_ = os.Remove(path)
 			return "", fmt.Errorf("mount export %d: %w", m.ID, err)
 		}
-		r.mounts[m.ID] = &mount{Mount: m}
+		r.mounts[m.ID] = newMount(m, path)
 	}
 	r.mounts[m.ID].users++
-	return path, nil
+	return path + "/" + fileshare.TopName, nil
+}
+
+func newMount(export fileshare.Mount, path string) *mount {
+	m := &mount{opened: make(chan struct{})}
+	go func() {
+		defer close(m.opened)
+		if !export.ReadOnly {
+			// If this fails, so does every other use of the mount.
+			m.root, _ = os.Open(path)
+		}
+	}()
+	return m
 }
 
 func (r *Relay) mount(m fileshare.Mount, path string) error {
 	// Others may search the folder: a container's root user can be any uid.
-	err := os.MkdirAll(control.Dir, 0o711)
-	if err != nil {
+	if err := os.MkdirAll(control.Dir, 0o711); err != nil {
 		return err
 	}
-	if m.Type == unix.S_IFDIR {
-		err = os.Mkdir(path, 0o700)
-	} else {
-		err = os.WriteFile(path, nil, 0o600)
-	}
-	if err != nil {
+	if err := os.Mkdir(path, 0o700); err != nil {
 		return err
 	}
 	device, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
@@ -58,7 +69,7 @@ func (r *Relay) mount(m fileshare.Mount, path string) error {
 	if m.ReadOnly {
 		flags |= unix.MS_RDONLY
 	}
-	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,default_permissions", device, m.Type)
+	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,default_permissions", device, unix.S_IFDIR)
 	if err := unix.Mount("csbx", path, "fuse.csbx", flags, options); err != nil {
 		return err
 	}
@@ -92,6 +103,11 @@ func (r *Relay) Unmount(id fileshare.ExportID) error {
 		return nil
 	}
 	delete(r.mounts, id)
+	go func() {
+		if <-m.opened; m.root != nil {
+			_ = m.root.Close()
+		}
+	}()
 	path := control.MountPoint(id)
 	err := errors.Join(
 		unix.Unmount(path, unix.MNT_DETACH),

@@ -75,17 +75,18 @@ func (r *Relay) listen(onFull func(fileshare.ExportID, int)) {
 		if err != nil {
 			return
 		}
-		if m.Op == control.Full {
-			if onFull != nil {
-				onFull(m.Export, int(m.Value))
+		switch m.Op {
+		case control.Full:
+			onFull(m.Export, int(m.Value))
+		case control.Prune:
+			r.prune(m.Export)
+		default:
+			r.callsMu.Lock()
+			if answer := r.calls[m.Call]; answer != nil {
+				answer <- m.Value
 			}
-			continue
+			r.callsMu.Unlock()
 		}
-		r.callsMu.Lock()
-		if answer := r.calls[m.Call]; answer != nil {
-			answer <- m.Value
-		}
-		r.callsMu.Unlock()
 	}
 }
 
@@ -110,8 +111,17 @@ func (r *Relay) Attach(stream *os.File) error {
 	return nil
 }
 
+// KeepTime has the relay step this machine's clock forward whenever it is behind
+// the host's, so that no file just written lies in its future.
+func (r *Relay) KeepTime() error {
+	if err := control.Send(r.socket, control.Message{Op: control.KeepTime}); err != nil {
+		return fmt.Errorf("%w: %w", errRelayGone, err)
+	}
+	return nil
+}
+
 // Sync returns when every host change made before the call has been
-// invalidated in the guest.
+// invalidated in the guest, but for those on a file system that hangs.
 func (r *Relay) Sync(ctx context.Context) error {
 	if _, err := r.call(ctx, control.Sync); err != nil {
 		return fmt.Errorf("wait for the host's file changes: %w", err)

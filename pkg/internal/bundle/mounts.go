@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/kernelfs"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -19,13 +20,6 @@ const MaxMounts = 512
 
 // guestFileSystems need nothing of the host.
 var guestFileSystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2", "hugetlbfs", "bpf"}
-
-// kernelFileSystems are views of the host's kernel, and not files.
-var kernelFileSystems = map[int64]string{
-	unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.DEVPTS_SUPER_MAGIC: "devpts",
-	unix.CGROUP_SUPER_MAGIC: "cgroup", unix.CGROUP2_SUPER_MAGIC: "cgroup2", unix.NSFS_MAGIC: "nsfs",
-	unix.DEBUGFS_MAGIC: "debugfs", unix.TRACEFS_MAGIC: "tracefs", unix.BPF_FS_MAGIC: "bpf", unix.SECURITYFS_MAGIC: "securityfs",
-}
 
 func (p *planner) inspect(role, path string) (string, Source, error) {
 	if !filepath.IsAbs(path) {
@@ -38,7 +32,7 @@ func (p *planner) inspect(role, path string) (string, Source, error) {
 	if err != nil {
 		return "", source, fmt.Errorf("%s %s: %w", role, path, err)
 	}
-	if name, ok := kernelFileSystems[source.FileSystem]; ok {
+	if name, ok := kernelfs.Name(source.FileSystem); ok {
 		return "", source, refuse(fmt.Sprintf("the host's %s (%s %s)", name, role, path), "mount the guest's own, or "+useRunc)
 	}
 	return path, source, nil

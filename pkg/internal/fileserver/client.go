@@ -2,9 +2,14 @@ package fileserver
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -18,6 +23,15 @@ type Export = passthrough.Export
 
 // Budget limits what a container may write.
 type Budget = passthrough.Budget
+
+// Shared is what the guest needs to mount a source.
+type Shared struct {
+	fileshare.Mount
+	// Below lists the mounts below a recursive source, parents first.
+	Below []fileshare.Submount
+	// Hidden names those that show as empty instead, each with the reason.
+	Hidden []string
+}
 
 // Client changes a server's exports. It needs CAP_SYS_ADMIN, and resolves
 // sources in its own mount namespace. It is safe for concurrent use.
@@ -33,63 +47,79 @@ func NewClient(conn *net.UnixConn) *Client {
 	return &Client{conn: conn, trees: map[fileshare.ExportID]int{}}
 }
 
-// Add shares e.Source until e.Owner is released.
-func (c *Client) Add(ctx context.Context, e Export) (fileshare.Mount, error) {
+// Add shares e.Source until e.Owner is released. Each mount in it is an export.
+func (c *Client) Add(ctx context.Context, e Export) (Shared, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	tree, err := cloneTree(e)
-	if err != nil {
-		return fileshare.Mount{}, fmt.Errorf("share %s: %w", e.Source, err)
+	var shared Shared
+	var source survey
+	defer source.close()
+	if err := source.read(e); err != nil {
+		return Shared{}, fmt.Errorf("share %s: %w", e.Source, err)
 	}
-	resp, err := c.call(ctx, request{Add: &e}, tree)
+	for _, p := range source.parts {
+		each := e
+		each.Source, each.ReadOnly = filepath.Join(e.Source, p.path), e.ReadOnly || p.flags&unix.ST_RDONLY != 0 && p.path != ""
+		if p.reason != nil {
+			shared.Hidden = append(shared.Hidden, fmt.Sprintf("%q (%v)", each.Source, p.reason))
+			continue
+		}
+		m, err := c.addPart(ctx, each, p, source.table)
+		switch {
+		case err != nil:
+			return Shared{}, fmt.Errorf("share %s: %w", each.Source, err)
+		case p.path == "":
+			shared.Mount = m
+		default:
+			shared.Below = append(shared.Below, fileshare.Submount{
+				Mount: m, Path: p.path, NoExec: p.flags&unix.ST_NOEXEC != 0, NoSetuid: p.flags&unix.ST_NOSUID != 0,
+			})
+		}
+	}
+	return shared, nil
+}
+
+func (c *Client) addPart(ctx context.Context, e Export, p *part, table *os.File) (fileshare.Mount, error) {
+	tree, err := cloneTree(p, e.ReadOnly)
+	if err != nil {
+		return fileshare.Mount{}, err
+	}
+	fds := []int{tree}
+	if table != nil && !e.ReadOnly {
+		fds = append(fds, int(table.Fd()))
+	}
+	covers := sha256.Sum256([]byte(strings.Join(p.covers, "\x00")))
+	resp, err := c.call(ctx, request{Add: &e, Tree: passthrough.Tree{Covers: hex.EncodeToString(covers[:]), Origin: p.origin}}, fds...)
 	if _, known := c.trees[resp.Mount.ID]; err != nil || known || resp.Shared || e.ReadOnly {
-		_ = unix.Close(tree)
+		closeAll(tree)
 	} else {
 		c.trees[resp.Mount.ID] = tree
 	}
-	if err != nil {
-		return fileshare.Mount{}, fmt.Errorf("share %s: %w", e.Source, err)
-	}
-	return resp.Mount, nil
+	return resp.Mount, err
 }
 
-// cloneTree makes a mount of the source that is attached nowhere, so that no
-// path leads out of it.
-func cloneTree(e Export) (int, error) {
-	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC)
-	if e.Recursive {
-		flags |= unix.AT_RECURSIVE
-	}
-	tree, err := unix.OpenTree(unix.AT_FDCWD, e.Source, flags)
-	if err != nil {
-		return -1, err
-	}
-	attr := unix.MountAttr{
-		Attr_set:    unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC | unix.MOUNT_ATTR_NOSYMFOLLOW,
-		Propagation: unix.MS_PRIVATE,
-	}
-	if e.ReadOnly {
-		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
-	}
-	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
-		_ = unix.Close(tree)
-		return -1, fmt.Errorf("restrict its mount (this takes Linux 5.14 or later): %w", err)
-	}
-	return tree, nil
-}
-
-// Seal makes a writable export that this client added read-only on the host.
-func (c *Client) Seal(ctx context.Context, id fileshare.ExportID) error {
+// Seal makes a writable source that this client added read-only on the host.
+func (c *Client) Seal(ctx context.Context, source Shared) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	err := c.seal(ctx, source.ID)
+	for _, m := range source.Below {
+		if err == nil && !m.ReadOnly {
+			err = c.seal(ctx, m.ID)
+		}
+	}
+	return err
+}
+
+func (c *Client) seal(ctx context.Context, id fileshare.ExportID) error {
 	tree, ok := c.trees[id]
 	if !ok {
 		return fmt.Errorf("seal export %d: this client did not add it as a writable export of its own", id)
 	}
 	// The server goes first: a mount with files open for writing cannot change.
-	_, err := c.call(ctx, request{Seal: id}, -1)
+	_, err := c.call(ctx, request{Seal: id})
 	if err == nil {
-		err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+		err = restrict(tree, true)
 	}
 	if err != nil {
 		return fmt.Errorf("seal export %d: %w", id, err)
@@ -101,7 +131,7 @@ func (c *Client) Seal(ctx context.Context, id fileshare.ExportID) error {
 func (c *Client) Release(ctx context.Context, owner string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if _, err := c.call(ctx, request{Release: owner}, -1); err != nil {
+	if _, err := c.call(ctx, request{Release: owner}); err != nil {
 		return fmt.Errorf("release the shared files of %s: %w", owner, err)
 	}
 	return nil
@@ -119,15 +149,14 @@ func (c *Client) Close() error {
 	return err
 }
 
-func (c *Client) call(ctx context.Context, req request, fd int) (response, error) {
+func (c *Client) call(ctx context.Context, req request, fds ...int) (response, error) {
 	// A call that is cut short leaves the connection out of step.
 	defer context.AfterFunc(ctx, func() { _ = c.conn.Close() })()
 	var resp response
-	err := send(c.conn, req, fd)
+	err := send(c.conn, req, fds...)
 	if err == nil {
-		if resp, fd, err = receive[response](c.conn); err == nil && fd >= 0 {
-			_ = unix.Close(fd)
-		}
+		resp, fds, err = receive[response](c.conn)
+		closeAll(fds...)
 	}
 	switch {
 	case err != nil && ctx.Err() != nil:

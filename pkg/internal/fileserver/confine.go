@@ -30,7 +30,7 @@ var systemCalls = allowlist.List{Fatal: true, Calls: `
 	fallocate fchmodat fchownat fdatasync flock fstatfs fsync ftruncate
 	getdents64 getxattr inotify_add_watch inotify_init1 inotify_rm_watch linkat
 	listxattr lseek mkdirat mknodat openat pread64 pwrite64 pwritev2 readlinkat
-	removexattr renameat renameat2 setfsgid setfsuid setxattr statx symlinkat
+	removexattr renameat renameat2 setfsgid setfsuid setresuid setxattr statx symlinkat
 	umask unlinkat utimensat`}
 
 // confine leaves the process with an empty root, its own descriptors as the

@@ -46,7 +46,7 @@ func TestConfinement(t *testing.T) {
 		if unix.Stat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFDIR && st.Mode&unix.S_IFMT != unix.S_IFREG {
 			continue
 		}
-		if target := must(os.Readlink(path))(t); strings.HasPrefix(target, "anon_inode:") {
+		if target := must(os.Readlink(path))(t); strings.HasPrefix(target, "anon_inode:") || filepath.Base(target) == "mountinfo" {
 			continue
 		} else if st.Ino != stat(t, export).Ino && st.Ino != stat(t, d.proc("cwd/.")).Ino {
 			t.Fatalf("it holds %s", target)

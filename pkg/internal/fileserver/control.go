@@ -18,8 +18,10 @@ const maxControlMessage = 64 << 10
 
 // request is a message on the control socket. One field is set.
 type request struct {
-	// Add comes with the descriptor of a mount tree.
+	// Add comes with Tree and its descriptor. A writable folder also comes with
+	// the mountinfo file of the namespace that it is from.
 	Add     *passthrough.Export `json:",omitempty"`
+	Tree    passthrough.Tree    `json:",omitzero"`
 	Seal    fileshare.ExportID  `json:",omitempty"`
 	Release string              `json:",omitempty"`
 }
@@ -40,8 +42,8 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 		go func() {
 			defer conn.Close()
 			for {
-				req, tree, err := receive[request](conn)
-				if err != nil || send(conn, answer(server, req, tree), -1) != nil {
+				req, fds, err := receive[request](conn)
+				if err != nil || send(conn, answer(server, req, fds)) != nil {
 					return
 				}
 			}
@@ -49,11 +51,16 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 	}
 }
 
-func answer(server *passthrough.Server, req request, tree int) (resp response) {
+func answer(server *passthrough.Server, req request, fds []int) (resp response) {
 	var err error
 	switch {
+	case req.Add != nil && len(fds) == 0:
+		err = errors.New("the file server has no descriptor left for the mount")
 	case req.Add != nil:
-		resp.Mount, resp.Shared, err = server.Add(*req.Add, tree)
+		if len(fds) > 1 {
+			server.FollowMounts(fds[1])
+		}
+		resp.Mount, resp.Shared, err = server.Add(*req.Add, req.Tree, fds[0])
 	case req.Seal != 0:
 		err = server.Seal(req.Seal)
 	default:
@@ -65,15 +72,15 @@ func answer(server *passthrough.Server, req request, tree int) (resp response) {
 	return resp
 }
 
-// send writes a length and JSON, with fd unless that is negative.
-func send[T request | response](conn *net.UnixConn, message T, fd int) error {
+// send writes a length and JSON, with any descriptors.
+func send[T request | response](conn *net.UnixConn, message T, fds ...int) error {
 	body, err := json.Marshal(message)
 	if err != nil {
 		return err
 	}
 	var rights []byte
-	if fd >= 0 {
-		rights = unix.UnixRights(fd)
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
 	}
 	b := append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)
 	n, _, err := conn.WriteMsgUnix(b, rights, nil)
@@ -83,37 +90,38 @@ func send[T request | response](conn *net.UnixConn, message T, fd int) error {
 	return err
 }
 
-func receive[T request | response](conn *net.UnixConn) (message T, fd int, err error) {
-	header, oob := make([]byte, 4), make([]byte, unix.CmsgLen(4))
+func receive[T request | response](conn *net.UnixConn) (message T, fds []int, err error) {
+	header, oob := make([]byte, 4), make([]byte, unix.CmsgLen(2*4))
 	n, oobn, _, _, err := conn.ReadMsgUnix(header, oob)
 	if err != nil {
-		return message, -1, err
+		return message, nil, err
 	}
-	fd = receivedFD(oob[:oobn])
+	fds = receivedFDs(oob[:oobn])
 	defer func() {
-		if err != nil && fd >= 0 {
-			_ = unix.Close(fd)
+		if err != nil {
+			closeAll(fds...)
+			fds = nil
 		}
 	}()
 	if _, err := io.ReadFull(conn, header[n:]); err != nil {
-		return message, fd, err
+		return message, fds, err
 	}
 	size := binary.LittleEndian.Uint32(header)
 	if size > maxControlMessage {
-		return message, fd, errors.New("oversized control message")
+		return message, fds, errors.New("oversized control message")
 	}
 	body := make([]byte, size)
 	if _, err := io.ReadFull(conn, body); err != nil {
-		return message, fd, err
+		return message, fds, err
 	}
 	err = json.Unmarshal(body, &message)
-	return message, fd, err
+	return message, fds, err
 }
 
-// receivedFD returns the descriptor in an SCM_RIGHTS message, or -1.
-func receivedFD(oob []byte) int {
-	if len(oob) < unix.CmsgLen(4) {
-		return -1
+// receivedFDs returns the descriptors in an SCM_RIGHTS message, if there is one.
+func receivedFDs(oob []byte) (fds []int) {
+	if messages, _ := unix.ParseSocketControlMessage(oob); len(messages) > 0 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
 	}
-	return int(binary.NativeEndian.Uint32(oob[unix.CmsgLen(0):]))
+	return fds
 }

@@ -26,7 +26,8 @@ type double struct {
 	passedOver int
 }
 
-const root = wire.RootID
+// root is the exported folder or file, the one entry of the FUSE mount's root.
+const root = wire.RootID + 1
 
 func startDouble(t testing.TB, limits string, e Export) *double {
 	t.Helper()
@@ -69,6 +70,9 @@ func (d *double) await(unique uint64) ([]byte, error) {
 		must(io.ReadFull(d.in, header))(d.t)
 		payload := make([]byte, binary.LittleEndian.Uint32(header))
 		must(io.ReadFull(d.in, payload))(d.t)
+		if fileshare.Kind(binary.LittleEndian.Uint32(header[8:])) == fileshare.KindTime {
+			continue
+		}
 		if out, body, ok := wire.Cut[wire.OutHeader](payload); ok && out.Unique == unique {
 			if out.Error != 0 {
 				return nil, unix.Errno(-out.Error)

@@ -10,12 +10,14 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 func TestExportsAreSharedAndCounted(t *testing.T) {
 	s, host := startSandbox(t, ""), folder(t)
 	first := s.add(Export{Owner: "a", Source: host})
-	equal(t, "the same source again", s.add(Export{Owner: "b", Source: host}), first)
+	equal(t, "the same source again", s.add(Export{Owner: "b", Source: host}).Mount, first.Mount)
 	for _, e := range []Export{{ReadOnly: true}, {Recursive: true}, {Root: true}, {Budget: &Budget{Bytes: 1}}} {
 		e.Owner, e.Source = "c", host
 		if s.add(e).ID == first.ID {
@@ -45,7 +47,7 @@ func TestSeal(t *testing.T) {
 	guest, other := s.mount(m), s.share(Export{Owner: "other", Source: host, Root: true})
 	f := open(t, guest+"/f", os.O_CREATE|os.O_WRONLY)
 	must(f.WriteString("before"))(t)
-	check(t, s.client.Seal(t.Context(), m.ID))
+	check(t, s.client.Seal(t.Context(), m))
 
 	_, err := f.WriteString("after")
 	wantErr(t, "write", err, unix.EROFS)
@@ -67,7 +69,7 @@ func TestBadExports(t *testing.T) {
 			t.Errorf("got %v, want the source and %q", err, want)
 		}
 	}
-	if h.client.Seal(t.Context(), 99) == nil {
+	if h.client.Seal(t.Context(), Shared{Mount: fileshare.Mount{ID: 99}}) == nil {
 		t.Error("sealed an export that does not exist")
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +24,9 @@ func serve(chooseLimits func() (passthrough.Limits, error)) error {
 	if err != nil {
 		return err
 	}
+	if limits.WatchUser, err = strconv.Atoi(os.Getenv(userVariable)); err != nil {
+		return fmt.Errorf("read %s: %w", userVariable, err)
+	}
 	control := os.NewFile(controlFD, "control")
 	listener, err := net.FileListener(control)
 	if err != nil {
@@ -32,10 +36,7 @@ func serve(chooseLimits func() (passthrough.Limits, error)) error {
 	if err := confine(); err != nil {
 		return fmt.Errorf("confine the file server: %w", err)
 	}
-	server, err := passthrough.New(".", limits)
-	if err != nil {
-		return err
-	}
+	server := passthrough.New(".", limits)
 
 	result := make(chan error, 3)
 	go func() { result <- serveControl(listener.(*net.UnixListener), server) }()
@@ -56,8 +57,10 @@ func receiveStream() (fd int, ok bool) {
 	for {
 		_, oobn, _, _, err := unix.Recvmsg(parentFD, make([]byte, 1), oob, unix.MSG_CMSG_CLOEXEC)
 		if err != unix.EINTR {
-			fd = receivedFD(oob[:max(oobn, 0)])
-			return fd, fd >= 0
+			if fds := receivedFDs(oob[:max(oobn, 0)]); len(fds) > 0 {
+				return fds[0], true
+			}
+			return -1, false
 		}
 	}
 }
@@ -65,7 +68,7 @@ func receiveStream() (fd int, ok bool) {
 // growDescriptorTable pays once, while the guest starts, for what would stall a
 // request at every doubling: a threaded process waits for an RCU grace period.
 func growDescriptorTable() {
-	if fd, err := unix.FcntlInt(parentFD, unix.F_DUPFD_CLOEXEC, 2047); err == nil {
+	if fd, err := unix.FcntlInt(parentFD, unix.F_DUPFD_CLOEXEC, 8191); err == nil {
 		_ = unix.Close(fd)
 	}
 }

@@ -207,7 +207,10 @@ func TestReadOnly(t *testing.T) {
 	equal(t, "the export", snapshot(t, export), before)
 
 	// The mounts hold even if the server's own checks do not.
-	tree := must(cloneTree(e))(t)
+	var source survey
+	defer source.close()
+	check(t, source.read(e))
+	tree := must(cloneTree(source.parts[0], true))(t)
 	defer unix.Close(tree)
 	for _, path := range []string{".", "mount"} {
 		fd := must(unix.Openat(tree, path, unix.O_PATH|unix.O_CLOEXEC, 0))(t)

@@ -100,9 +100,10 @@ func TestACLsAreEnforcedAndInherited(t *testing.T) {
 	for _, word := range []uint32{7<<16 | 1, 0, 5<<16 | 2, 999, 4, 0, 7<<16 | 0x10, 0, 0x20, 0} {
 		acl = binary.LittleEndian.AppendUint32(acl, word)
 	}
-	plain := s.share(Export{Source: tmpfs(t)}) + "/f"
-	put(t, plain, "")
-	wantErr(t, "an ACL on an export that has none", unix.Setxattr(plain, "system.posix_acl_access", acl, 0), unix.EOPNOTSUPP)
+	plain := s.share(Export{Source: tmpfs(t)})
+	check(t, as(0, 0, nil, plain, "umask 77; echo secret >f"))
+	check(t, unix.Setxattr(plain+"/f", "system.posix_acl_access", acl, 0))
+	check(t, as(999, 999, nil, plain, "cat f"))
 
 	check(t, unix.Setxattr(host, "system.posix_acl_default", acl, 0))
 	guest := s.share(Export{Source: host})
@@ -213,8 +214,8 @@ func TestNestedMounts(t *testing.T) {
 	}
 	equal(t, "host inode numbers", stat(t, host+"/a/f").Ino, stat(t, host+"/b/f").Ino)
 	guest := s.share(Export{Source: host, Recursive: true})
-	if stat(t, guest+"/a/f").Ino == stat(t, guest+"/b/f").Ino {
-		t.Error("two files have one inode number")
+	if os.SameFile(must(os.Stat(guest+"/a/f"))(t), must(os.Stat(guest+"/b/f"))(t)) {
+		t.Error("two files have one device and inode number")
 	}
 	equal(t, "contents", get(t, guest+"/b/f"), "/b")
 	var fs unix.Statfs_t

@@ -20,7 +20,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
-	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 const (
@@ -28,6 +27,7 @@ const (
 	probeArg     = "probe-filter"
 	scratchEnv   = "CSBX_FILESERVER_TEST_DIR"
 	testDeadline = time.Minute
+	sandboxUser  = 61234
 )
 
 var stress = os.Getenv("CSBX_STRESS") == "1"
@@ -193,7 +193,7 @@ func startHost(t testing.TB, limits string) *host {
 	address := &net.UnixAddr{Net: "unix", Name: filepath.Join(folder(t), "s")}
 	listener := must(net.ListenUnix("unix", address))(t)
 	control := must(listener.File())(t)
-	server := must(Start([]string{"/proc/self/exe", serveArg, "{" + limits + "}"}, control))(t)
+	server := must(Start([]string{"/proc/self/exe", serveArg, "{" + limits + "}"}, control, sandboxUser))(t)
 	client := NewClient(must(net.DialUnix("unix", nil, address))(t))
 	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0))(t)
 	ours := os.NewFile(uintptr(pair[0]), "host")
@@ -209,7 +209,7 @@ func startHost(t testing.TB, limits string) *host {
 	return h
 }
 
-func (h *host) add(e Export) fileshare.Mount {
+func (h *host) add(e Export) Shared {
 	h.t.Helper()
 	if e.Owner == "" {
 		e.Owner = "container"
@@ -275,7 +275,7 @@ func (s *sandbox) share(e Export) string {
 	return s.mount(s.add(e))
 }
 
-func (s *sandbox) mount(m fileshare.Mount) string {
+func (s *sandbox) mount(m Shared) string {
 	s.t.Helper()
 	target := folder(s.t)
 	if m.Type != unix.S_IFDIR {
@@ -284,6 +284,15 @@ func (s *sandbox) mount(m fileshare.Mount) string {
 	}
 	check(s.t, s.ask("mount", string(must(json.Marshal(m))(s.t)), target))
 	s.t.Cleanup(func() { _ = unix.Unmount(target, unix.MNT_DETACH) })
+	return target
+}
+
+// overlay exports a folder as a profile's root, and returns the guest's overlay on it.
+func (s *sandbox) overlay(source string) string {
+	s.t.Helper()
+	m := s.add(Export{Source: source, Root: true, ReadOnly: true})
+	target := overlayOn(s.t, s.mount(m))
+	check(s.t, s.ask("overlay", fmt.Sprint(m.ID), target))
 	return target
 }
 

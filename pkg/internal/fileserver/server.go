@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -25,6 +26,8 @@ const (
 	parentFD
 )
 
+const userVariable = "CSBX_SANDBOX_USER"
+
 // maxLastWords bounds what is kept of the server's output.
 const maxLastWords = 2048
 
@@ -38,16 +41,17 @@ type Server struct {
 
 // Start runs argv, which must call Main, in namespaces of its own. control is a
 // listening Unix stream socket for Clients, and stays the caller's to close.
+// user is a uid of the sandbox's own, for the limits of inotify.
 // Start does not wait for the server to confine itself.
-func Start(argv []string, control *os.File) (*Server, error) {
-	s, err := start(argv, control)
+func Start(argv []string, control *os.File, user int) (*Server, error) {
+	s, err := start(argv, control, user)
 	if err != nil {
 		return nil, fmt.Errorf("start the file server: %w", err)
 	}
 	return s, nil
 }
 
-func start(argv []string, control *os.File) (*Server, error) {
+func start(argv []string, control *os.File, user int) (*Server, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -60,6 +64,7 @@ func start(argv []string, control *os.File) (*Server, error) {
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirs, theirs, theirs
 	cmd.ExtraFiles = []*os.File{control, theirs}
 	cmd.Env = []string{
+		userVariable + "=" + strconv.Itoa(user),
 		"GOMAXPROCS=2", "GOGC=50", "MALLOC_ARENA_MAX=1",
 		"GODEBUG=containermaxprocs=0", // or Go keeps the host's cgroup files open
 	}

@@ -25,7 +25,7 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 	if err := mountWorkDir(config.WorkDir); err != nil {
 		return err
 	}
-	if m.files, err = fileserver.Start([]string{"/proc/self/exe", FileServerProgramName}, inherited.fileListener); err != nil {
+	if m.files, err = fileserver.Start([]string{"/proc/self/exe", FileServerProgramName}, inherited.fileListener, m.config.User); err != nil {
 		return err
 	}
 	inherited.fileListener.Close()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/report"
@@ -41,7 +42,8 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return err
 	}
 	defer files.Close()
-	if err := a.share(ctx, files, &request); err != nil {
+	root, err := a.share(ctx, files, &request)
+	if err != nil {
 		return err
 	}
 	a.sandbox.log.Debug("phase: files exported")
@@ -51,30 +53,43 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 	}
 	a.sandbox.log.FromGuest(warnings)
 	if a.place.plan.SealRoot {
-		return files.Seal(ctx, request.Root.ID)
+		return files.Seal(ctx, root)
 	}
 	return nil
 }
 
 // share hands the file server the root and the binds, and names them in the request.
-func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *protocol.CreateRequest) (err error) {
-	wanted, owner := a.place.plan, string(a.sandbox.entry.ProcessID)
-	root := fileserver.Export{Owner: owner, Source: wanted.Root, Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}
-	if request.Root, err = files.Add(ctx, root); err != nil {
-		return fmt.Errorf("share the root %s: %w", root.Source, err)
+func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *protocol.CreateRequest) (root fileserver.Shared, err error) {
+	wanted := a.place.plan
+	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
+	add := func(export fileserver.Export) (fileserver.Shared, error) {
+		export.Owner = string(a.sandbox.entry.ProcessID)
+		shared, err := files.Add(ctx, export)
+		if err != nil || len(shared.Below)+len(shared.Hidden) == 0 {
+			return shared, err
+		}
+		if len(shared.Hidden) > 0 {
+			a.sandbox.Note(fmt.Sprintf("these mounts below %s show as empty: %s", export.Source, strings.Join(shared.Hidden, ", ")))
+		}
+		request.Below[shared.ID] = shared.Below
+		return shared, a.sandbox.Require(protocol.FeatureMountsBelow)
 	}
+	if root, err = add(fileserver.Export{Source: wanted.Root, Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
+		return root, err
+	}
+	request.Root = root.Mount
 	var budget *fileserver.Budget
 	if limit := wanted.WriteBudget; limit != nil {
 		budget = &fileserver.Budget{Bytes: limit.Bytes, BytesPerSecond: limit.BytesPerSecond}
 	}
-	request.Binds = map[int]fileshare.Mount{}
 	for i, share := range wanted.Shares {
-		export := fileserver.Export{Owner: owner, Source: share.Source, Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget}
-		if request.Binds[i], err = files.Add(ctx, export); err != nil {
-			return fmt.Errorf("share %s: %w", share.Source, err)
+		bind, err := add(fileserver.Export{Source: share.Source, Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget})
+		if err != nil {
+			return root, err
 		}
+		request.Binds[i] = bind.Mount
 	}
-	return nil
+	return root, nil
 }
 
 // explain gives the stand-in's reason for a sandbox that could not be reached.

@@ -14,3 +14,17 @@ type Mount struct {
 	// it whatever the guest does.
 	ReadOnly bool `json:"readOnly,omitempty"`
 }
+
+// TopName is the one name in the root of an export's FUSE mount. It leads to the
+// exported folder or file.
+const TopName = "top"
+
+// Submount is a mount below the top of an export, and an export of its own.
+type Submount struct {
+	Mount
+	// Path leads from the top to the mount point.
+	Path string `json:"path"`
+	// NoExec and NoSetuid are restrictions of the host's mount.
+	NoExec   bool `json:"noExec,omitempty"`
+	NoSetuid bool `json:"noSetuid,omitempty"`
+}

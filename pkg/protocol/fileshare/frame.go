@@ -36,8 +36,17 @@ const (
 	// KindFull tells the guest that the write budget refused a request. The
 	// payload is the requester's pid, a little-endian uint32.
 	KindFull
-	// KindPrune asks the guest to forget the export's unused inodes.
+	// KindPrune asks the guest to forget the export's unused names and inodes, and
+	// those of the overlays on it. It takes effect in order with KindOrdered.
 	KindPrune
+	// KindTime carries the host's time in nanoseconds, a little-endian int64. No
+	// file in the replies that follow it was written later.
+	KindTime
+	// KindStalled says that the export's file system does not answer. The guest
+	// holds its requests back, and a sync does not wait for it.
+	KindStalled
+	// KindResumed ends a stall.
+	KindResumed
 )
 
 // TokenSize is the length of the payload of KindSync and KindFlush.

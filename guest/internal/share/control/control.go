@@ -42,6 +42,11 @@ const (
 	Flush
 	// Full reports a request that the budget refused. Value is its pid.
 	Full
+	// Prune asks the agent to forget an export's unused names and inodes. The echo
+	// of a later Sync follows it.
+	Prune
+	// KeepTime lets the relay step the clock forward to the host's.
+	KeepTime
 )
 
 // Message is one packet.

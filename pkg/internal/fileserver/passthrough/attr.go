@@ -3,16 +3,18 @@ package passthrough
 import (
 	"errors"
 	"math"
+	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 )
 
-// inodeNumbers folds the inode numbers of an export's file systems into one
-// range, since the guest sees one device. It maps a device and a number's top
-// 16 bits to new top bits. The first to come gets zero, so that an export with
-// no mounts below it keeps the host's numbers.
+// inodeNumbers folds the inode numbers of an export's subvolumes and covers into
+// one range, since the guest sees one device. It maps a device and a number's top
+// 16 bits to new top bits. The first to come gets zero, so that most exports
+// keep the host's numbers.
 type inodeNumbers map[[2]uint64]uint64
 
 func (m inodeNumbers) of(dev, ino uint64) uint64 {
@@ -42,11 +44,16 @@ func (n *node) attr(st *unix.Statx_t) wire.Attr {
 	}
 }
 
-// entry gives the guest a reference to the node, which it found in dir.
+// entry gives the guest a reference to the node, which it found in dir. Nil stands
+// for the lobby.
 func (n *node) entry(dir *node, st *unix.Statx_t) wire.EntryOut {
 	n.lookups++
 	out := wire.EntryOut{Node: n.id, Attr: n.attr(st)}
-	out.EntrySeconds, out.EntryNsec = dir.timeout()
+	if dir == nil || n.export.overlaid() {
+		out.EntrySeconds = uint64(forever / time.Second)
+	} else {
+		out.EntrySeconds, out.EntryNsec = dir.timeout()
+	}
 	out.AttrSeconds, out.AttrNsec = n.timeout()
 	return out
 }
@@ -82,10 +89,14 @@ func (e *export) lookup(r *request) error {
 	if !errors.Is(err, unix.ENOENT) {
 		return err
 	}
+	delete(e.retrying, r.PID)
+	if gone := p.dir.entries[name]; gone != nil {
+		gone.displace()
+	}
 	if p.dir.watchID == 0 {
 		p.clear()
 	} else {
-		if e.used.absent >= maxAbsentNames {
+		if e.absent >= e.share(maxAbsentNames) {
 			e.expireAbsent()
 		}
 		p.set(nil)
@@ -102,6 +113,24 @@ func (e *export) getattr(r *request) error {
 	}
 	r.node.observe(&st)
 	return r.node.replyAttr(&st)
+}
+
+// statx is getattr with the time of birth. The guest uses it only for that.
+func (e *export) statx(r *request) error {
+	st, err := r.node.stat()
+	if err != nil {
+		return err
+	}
+	r.node.observe(&st)
+	attr := r.node.attr(&st)
+	out := wire.StatxOut{Stat: unix.Statx_t{
+		Mask: unix.STATX_BASIC_STATS | st.Mask&unix.STATX_BTIME, Blksize: attr.Blksize, Ino: attr.Ino,
+		Nlink: st.Nlink, Uid: st.Uid, Gid: st.Gid, Mode: st.Mode, Size: st.Size, Blocks: st.Blocks,
+		Atime: st.Atime, Btime: st.Btime, Ctime: st.Ctime, Mtime: st.Mtime,
+		Rdev_major: st.Rdev_major, Rdev_minor: st.Rdev_minor,
+	}}
+	out.Seconds, out.Nsec = r.node.timeout()
+	return reply(e, out)
 }
 
 func (n *node) replyAttr(st *unix.Statx_t) error {
@@ -190,6 +219,8 @@ func (n *node) asMember(f func() error) error {
 
 // asUser runs f with the thread's file system ids changed.
 func asUser(uid, gid uint32, f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	for _, id := range [...]struct {
 		value uint32
 		set   func(int) (int, error)

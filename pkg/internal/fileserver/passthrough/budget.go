@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +30,8 @@ const (
 // account is what an owner has used of its budget.
 type account struct {
 	Budget
+	// mu guards the rest, since the exports may be in several lanes.
+	mu    sync.Mutex
 	spent int64
 	// paidUntil is when the rate has allowed for all that was written.
 	paidUntil time.Time
@@ -50,50 +53,69 @@ func (s *Server) openAccount(owner string, b Budget) error {
 	return nil
 }
 
-// account returns who pays for writes to the export, or nil.
-func (e *export) account() *account {
-	if !e.key.budgeted {
-		return nil
+// choosePayer needs the server's lock.
+func (s *Server) choosePayer(e *export) {
+	if e.key.budgeted {
+		e.payer.Store(s.accounts[e.owners[0]])
 	}
-	return e.accounts[e.owners[0]]
 }
 
 // paying runs change if the budget covers cost, and charges it if that succeeds.
 func (e *export) paying(r *request, cost int64, change func() error) error {
-	a := e.account()
+	a := e.payer.Load()
 	if a == nil || a.Bytes == 0 {
 		return change()
 	}
-	if cost > max(a.Bytes-a.spent, 0) {
-		if r.PID != a.refusedPID || time.Since(a.refusedAt) > time.Second {
-			a.refusedPID, a.refusedAt = r.PID, time.Now()
-			pid := binary.LittleEndian.AppendUint32(nil, r.PID)
-			e.notices = fileshare.Frame{Kind: fileshare.KindFull, Export: e.id, Payload: pid}.Append(e.notices)
-			// The reply follows the report, so that the process cannot exit first.
-			r.due = time.Now()
-		}
+	covered, report := a.reserve(cost, r.PID)
+	if report {
+		pid := binary.LittleEndian.AppendUint32(nil, r.PID)
+		e.notices = fileshare.Frame{Kind: fileshare.KindFull, Export: e.id, Payload: pid}.Append(e.notices)
+		// The reply follows the report, so that the process cannot exit first.
+		r.due = time.Now()
+	}
+	if !covered {
 		return unix.ENOSPC
 	}
 	err := change()
-	if err == nil {
-		a.spent += cost
+	if err != nil {
+		a.charge(-cost)
 	}
 	return err
+}
+
+// reserve charges cost if the budget covers it, or says whether to report that
+// it does not.
+func (a *account) reserve(cost int64, pid uint32) (covered, report bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if cost <= max(a.Bytes-a.spent, 0) {
+		a.spent += cost
+		return true, false
+	}
+	if report = pid != a.refusedPID || time.Since(a.refusedAt) > time.Second; report {
+		a.refusedPID, a.refusedAt = pid, time.Now()
+	}
+	return false, report
+}
+
+func (a *account) charge(cost int64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.spent += min(cost, math.MaxInt64-a.spent)
 }
 
 // payForBlocks charges for what a write of size bytes allocated beyond the paid
 // amount: one byte in a hole takes a block. More than the two blocks at its ends
 // is the file system's own guesswork, and temporary.
 func (e *export) payForBlocks(paid, size, allocated int64) {
-	if a := e.account(); a != nil && a.Bytes > 0 {
-		extra := max(min(allocated, size+2*blockSize)-paid, 0)
-		a.spent += min(extra, math.MaxInt64-a.spent)
+	if a := e.payer.Load(); a != nil && a.Bytes > 0 {
+		a.charge(max(min(allocated, size+2*blockSize)-paid, 0))
 	}
 }
 
 // pace returns when a write of size bytes may be answered, or zero for now.
 func (e *export) pace(size int64) time.Time {
-	a := e.account()
+	a := e.payer.Load()
 	if a == nil || a.BytesPerSecond == 0 {
 		return time.Time{}
 	}
@@ -101,6 +123,8 @@ func (e *export) pace(size int64) time.Time {
 }
 
 func (a *account) pace(size int64, now time.Time) time.Time {
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	if earliest := now.Add(-rateBurst); a.paidUntil.Before(earliest) {
 		a.paidUntil = earliest
 	}

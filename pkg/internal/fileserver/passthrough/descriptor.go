@@ -5,8 +5,6 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 )
 
 // access is what a descriptor is good for. Each level includes those before it.
@@ -59,10 +57,11 @@ func (c *descriptorCache) remove(d *descriptor) {
 	c.count--
 }
 
-// trim closes the oldest descriptors. It must not run while one is in use.
-func (c *descriptorCache) trim(limit int) {
-	for c.count > limit {
-		c.oldest.close()
+// trimCache closes the oldest descriptors, but for the given number. It must not
+// run while any other is in use.
+func (l *lane) trimCache(spare int) {
+	for limit := max(l.share(l.limits.CachedDescriptors), spare); l.cache.count > limit; {
+		l.cache.oldest.close()
 	}
 }
 
@@ -73,7 +72,7 @@ func (n *node) adopt(fd int, a access) {
 		closeFD(n.file.fd)
 		e.cursors.drop(n)
 	} else {
-		n.file = &descriptor{node: n, pinned: n.id == wire.RootID}
+		n.file = &descriptor{node: n, pinned: n.id == topID}
 		if !n.file.pinned {
 			e.cache.push(n.file)
 		}
@@ -89,23 +88,23 @@ func (n *node) adopt(fd int, a access) {
 // reconsider pins the descriptor of a node that is open or that no name leads
 // to, as far as the limit allows, and caches any other. d may be nil.
 func (d *descriptor) reconsider() {
-	if d == nil || d.node.id == wire.RootID {
+	if d == nil || d.node.id == topID {
 		return
 	}
 	e := d.node.export
 	switch needed := d.node.handles > 0 || len(d.node.links) == 0; {
 	case needed && !d.pinned && e.spareDescriptor():
 		e.cache.remove(d)
-		e.used.descriptors++
+		e.used.descriptors.add(1)
 		d.pinned = true
 	case !needed && d.pinned:
 		e.cache.push(d)
-		e.used.descriptors--
+		e.used.descriptors.add(-1)
 		d.pinned = false
 	}
 }
 
-func (s *Server) spareDescriptor() bool { return s.used.descriptors < s.limits.Descriptors }
+func (l *lane) spareDescriptor() bool { return l.used.descriptors.get() < l.limits.Descriptors }
 
 // close accepts nil.
 func (d *descriptor) close() {
@@ -115,8 +114,8 @@ func (d *descriptor) close() {
 	e := d.node.export
 	if !d.pinned {
 		e.cache.remove(d)
-	} else if d.node.id != wire.RootID {
-		e.used.descriptors--
+	} else if d.node.id != topID {
+		e.used.descriptors.add(-1)
 	}
 	closeFD(d.fd)
 	e.cursors.drop(d.node)
@@ -156,7 +155,7 @@ func (n *node) path() (string, error) {
 	return n.export.pathOf(fd), err
 }
 
-func (s *Server) pathOf(fd int) string { return s.fdDir + "/" + strconv.Itoa(fd) }
+func (l *lane) pathOf(fd int) string { return l.server.fdDir + "/" + strconv.Itoa(fd) }
 
 // reopen opens the node's inode anew. Apart from files that the server has just
 // made, this is the only way that anything is opened for more than its path.
@@ -258,8 +257,8 @@ func (n *node) doneWriting() {
 	}
 }
 
-func (s *Server) closeWritable() {
-	for n := range s.chores.writable {
+func (l *lane) closeWritable() {
+	for n := range l.chores.writable {
 		n.stopWriting()
 	}
 }

@@ -80,6 +80,9 @@ func (c *ownChange) mayHideAWrite() bool {
 
 // drain empties the kernel's queue, and reports whether it got to the end.
 func (w *watcher) drain() (events []byte, whole bool) {
+	if w.fd < 0 {
+		return nil, true
+	}
 	for events = w.buf[:0]; len(events) < maxEventBytes; events = slices.Grow(events, len(w.buf)) {
 		space := events[len(events):cap(events)]
 		n, err := unix.Read(w.fd, space)
@@ -96,32 +99,34 @@ func (w *watcher) drain() (events []byte, whole bool) {
 // readEvents acts on the events that are queued. own may be nil. It takes them
 // all before it acts on one: acting is the slow part, and a host that raises
 // events faster would otherwise keep the guest's requests waiting.
-func (s *Server) readEvents(own *ownChange) {
-	events, whole := s.watcher.drain()
+func (l *lane) readEvents(own *ownChange) {
+	events, whole := l.watcher.drain()
 	for len(events) > 0 {
 		event, rest, _ := wire.Cut[unix.InotifyEvent](events)
 		name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
 		events = rest[event.Len:]
-		s.handleEvent(event, string(name), own)
+		l.handleEvent(event, string(name), own)
 	}
-	s.watcher.peeked = nil
+	l.watcher.peeked = nil
 	if !whole {
-		s.missedEvents()
+		l.watcher.ready.Store(true)
+		l.interrupt()
+		l.missedEvents()
 	}
 	if own.mayHideAWrite() {
 		own.node.distrust()
 	}
 }
 
-func (s *Server) missedEvents() {
-	s.watcher.calmAt = s.watcher.now() + overflowPenalty
-	s.invalidateAll()
+func (l *lane) missedEvents() {
+	l.watcher.calmAt = l.watcher.now() + overflowPenalty
+	l.invalidateAll()
 }
 
-func (s *Server) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
-	w := &s.watcher
+func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
+	w := &l.watcher
 	if event.Mask&unix.IN_Q_OVERFLOW != 0 {
-		s.missedEvents()
+		l.missedEvents()
 		return
 	}
 	if event.Mask&unix.IN_MOVED_FROM != 0 {
@@ -138,7 +143,7 @@ func (s *Server) handleEvent(event unix.InotifyEvent, name string, own *ownChang
 			}
 		case event.Mask&nameEvents != 0:
 			if !own.crossOffName(p, event.Mask&nameEvents) {
-				s.nameChanged(p, event)
+				l.nameChanged(p, event)
 			}
 		case name == "":
 			n.changed(own.crossOff(n, event.Mask, false))
@@ -155,17 +160,24 @@ func (n *node) changed(mask uint32) {
 	if mask&unix.IN_MODIFY != 0 {
 		n.hostWrites = true
 	}
+	if mask&unix.IN_ATTRIB != 0 {
+		n.export.outdate() // an overlay has its own copy of owner and mode
+	}
 	if mask&inodeEvents != 0 {
 		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
 	}
 }
 
 // nameChanged acts on a name that the host has made, removed or moved.
-func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
-	e, w := p.dir.export, &s.watcher
+func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
+	e, w := p.dir.export, &l.watcher
 	// Expiring takes the folder's lock, and so waits for a listing in progress.
-	if _, known := p.dir.entries[p.name]; known || p.dir.dataCached {
+	_, known := p.dir.entries[p.name]
+	if known || p.dir.dataCached {
 		p.expire()
+	}
+	if known {
+		e.outdate()
 	}
 	p.dir.invalidate(true)
 	now := p.peek()
@@ -174,6 +186,7 @@ func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
 		if now == old.identity {
 			return // the guest looked the name up after the change
 		}
+		old.displace()
 	}
 	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
 		w.moved = append(w.moved, old)
@@ -186,7 +199,7 @@ func (s *Server) nameChanged(p place, event unix.InotifyEvent) {
 	}
 	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
 		for _, n := range w.moved {
-			if e.nodes[n.id] == n && e.used.links < e.limits.Nodes {
+			if e.nodes[n.id] == n && e.used.links.get() < e.limits.Nodes {
 				p.set(n)
 			}
 		}
@@ -215,11 +228,6 @@ func (p place) peek() identity {
 func (n *node) removed() {
 	if n.kind == unix.S_IFDIR || n.nlink == 1 && !n.livesOn() {
 		n.unindex()
-	}
-	// A descriptor would keep the file's blocks allocated. In a root, though, the
-	// guest may have the file open unannounced.
-	if n.handles == 0 && n.kind == unix.S_IFREG && !n.export.key.root {
-		n.file.close()
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -32,29 +33,30 @@ func FuzzRequests(f *testing.F) {
 	if os.Getuid() != 0 {
 		f.Skip("each run gets a root folder of its own, which needs root")
 	}
-	// Nodes 2, 3 and 4 are a file, a folder and a symlink. Handle 5 is the file's.
+	// Node 2 is the top. 3, 4 and 5 are a file, a folder and a symlink. Handle 6 is the file's.
 	prelude := bytes.Join([][]byte{
 		step(wire.OpInit, 0, encode(wire.InitIn{Major: wire.Major, Minor: wire.Minor})),
-		step(wire.OpLookup, 1, []byte("file\x00")), step(wire.OpLookup, 1, []byte("dir\x00")), step(wire.OpLookup, 1, []byte("link\x00")),
-		step(wire.OpOpen, 2, encode(wire.OpenIn{Flags: unix.O_RDWR})),
+		step(wire.OpLookup, 2, []byte("file\x00")), step(wire.OpLookup, 2, []byte("dir\x00")), step(wire.OpLookup, 2, []byte("link\x00")),
+		step(wire.OpOpen, 3, encode(wire.OpenIn{Flags: unix.O_RDWR})),
 	}, nil)
-	name, transfer := []byte("new\x00"), encode(wire.IOIn{Handle: 5, Size: 4})
+	name, transfer := []byte("new\x00"), encode(wire.IOIn{Handle: 6, Size: 4})
 	lock := func(owner uint64) []byte {
-		return encode(wire.LockIn{Handle: 5, Owner: owner, Lock: wire.Lock{End: 9, Type: unix.F_WRLCK}})
+		return encode(wire.LockIn{Handle: 6, Owner: owner, Lock: wire.Lock{End: 9, Type: unix.F_WRLCK}})
 	}
 	for _, seed := range [][][]byte{
-		{step(wire.OpWrite, 2, transfer, name), step(wire.OpRead, 2, transfer), step(wire.OpFsync, 2, transfer), step(wire.OpRelease, 2, transfer)},
-		{step(wire.OpCreate, 3, encode(wire.CreateIn{}), name), step(wire.OpUnlink, 3, name), step(wire.OpForget, 6, encode(uint64(1)))},
-		{step(wire.OpMkdir, 3, encode(wire.MkdirIn{}), name), step(wire.OpRename, 3, encode(uint64(1)), name, name), step(wire.OpRmdir, 1, name)},
-		{step(wire.OpRename2, 1, encode(wire.RenameIn{NewDir: 1, Flags: unix.RENAME_EXCHANGE}), []byte("dir\x00link\x00")), step(wire.OpLookup, 3, name)},
-		{step(wire.OpLink, 3, encode(uint64(4)), name), step(wire.OpReaddirplus, 3, encode(wire.IOIn{Size: 4096})), step(wire.OpReadlink, 4)},
-		{step(wire.OpSymlink, 1, name, []byte("/marker\x00")), step(wire.OpMknod, 1, encode(wire.MknodIn{Mode: unix.S_IFCHR}), []byte("c\x00"))},
-		{step(wire.OpSetattr, 4, encode(wire.SetattrIn{Valid: math.MaxUint32})), step(wire.OpSetattr, 2, encode(wire.SetattrIn{Valid: math.MaxUint32}))},
-		{step(wire.OpSetxattr, 2, encode(wire.SetxattrIn{}), []byte("user.a\x00")), step(wire.OpListxattr, 2, encode(wire.Count{N: 9}))},
-		{step(wire.OpSetlk, 2, lock(1)), step(wire.OpSetlkw, 2, lock(2)), step(wire.OpGetlk, 2, lock(3)), step(wire.OpFlush, 2, transfer)},
-		{step(wire.OpTmpfile, 1, encode(wire.CreateIn{})), step(wire.OpFallocate, 2, encode(wire.FallocateIn{Handle: 5, Length: 9}))},
-		{step(wire.OpLookup, 1, []byte("..\x00")), step(wire.OpUnlink, 1, []byte("../marker\x00"))},
-		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 2, 1, 3, 1})), step(wire.OpStatfs, 1), prelude},
+		{step(wire.OpWrite, 3, transfer, name), step(wire.OpRead, 3, transfer), step(wire.OpFsync, 3, transfer), step(wire.OpRelease, 3, transfer)},
+		{step(wire.OpCreate, 4, encode(wire.CreateIn{}), name), step(wire.OpUnlink, 4, name), step(wire.OpForget, 7, encode(uint64(1)))},
+		{step(wire.OpMkdir, 4, encode(wire.MkdirIn{}), name), step(wire.OpRename, 4, encode(uint64(2)), name, name), step(wire.OpRmdir, 2, name)},
+		{step(wire.OpRename2, 2, encode(wire.RenameIn{NewDir: 2, Flags: unix.RENAME_EXCHANGE}), []byte("dir\x00link\x00")), step(wire.OpLookup, 4, name)},
+		{step(wire.OpLink, 4, encode(uint64(5)), name), step(wire.OpReaddirplus, 4, encode(wire.IOIn{Size: 4096})), step(wire.OpReadlink, 5)},
+		{step(wire.OpSymlink, 2, name, []byte("/marker\x00")), step(wire.OpMknod, 2, encode(wire.MknodIn{Mode: unix.S_IFCHR}), []byte("c\x00"))},
+		{step(wire.OpSetattr, 5, encode(wire.SetattrIn{Valid: math.MaxUint32})), step(wire.OpSetattr, 3, encode(wire.SetattrIn{Valid: math.MaxUint32}))},
+		{step(wire.OpSetxattr, 3, encode(wire.SetxattrIn{}), []byte("user.a\x00")), step(wire.OpListxattr, 3, encode(wire.Count{N: 9}))},
+		{step(wire.OpSetlk, 3, lock(1)), step(wire.OpSetlkw, 3, lock(2)), step(wire.OpGetlk, 3, lock(3)), step(wire.OpFlush, 3, transfer)},
+		{step(wire.OpTmpfile, 2, encode(wire.CreateIn{})), step(wire.OpFallocate, 3, encode(wire.FallocateIn{Handle: 6, Length: 9}))},
+		{step(wire.OpLookup, 2, []byte("..\x00")), step(wire.OpUnlink, 2, []byte("../marker\x00"))},
+		{step(wire.OpLookup, 1, []byte("top\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top\x00"))},
+		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(wire.OpStatfs, 2), prelude},
 	} {
 		f.Add(false, bytes.Join(seed, nil))
 		f.Add(true, bytes.Join(seed, nil))
@@ -112,42 +114,64 @@ func runSteps(root bool, steps []byte) error {
 	err = errors.Join(os.MkdirAll("/export/dir", 0o755), os.WriteFile("/export/file", nil, 0o644),
 		os.WriteFile("/marker", []byte("secret"), 0o644), os.Symlink("/marker", "/export/link"))
 	tree, openErr := openPath(scratch, "export")
-	// Closing an inotify instance takes milliseconds, so all runs share one.
-	s, newErr := New(".", Limits{Nodes: 16, Descriptors: 8, CachedDescriptors: 4})
-	if err := errors.Join(err, openErr, newErr); err != nil {
+	if err := errors.Join(err, openErr); err != nil {
 		return err
 	}
-	s.watcher.fd, s.limits.Watches = sharedInotify(), 6
+	// This thread plays the lane, since the lane's own would have the machine's root.
+	s := New(".", Limits{Nodes: 16, Descriptors: 8, CachedDescriptors: 4, Watches: 6})
+	defer s.lanes[noDevice].stop()
+	st, err := statAt(tree, "")
+	if err != nil {
+		return err
+	}
+	l := s.newLane()
+	// Closing an inotify instance takes milliseconds, so all runs share one.
+	l.watcher.fd, l.watcher.buf = sharedInotify(), make([]byte, 4096)
+	s.lanes[numberOf(&st).dev] = l
 	before := outside()
-	m, _, err := s.Add(Export{Root: root, Budget: &Budget{Bytes: 1 << 20}}, tree)
+	m, _, err := s.Add(Export{Root: root, Budget: &Budget{Bytes: 1 << 20}}, Tree{}, tree)
 	if err != nil {
 		return err
 	}
 
-	for len(steps) >= 3 && err == nil {
+	for len(steps) >= 3 {
 		body := steps[3:min(3+int(steps[2]), len(steps))]
 		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0]), Node: uint64(steps[1])}
 		steps = steps[3+len(body):]
-		s.mu.Lock()
-		err = s.handleFrame(fileshare.Frame{Kind: fileshare.KindMessage, Export: m.ID, Payload: append(encode(header), body...)})
-		s.runDue(time.Now().Add(time.Hour))
-		s.out = s.out[:0]
-		s.mu.Unlock()
+		l.mu.Lock()
+		l.handle(job{Frame: fileshare.Frame{Kind: fileshare.KindMessage, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})
+		l.runDue(time.Now().Add(time.Hour))
+		l.out = l.out[:0]
+		l.mu.Unlock()
 	}
-	s.Release("")
+	s.exports[m.ID].close()
 	for running := true; running; runtime.Gosched() {
-		s.mu.Lock()
-		running = s.syncJobs > 0
-		s.mu.Unlock()
+		l.mu.Lock()
+		running = l.syncJobs > 0
+		l.mu.Unlock()
 	}
-	closeFD(s.wake)
-	if s.used != (usage{}) || s.cache.count != 0 || len(s.watcher.nodes) != 0 || len(s.waiters.list) != 0 {
-		return fmt.Errorf("left over: %+v, %d cached, %d watches, %d waiters", s.used, s.cache.count, len(s.watcher.nodes), len(s.waiters.list))
+	u := &s.used
+	left := []int{
+		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(),
+		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced),
+	}
+	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
+		return fmt.Errorf("left over: %v", left)
 	}
 	if outside() != before {
 		return errors.New("something outside the export was read or changed")
 	}
-	return err
+	return nil
 }
 
-var sharedInotify = sync.OnceValue(func() int { return newWatcher(true).fd })
+func (l *lane) stop() {
+	l.server.mu.Lock()
+	defer l.server.mu.Unlock()
+	l.inbox.closed = true
+	l.interrupt()
+}
+
+var sharedInotify = sync.OnceValue(func() int {
+	fd, _ := newInotify(0)
+	return fd
+})

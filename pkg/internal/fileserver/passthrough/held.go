@@ -12,6 +12,8 @@ type heldFrame struct {
 	frame  []byte
 	export *export // of a reply
 	bytes  int64   // that the answered request wrote
+	// barrier stands in place of a frame.
+	barrier *barrier
 }
 
 // heldFrames is a queue by time; frames with the same time keep their order.
@@ -40,13 +42,16 @@ func (h *heldFrames) next() time.Time {
 	return h.frames[0].due
 }
 
-func (h *heldFrames) appendDue(out []byte, now time.Time) []byte {
+func (h *heldFrames) appendDue(out []byte, now time.Time) (_ []byte, barriers []*barrier) {
 	for reached(h.next(), now) {
 		out = append(out, h.frames[0].frame...)
+		if b := h.frames[0].barrier; b != nil {
+			barriers = append(barriers, b)
+		}
 		h.bytes -= h.frames[0].bytes
 		h.frames = h.frames[1:]
 	}
-	return out
+	return out, barriers
 }
 
 // discard blanks e's replies, which a new connection would take for its own.

@@ -24,8 +24,21 @@ type chores struct {
 	expired map[place]noticeBatch
 	// writable holds the nodes of root exports that are open for writing.
 	writable map[*node]struct{}
+	// displaced holds nodes that the host has taken a name from, each for a time.
+	displaced map[*node]time.Time
+	// refreshDue is when the first overlay is to be refreshed.
+	refreshDue time.Time
 	// unwatchedUntil is when the last short timeout ends in the guest.
 	unwatchedUntil time.Time
+}
+
+func newChores() chores {
+	return chores{
+		volatile:  map[*node]struct{}{},
+		expired:   map[place]noticeBatch{},
+		writable:  map[*node]struct{}{},
+		displaced: map[*node]time.Time{},
+	}
 }
 
 func (c *chores) schedule() {
@@ -37,14 +50,15 @@ func (c *chores) schedule() {
 // timeout returns how long the guest may cache the node's attributes, or a
 // folder's names, that it is about to be told.
 func (n *node) timeout() (seconds uint64, nanos uint32) {
-	s, d := n.export.Server, watchedTimeout
+	l, d := n.export.lane, watchedTimeout
 	if n.watchID == 0 {
 		d = folderWatchedTimeout
 	}
-	if !n.watched() || s.watcher.now() < s.watcher.calmAt {
+	if !n.watched() || l.watcher.now() < l.watcher.calmAt {
 		d = unwatchedTimeout
+		n.export.refreshWithin(tidyInterval)
 		// The guest starts counting later than this, and in whole ticks.
-		s.chores.unwatchedUntil = time.Now().Add(d * 3 / 2)
+		l.chores.unwatchedUntil = time.Now().Add(d * 3 / 2)
 	}
 	return uint64(d / time.Second), uint32(d % time.Second)
 }
@@ -83,7 +97,11 @@ func (n *node) invalidate(data bool) {
 	}
 	// The guest's kernel ignores this for an inode that it is still setting up,
 	// which it does under the parent's lock. Expiring the name waits for that.
-	if len(n.links) > 0 && n.export.watcher.now()-n.introduced < 10*tidyInterval {
+	switch {
+	case n.export.watcher.now()-n.introduced >= 10*tidyInterval:
+	case n.id == topID:
+		n.export.expireName(wire.RootID, noName)
+	case len(n.links) > 0:
 		n.links[0].expire()
 	}
 	message := wire.InvalInode{Node: n.id, Offset: -1}
@@ -98,21 +116,30 @@ func (n *node) invalidate(data bool) {
 // leaves mounts on and below the name in place. Once in a batch is enough,
 // however often the host has changed the name.
 func (p place) expire() {
-	s := p.dir.export.Server
-	last, again := s.chores.expired[p]
-	if again && last == s.batch {
+	l := p.dir.export.lane
+	last, again := l.chores.expired[p]
+	if again && last == l.batch {
 		return
 	}
 	p.expireOnce()
-	if again || len(s.chores.expired) < maxAbsentNames {
-		s.chores.expired[p] = s.batch
-		s.chores.schedule()
+	if again || len(l.chores.expired) < maxAbsentNames {
+		l.chores.expired[p] = l.batch
+		l.chores.schedule()
 	}
 }
 
+// noName is in no folder's cache. Expiring it only waits for the folder's lock.
+const noName = "."
+
 func (p place) expireOnce() {
-	message := wire.InvalEntry{Parent: p.dir.id, NameLen: uint32(len(p.name)), Flags: wire.ExpireOnly}
-	notify(p.dir.export, wire.NotifyInvalEntry, message, p.name+"\x00")
+	if p.dir.export.overlaid() {
+		p.name = noName
+	}
+	p.dir.export.expireName(p.dir.id, p.name)
+}
+
+func (e *export) expireName(dir uint64, name string) {
+	notify(e, wire.NotifyInvalEntry, wire.InvalEntry{Parent: dir, NameLen: uint32(len(name)), Flags: wire.ExpireOnly}, name+"\x00")
 }
 
 func notify[T wire.InvalInode | wire.InvalEntry](e *export, code int32, message T, tail string) {
@@ -125,22 +152,23 @@ func notify[T wire.InvalInode | wire.InvalEntry](e *export, code int32, message 
 	e.notices = b
 }
 
-func (s *Server) repeatInvalidations() {
-	for n := range s.chores.volatile {
+func (l *lane) repeatInvalidations() {
+	for n := range l.chores.volatile {
 		n.invalidate(true)
 	}
-	clear(s.chores.volatile)
-	for p := range s.chores.expired {
+	clear(l.chores.volatile)
+	for p := range l.chores.expired {
 		if p.dir.export.nodes[p.dir.id] == p.dir {
 			p.expireOnce()
 		}
 	}
-	s.chores.expired = map[place]noticeBatch{} // clear would keep its memory
+	l.chores.expired = map[place]noticeBatch{} // clear would keep its memory
 }
 
 // invalidateAll is for when events have been lost.
-func (s *Server) invalidateAll() {
-	for _, e := range s.exports {
+func (l *lane) invalidateAll() {
+	for _, e := range l.exports {
+		e.outdate()
 		for _, n := range e.nodes {
 			for name := range n.entries {
 				place{n, name}.expire()
@@ -152,8 +180,9 @@ func (s *Server) invalidateAll() {
 
 // expireAbsent makes room to track more names that do not exist. The guest
 // never says when it drops one.
-func (s *Server) expireAbsent() {
-	for _, e := range s.exports {
+func (l *lane) expireAbsent() {
+	for _, e := range l.exports {
+		e.outdate()
 		for _, n := range e.nodes {
 			for name, child := range n.entries {
 				if p := (place{n, name}); child == nil {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,20 +22,57 @@ type Limits struct {
 	CachedDescriptors int
 	// Watches counts inotify watches. With none, inotify is not used.
 	Watches int
+	// WatchUser is the uid whose inotify instances and watches are used. Root's
+	// are few, and the host's daemons need them.
+	WatchUser int
 }
 
+// usage counts what Limits and the constants beside it bound. Lanes check and add
+// with no common lock, so each can go past a limit by one request.
+type usage struct {
+	lanes, nodes, links, handles, descriptors, lockRanges, watches counter
+}
+
+type counter struct{ value atomic.Int64 }
+
+func (c *counter) add(n int) { c.value.Add(int64(n)) }
+func (c *counter) get() int  { return int(c.value.Load()) }
+
+// MaxExports bounds the exports of a sandbox.
+const MaxExports = 1024
+
+// ErrTooManyExports refuses an export beyond [MaxExports].
+var ErrTooManyExports = fmt.Errorf("a sandbox can have at most %d mounts, counting those below its bind mounts", MaxExports)
+
 const (
-	maxExports     = 1024
 	maxHandles     = 1 << 16
 	maxAbsentNames = 1 << 15
 	maxLockRanges  = 1 << 14
 	maxLockWaiters = 1024
 	maxSyncJobs    = 16
 	maxHeldFrames  = 1024
+	maxRetrying    = 4096
 	// maxHeldBytes is how far a guest that does not wait for replies can get
 	// ahead of its write rate.
 	maxHeldBytes = 8 << 20
+	// maxQueuedBytes bounds the requests that wait for their lanes, and
+	// maxStalledBytes those for stalled lanes too.
+	maxQueuedBytes  = 4 << 20
+	maxStalledBytes = 32 << 20
 
+	// stallAfter is how long a file system may take over one request before the
+	// rest of the sandbox goes on without it.
+	stallAfter = 5 * time.Second
+	// releasePatience is how long Release waits for a lane.
+	releasePatience = time.Second
+	// displacedFor is how long a file that the host has removed can still be opened.
+	displacedFor = 2 * time.Second
+	// These two are the least and most time between refreshes of an overlay.
+	firstRefresh   = 20 * time.Millisecond
+	slowestRefresh = time.Minute
+
+	// forever is for names that the guest must never ask about again.
+	forever = 100 * 365 * 24 * time.Hour
 	// watchedTimeout is how long the guest may cache what inotify covers.
 	watchedTimeout = 24 * time.Hour
 	// folderWatchedTimeout is for a file that only its folder's watch covers,
@@ -44,7 +82,7 @@ const (
 	unwatchedTimeout = 250 * time.Millisecond
 	// tidyInterval is the delay of work that need not hold up a reply.
 	tidyInterval = time.Second
-	// restAfter is how long the server is idle before it gives memory back.
+	// restAfter is how long a lane is idle before it gives memory back.
 	restAfter = 2 * time.Second
 )
 
@@ -54,7 +92,6 @@ func HostLimits() (Limits, error) {
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return Limits{}, fmt.Errorf("read the descriptor limit: %w", err)
 	}
-	// Every sandbox and root daemon on the host draws on the same watches.
 	text, _ := os.ReadFile("/proc/sys/fs/inotify/max_user_watches")
 	watches, err := strconv.Atoi(strings.TrimSpace(string(text)))
 	if err != nil {
@@ -69,11 +106,11 @@ func limitsFor(openFiles uint64, hostWatches int) (Limits, error) {
 		return Limits{}, fmt.Errorf("a limit of %d open files is too low to share files: raise it to %d or more", openFiles, least)
 	}
 	usable := int(min(openFiles, maxHandles)) - reserved
-	cached := min(usable/4, 1024)
+	cached := min(usable/4, 4096)
 	return Limits{
 		Nodes:             1 << 18,
 		Descriptors:       usable - cached,
 		CachedDescriptors: cached,
-		Watches:           min(hostWatches/4, 1<<15),
+		Watches:           min(hostWatches, 1<<15),
 	}, nil
 }

@@ -149,14 +149,14 @@ func (e *export) openForLock(n *node, a access) (int, error) {
 	}
 	fd, err := n.reopen(a)
 	if err == nil {
-		e.used.descriptors++
+		e.used.descriptors.add(1)
 	}
 	return fd, err
 }
 
 func (e *export) closeLock(fd int) {
 	closeFD(fd)
-	e.used.descriptors--
+	e.used.descriptors.add(-1)
 	e.waiters.hurry()
 }
 
@@ -183,14 +183,14 @@ func (e *export) tryRange(h *handle, in *wire.LockIn) error {
 	}
 	ranges := withRange(owner.ranges, in.Lock)
 	more := len(ranges) - len(owner.ranges)
-	if e.used.lockRanges+more > maxLockRanges {
+	if e.used.lockRanges.get()+more > maxLockRanges {
 		return unix.ENOLCK
 	}
 	if err := unix.FcntlFlock(uintptr(owner.fd), unix.F_OFD_SETLK, hostLock(in.Lock)); err != nil {
 		return err
 	}
 	owner.ranges, owner.via = ranges, h
-	e.used.lockRanges += more
+	e.used.lockRanges.add(more)
 	h.node.locked = true
 	return nil
 }
@@ -239,7 +239,7 @@ func (e *export) dropOwner(n *node, id uint64) {
 	if delete(e.locks[n], id); len(e.locks[n]) == 0 {
 		delete(e.locks, n)
 	}
-	e.used.lockRanges -= len(owner.ranges)
+	e.used.lockRanges.add(-len(owner.ranges))
 	e.closeLock(owner.fd)
 	if owner.writable {
 		e.readEvents(&ownChange{node: n, closed: true})

@@ -79,12 +79,12 @@ func (ws *lockWaiters) cancel(match func(*lockWaiter) bool, reason unix.Errno) {
 }
 
 // interruptLock handles a signal in the guest. Other requests run to their end.
-func (s *Server) interruptLock(e *export, unique uint64) {
-	s.waiters.cancel(func(w *lockWaiter) bool { return w.export == e && w.unique == unique }, unix.EINTR)
+func (l *lane) interruptLock(e *export, unique uint64) {
+	l.waiters.cancel(func(w *lockWaiter) bool { return w.export == e && w.unique == unique }, unix.EINTR)
 }
 
-func (s *Server) retryLocks(now time.Time) {
-	ws := &s.waiters
+func (l *lane) retryLocks(now time.Time) {
+	ws := &l.waiters
 	ws.list = slices.DeleteFunc(ws.list, func(w *lockWaiter) bool {
 		err := w.export.tryLock(w.handle, &w.in)
 		if errors.Is(err, unix.EAGAIN) {

@@ -1,6 +1,7 @@
 package passthrough
 
 import (
+	"cmp"
 	"errors"
 
 	"golang.org/x/sys/unix"
@@ -8,9 +9,9 @@ import (
 	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 )
 
-// makeInode runs create as the caller and under its umask, so that the host's
-// kernel decides owner, group, mode and ACL as it would for a local process.
-func (e *export) makeInode(r *request, umask uint32, create func(dir int) error) error {
+// makeInode runs create as the caller, so that the host's kernel decides owner,
+// group and ACL as it would for a local process. create clears umask from the mode.
+func (e *export) makeInode(r *request, umask uint32, create func(dir int, umask uint32) error) error {
 	if !e.room() {
 		return unix.ENFILE
 	}
@@ -18,12 +19,11 @@ func (e *export) makeInode(r *request, umask uint32, create func(dir int) error)
 	if err != nil {
 		return err
 	}
-	if mask := int(umask & 0o777); mask != e.umask {
-		unix.Umask(mask)
-		e.umask = mask
+	if umask &= 0o777; umask != 0 && hasDefaultACL(e.pathOf(dir)) {
+		umask = 0 // the ACL takes its place
 	}
 	return e.paying(r, inodeCost, func() error {
-		return asUser(r.UID, r.GID, func() error { return create(dir) })
+		return asUser(r.UID, r.GID, func() error { return create(dir, umask) })
 	})
 }
 
@@ -33,7 +33,7 @@ func (e *export) created(p place, linked *node) {
 }
 
 // makeEntry makes a name with create, and answers with what is there.
-func (e *export) makeEntry(r *request, name string, umask uint32, create func(dir int) error) error {
+func (e *export) makeEntry(r *request, name string, umask uint32, create func(dir int, umask uint32) error) error {
 	if err := e.makeInode(r, umask, create); err != nil {
 		return err
 	}
@@ -51,7 +51,9 @@ func (e *export) mkdir(r *request) error {
 	if err != nil {
 		return err
 	}
-	return e.makeEntry(r, name, in.Umask, func(dir int) error { return unix.Mkdirat(dir, name, in.Mode&0o7777) })
+	return e.makeEntry(r, name, in.Umask, func(dir int, umask uint32) error {
+		return unix.Mkdirat(dir, name, in.Mode&0o7777&^umask)
+	})
 }
 
 func (e *export) mknod(r *request) error {
@@ -63,8 +65,8 @@ func (e *export) mknod(r *request) error {
 	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
 		return unix.EPERM
 	}
-	return e.makeEntry(r, name, in.Umask, func(dir int) error {
-		return unix.Mknodat(dir, name, in.Mode&(unix.S_IFMT|0o7777), 0)
+	return e.makeEntry(r, name, in.Umask, func(dir int, umask uint32) error {
+		return unix.Mknodat(dir, name, in.Mode&(unix.S_IFMT|0o7777)&^umask, 0)
 	})
 }
 
@@ -80,7 +82,7 @@ func (e *export) symlink(r *request) error {
 	if len(r.body) > 0 {
 		return unix.EINVAL
 	}
-	return e.makeEntry(r, name, 0, func(dir int) error { return unix.Symlinkat(target, dir, name) })
+	return e.makeEntry(r, name, 0, func(dir int, _ uint32) error { return unix.Symlinkat(target, dir, name) })
 }
 
 func (e *export) link(r *request) error {
@@ -99,7 +101,7 @@ func (e *export) link(r *request) error {
 	if err != nil {
 		return err
 	}
-	err = e.makeInode(r, 0, func(dir int) error {
+	err = e.makeInode(r, 0, func(dir int, _ uint32) error {
 		return unix.Linkat(unix.AT_FDCWD, path, dir, name, unix.AT_SYMLINK_FOLLOW)
 	})
 	if err != nil {
@@ -149,6 +151,9 @@ func (e *export) remove(r *request) error {
 		flags = unix.AT_REMOVEDIR
 	}
 	p := place{r.node, name}
+	if err := p.checkNotMounted(); err != nil {
+		return err
+	}
 	n := p.keep()
 	dir, err := p.dir.descriptor(pathOnly)
 	if err != nil {
@@ -192,6 +197,9 @@ func (e *export) rename(r *request) error {
 		return err
 	}
 	from, to := place{r.node, oldName}, place{newDir, newName}
+	if err := cmp.Or(from.checkNotMounted(), to.checkNotMounted()); err != nil {
+		return err
+	}
 	moved, replaced := from.keep(), to.keep()
 	fromFD, fromErr := from.dir.descriptor(pathOnly)
 	toFD, toErr := to.dir.descriptor(pathOnly)

@@ -82,7 +82,7 @@ func (e *export) newNode(id uint64, st *unix.Statx_t) *node {
 	n := &node{identity: e.identify(st), export: e, id: id, introduced: e.watcher.now()}
 	n.record(st)
 	e.nodes[id], e.inodes[n.identity] = n, n
-	e.used.nodes++
+	e.used.nodes.add(1)
 	return n
 }
 
@@ -107,15 +107,17 @@ func (n *node) unindex() {
 
 // room reports whether one more node and name fit. It asks the guest to make
 // room well before they do not.
-func (s *Server) room() bool {
-	count := max(s.used.nodes, s.used.links)
-	if count >= s.limits.Nodes/2 && (count >= s.pruneAt || time.Since(s.prunedAt) > tidyInterval) {
-		s.pruneAt, s.prunedAt = count+s.limits.Nodes/8, time.Now()
-		for id := range s.exports {
-			s.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: id}.Append(s.notices)
+func (l *lane) room() bool {
+	count := max(l.used.nodes.get(), l.used.links.get())
+	if count >= l.limits.Nodes/2 && (count >= l.pruneAt || time.Since(l.prunedAt) > tidyInterval) {
+		l.pruneAt, l.prunedAt = count+l.limits.Nodes/8, time.Now()
+		l.server.mu.Lock()
+		for id := range l.server.exports {
+			l.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: id}.Append(l.notices)
 		}
+		l.server.mu.Unlock()
 	}
-	return count < s.limits.Nodes
+	return count < l.limits.Nodes
 }
 
 // find returns the node for what is at p, making one if need be, with its state.
@@ -125,29 +127,40 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 	if err != nil {
 		return nil, unix.Statx_t{}, err
 	}
-	st, err := statAt(dir, p.name)
+	// The descriptor keeps the file within reach if the host replaces it next.
+	fd, err := openPath(dir, p.name)
 	if err != nil {
+		return nil, unix.Statx_t{}, err
+	}
+	st, err := statAt(fd, "")
+	if err != nil {
+		closeFD(fd)
 		return nil, st, err
 	}
 	if e.mounts[st.Mnt_id] == 0 {
-		fd, err := openPath(dir, p.name)
-		if err != nil {
-			return nil, st, err
-		}
 		e.mounts[st.Mnt_id] = filesystemOf(fd)
-		closeFD(fd)
 	}
 	id := e.identify(&st)
 	n := p.dir.entries[p.name]
 	if n == nil || n.identity != id {
 		if !e.room() {
+			closeFD(fd)
 			return nil, st, unix.ENFILE
 		}
-		if n = e.inodes[id]; n == nil || n.separateFrom(dir, p.name, &st) {
+		if n != nil {
+			n.displace()
+		}
+		if n = e.inodes[id]; n == nil || n.separateFrom(fd, &st) {
 			e.lastID++
 			n = e.newNode(e.lastID, &st)
 		}
 		p.set(n)
+		delete(e.chores.displaced, n)
+	}
+	if n.file == nil {
+		n.adopt(fd, pathOnly)
+	} else {
+		closeFD(fd)
 	}
 	// A parent's watch misses changes inside a folder, through another link or
 	// to a file mounted over the name. Look again once the watch is in place.
@@ -160,20 +173,12 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 	return n, st, nil
 }
 
-// separateFrom reports whether a name with n's identity is another file all the
+// separateFrom reports whether a file with n's identity is another one all the
 // same. On overlayfs, hard links of a lower layer part when one is written to.
 // They are separate inodes to inotify from the start.
-func (n *node) separateFrom(dir int, name string, st *unix.Statx_t) bool {
+func (n *node) separateFrom(fd int, st *unix.Statx_t) bool {
 	e := n.export
-	if st.Nlink < 2 || n.kind == unix.S_IFDIR || e.readOnly || e.mounts[n.mount] != overlay {
-		return false
-	}
-	fd, err := openPath(dir, name)
-	if err != nil {
-		return true
-	}
-	defer closeFD(fd)
-	return !e.sameWatch(n, fd)
+	return st.Nlink > 1 && n.kind != unix.S_IFDIR && !e.readOnly && e.mounts[n.mount] == overlay && !e.sameWatch(n, fd)
 }
 
 // set records that the guest may cache n at p. Nil stands for absence.
@@ -188,10 +193,10 @@ func (p place) set(n *node) {
 	}
 	p.dir.entries[p.name] = n
 	if n == nil {
-		p.dir.export.used.absent++
+		p.dir.export.absent++
 		return
 	}
-	p.dir.export.used.links++
+	p.dir.export.used.links.add(1)
 	n.links = append(n.links, p)
 	n.file.reconsider()
 }
@@ -204,10 +209,10 @@ func (p place) clear() *node {
 	}
 	delete(p.dir.entries, p.name)
 	if n == nil {
-		p.dir.export.used.absent--
+		p.dir.export.absent--
 		return nil
 	}
-	p.dir.export.used.links--
+	p.dir.export.used.links.add(-1)
 	// From the end, where destroy takes them.
 	for i, link := range slices.Backward(n.links) {
 		if link == p {
@@ -246,7 +251,7 @@ func (e *export) forget(r *request) {
 
 // collect destroys the node if the guest has no more use for it.
 func (n *node) collect() {
-	if n.lookups == 0 && n.handles == 0 && n.id != wire.RootID {
+	if n.lookups == 0 && n.handles == 0 && n.id != topID {
 		n.destroy()
 	}
 }
@@ -263,6 +268,8 @@ func (n *node) destroy() {
 	}
 	n.unindex()
 	delete(e.chores.volatile, n)
+	delete(e.chores.displaced, n)
+	delete(e.lower.superseded, n)
 	delete(e.nodes, n.id)
-	e.used.nodes--
+	e.used.nodes.add(-1)
 }

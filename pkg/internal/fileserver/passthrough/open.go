@@ -44,10 +44,21 @@ func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
 }
 
 func (e *export) roomForHandle() error {
-	if !e.key.root && (e.used.handles >= maxHandles || !e.spareDescriptor()) {
+	if !e.key.root && (e.used.handles.get() >= maxHandles || !e.spareDescriptor()) {
 		return unix.ENFILE
 	}
 	return nil
+}
+
+// bypassesCache reports whether an open file's writes should go to the host as
+// they are. The guest's cache cuts them at page boundaries, and another writer's
+// append could land between the pieces. A file that is opened only to write, and
+// keeps its contents, may get O_APPEND later.
+func (e *export) bypassesCache(flags uint32) bool {
+	if flags&unix.O_ACCMODE == unix.O_WRONLY {
+		return flags&unix.O_APPEND != 0 || flags&(unix.O_TRUNC|unix.O_EXCL) == 0
+	}
+	return flags&unix.O_ACCMODE == unix.O_RDWR && flags&unix.O_APPEND != 0 && e.mapsDirect
 }
 
 // newHandle opens a node whose descriptor is ready.
@@ -60,6 +71,9 @@ func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 	if e.key.root {
 		return out
 	}
+	if e.bypassesCache(flags) {
+		out.Flags |= wire.OpenDirect
+	}
 	// A flush releases POSIX locks when any descriptor closes, and costs a round
 	// trip each time. Without it they go when the last one does.
 	if n.locked || flags&unix.O_ACCMODE == unix.O_RDWR {
@@ -68,7 +82,7 @@ func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 	e.lastID++
 	h := &handle{id: e.lastID, node: n, writable: opensForWriting(flags), flock: -1}
 	e.handles[h.id] = h
-	e.used.handles++
+	e.used.handles.add(1)
 	n.handles++
 	if h.writable {
 		n.writers++
@@ -82,7 +96,7 @@ func (e *export) closeHandle(h *handle) {
 	n := h.node
 	e.dropLocks(h)
 	delete(e.handles, h.id)
-	e.used.handles--
+	e.used.handles.add(-1)
 	n.handles--
 	if h.writable {
 		n.writers--
@@ -106,6 +120,9 @@ func (e *export) open(r *request) error {
 	n := r.node
 	defer n.doneWriting()
 	e.readEvents(nil)
+	if err := n.checkCurrent(r); err != nil {
+		return err
+	}
 	need := reading
 	if opensForWriting(in.Flags) {
 		need = writing
@@ -174,8 +191,8 @@ func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) 
 		return nil, st, err
 	}
 	var fd int
-	err = e.makeInode(r, in.Umask, func(dir int) (err error) {
-		fd, err = unix.Openat(dir, name, flags|unix.O_RDWR|unix.O_CLOEXEC, in.Mode&0o7777)
+	err = e.makeInode(r, in.Umask, func(dir int, umask uint32) (err error) {
+		fd, err = unix.Openat(dir, name, flags|unix.O_RDWR|unix.O_CLOEXEC, in.Mode&0o7777&^umask)
 		return err
 	})
 	if err != nil {

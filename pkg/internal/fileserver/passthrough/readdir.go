@@ -130,8 +130,8 @@ func (e *export) readdir(r *request) error {
 				entry = n.entry(dir, &st)
 				host.Ino, host.Type = entry.Attr.Ino, uint32(n.kind>>12)
 			}
-			// This spares the folder's own descriptor, which find has just used.
-			e.cache.trim(e.limits.CachedDescriptors)
+			// This spares the folder's own descriptor, which find has just used, and the entry's.
+			e.trimCache(2)
 		}
 		e.out = wire.Append(wire.Append(e.out, entry), host.Dirent)
 		e.out = append(append(e.out, host.name...), make([]byte, padding)...)

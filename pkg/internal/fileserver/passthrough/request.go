@@ -31,7 +31,7 @@ type request struct {
 }
 
 // operation says how to answer an opcode. A handler appends the body of its
-// reply to the server's output.
+// reply to the lane's output.
 type operation struct {
 	handle func(*export, *request) error
 	// kind is the type that the request's node must have, if any.
@@ -42,6 +42,7 @@ type operation struct {
 var operations = map[wire.Opcode]operation{
 	wire.OpLookup:      {(*export).lookup, unix.S_IFDIR, false},
 	wire.OpGetattr:     {(*export).getattr, 0, false},
+	wire.OpStatx:       {(*export).statx, 0, false},
 	wire.OpSetattr:     {(*export).setattr, 0, true},
 	wire.OpStatfs:      {(*export).statfs, 0, false},
 	wire.OpReadlink:    {(*export).readlink, unix.S_IFLNK, false},
@@ -74,40 +75,39 @@ var operations = map[wire.Opcode]operation{
 	wire.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
 }
 
-// handleRequest fails only if the message is too broken to be answered.
-func (s *Server) handleRequest(id fileshare.ExportID, message []byte) error {
-	header, body, ok := wire.Cut[wire.InHeader](message)
-	if !ok || int(header.Len) != len(message) {
-		return errors.New("a request's length does not match its frame")
-	}
+func (l *lane) handleRequest(j job) {
+	header, body, _ := wire.Cut[wire.InHeader](j.Payload)
 	r := request{InHeader: header, body: body}
-	e := s.exports[id]
+	e, id := j.export, j.Export
 
-	start := len(s.out)
-	s.out = append(s.out, make([]byte, replyHeaders)...)
-	err := s.dispatch(e, &r)
-	s.cache.trim(s.limits.CachedDescriptors)
+	start := len(l.out)
+	l.out = append(l.out, make([]byte, replyHeaders)...)
+	err := l.dispatch(e, &r)
+	l.trimCache(0)
+	if errors.Is(err, unix.ESTALE) {
+		l.expectRetry(r.PID)
+	}
 	if errors.Is(err, errNoReply) {
-		s.out = s.out[:start]
-		return nil
+		l.out = l.out[:start]
+		return
 	}
 	if err != nil {
-		s.out = s.out[:start+replyHeaders]
+		l.out = l.out[:start+replyHeaders]
 	}
 	kind := fileshare.KindMessage
 	if r.ordered {
 		kind = fileshare.KindOrdered
 	}
-	putReplyHeaders(s.out[start:], kind, id, r.Unique, err)
-	if !r.due.IsZero() || r.ordered && len(s.notices) > 0 {
-		s.held.add(heldFrame{due: r.due, frame: bytes.Clone(s.out[start:]), export: e, bytes: r.written})
-		s.out = s.out[:start]
+	putReplyHeaders(l.out[start:], kind, id, r.Unique, err)
+	if !r.due.IsZero() || r.ordered && len(l.notices) > 0 {
+		l.held.add(heldFrame{due: r.due, frame: bytes.Clone(l.out[start:]), export: e, bytes: r.written})
+		l.out = l.out[:start]
 	}
-	return nil
 }
 
-func (s *Server) dispatch(e *export, r *request) error {
-	mounted := e != nil && e.mounted
+func (l *lane) dispatch(e *export, r *request) error {
+	exists := e != nil && !e.released.Load()
+	mounted := exists && e.mounted
 	switch r.Opcode {
 	case wire.OpForget, wire.OpBatchForget:
 		if mounted {
@@ -116,11 +116,11 @@ func (s *Server) dispatch(e *export, r *request) error {
 		return errNoReply
 	case wire.OpInterrupt:
 		if unique, err := take[uint64](r); err == nil {
-			s.interruptLock(e, unique)
+			l.interruptLock(e, unique)
 		}
 		return errNoReply
 	case wire.OpInit:
-		if e != nil {
+		if exists {
 			return e.init(r)
 		}
 	}
@@ -130,6 +130,9 @@ func (s *Server) dispatch(e *export, r *request) error {
 	op, ok := operations[r.Opcode]
 	if !ok {
 		return unix.ENOSYS
+	}
+	if r.Node == wire.RootID {
+		return e.lobby(r)
 	}
 	var err error
 	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {

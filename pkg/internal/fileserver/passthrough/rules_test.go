@@ -87,8 +87,8 @@ func TestTooManyEventsCountAsMissed(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer closeFD(queue)
-	s := Server{watcher: newWatcher(false)}
-	s.watcher.fd = queue
+	s := new(Server).newLane()
+	s.watcher.fd, s.watcher.buf = queue, make([]byte, 4096)
 	if s.readEvents(nil); s.watcher.calmAt == 0 {
 		t.Error("the server trusts the guest's caches, though it left events unread")
 	}

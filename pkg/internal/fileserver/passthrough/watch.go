@@ -1,7 +1,10 @@
 package passthrough
 
 import (
+	"os"
+	"runtime"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -38,9 +41,12 @@ func filesystemOf(fd int) filesystem {
 	return remote
 }
 
-// watcher is the server's inotify instance.
+// watcher is a lane's inotify instance.
 type watcher struct {
 	fd int // -1 if there is none
+	// file is fd in Go's poller, which sets ready when there are events.
+	file  *os.File
+	ready atomic.Bool
 	// nodes has several for a watch when exports or mounts overlap.
 	nodes map[int32][]*node
 	buf   []byte
@@ -54,15 +60,54 @@ type watcher struct {
 	peeked map[place]identity
 }
 
-func newWatcher(enabled bool) watcher {
-	w := watcher{fd: -1, nodes: map[int32][]*node{}, buf: make([]byte, 16<<10), epoch: time.Now()}
-	if enabled {
-		// If the host has run out of instances, everything is unwatched.
-		if fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err == nil {
-			w.fd = fd
-		}
+func newWatcher() watcher {
+	return watcher{fd: -1, nodes: map[int32][]*node{}, epoch: time.Now()}
+}
+
+// startWatching reports whether the lane has an instance, and tries to make one.
+func (l *lane) startWatching() bool {
+	w := &l.watcher
+	if w.fd >= 0 {
+		return true
 	}
-	return w
+	fd, err := newInotify(l.limits.WatchUser)
+	if err != nil {
+		return false
+	}
+	w.fd, w.file, w.buf = fd, os.NewFile(uintptr(fd), "inotify"), make([]byte, 16<<10)
+	conn, _ := w.file.SyscallConn() // it fails only for a nil file
+	go func() {
+		// Read returns when the file is closed.
+		_ = conn.Read(func(uintptr) bool {
+			w.ready.Store(true)
+			l.interrupt()
+			return false
+		})
+	}()
+	return true
+}
+
+// newInotify makes an instance that counts, with its watches, against user's
+// limits. The kernel goes by the calling thread's effective uid.
+func newInotify(user int) (int, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	become := func(uid int) unix.Errno {
+		const same = ^uintptr(0)
+		_, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, same, uintptr(uid), same)
+		return errno
+	}
+	if errno := become(user); errno != 0 {
+		return -1, errno
+	}
+	defer func() { _ = become(0) }() // the real uid is always allowed
+	return unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+}
+
+func (w *watcher) close() {
+	if w.file != nil {
+		_ = w.file.Close()
+	}
 }
 
 func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
@@ -70,7 +115,7 @@ func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
 // watch tries to give the node a watch of its own, and reports whether it has.
 func (n *node) watch() bool {
 	e, w := n.export, &n.export.watcher
-	if w.fd < 0 || len(w.nodes) >= e.limits.Watches || e.mounts[n.mount] == remote {
+	if e.used.watches.get() >= e.limits.Watches || e.mounts[n.mount] == remote || !e.startWatching() {
 		return false
 	}
 	fd, err := n.descriptor(pathOnly)
@@ -85,7 +130,9 @@ func (n *node) watch() bool {
 	if err != nil {
 		return false
 	}
-	n.watchID = int32(id)
+	if n.watchID = int32(id); w.nodes[n.watchID] == nil {
+		e.used.watches.add(1)
+	}
 	w.nodes[n.watchID] = append(w.nodes[n.watchID], n)
 	return true
 }
@@ -93,7 +140,7 @@ func (n *node) watch() bool {
 // watchContent watches a file whose data the guest is about to cache, in case it
 // gains a link elsewhere. Half of the watches are kept for folders.
 func (n *node) watchContent() {
-	if n.watchID != 0 || len(n.export.watcher.nodes) >= n.export.limits.Watches/2 || !n.watch() {
+	if n.watchID != 0 || n.export.used.watches.get() >= n.export.limits.Watches/2 || !n.watch() {
 		return
 	}
 	if st, err := n.stat(); err == nil {
@@ -105,13 +152,13 @@ func (n *node) watchContent() {
 }
 
 // sameWatch reports whether inotify takes fd for n's inode.
-func (s *Server) sameWatch(n *node, fd int) bool {
+func (l *lane) sameWatch(n *node, fd int) bool {
 	if n.watchID == 0 && !n.watch() {
 		return false
 	}
-	id, err := unix.InotifyAddWatch(s.watcher.fd, s.pathOf(fd), inodeEvents|unix.IN_MASK_ADD)
-	if err == nil && s.watcher.nodes[int32(id)] == nil {
-		_, _ = unix.InotifyRmWatch(s.watcher.fd, uint32(id))
+	id, err := unix.InotifyAddWatch(l.watcher.fd, l.pathOf(fd), inodeEvents|unix.IN_MASK_ADD)
+	if err == nil && l.watcher.nodes[int32(id)] == nil {
+		_, _ = unix.InotifyRmWatch(l.watcher.fd, uint32(id))
 	}
 	return err == nil && int32(id) == n.watchID
 }
@@ -125,6 +172,7 @@ func (n *node) unwatch() {
 	rest := slices.DeleteFunc(slices.Clone(w.nodes[n.watchID]), func(other *node) bool { return other == n })
 	if w.nodes[n.watchID] = rest; len(rest) == 0 {
 		delete(w.nodes, n.watchID)
+		n.export.used.watches.add(-1)
 		_, _ = unix.InotifyRmWatch(w.fd, uint32(n.watchID)) // gone already if the inode is
 	}
 	n.watchID = 0

@@ -15,13 +15,13 @@ const (
 	maxXattrSize = 64 << 10
 )
 
-var aclNames = []string{"system.posix_acl_access", "system.posix_acl_default"}
+const defaultACL = "system.posix_acl_default"
 
-func hasACL(path string) bool {
-	return slices.ContainsFunc(aclNames, func(name string) bool {
-		_, err := unix.Getxattr(path, name, nil)
-		return err == nil
-	})
+var aclNames = []string{"system.posix_acl_access", defaultACL}
+
+func hasDefaultACL(path string) bool {
+	_, err := unix.Getxattr(path, defaultACL, nil)
+	return err == nil
 }
 
 // sharedXattr is the allow-list. The rest could steer the host: trusted.* and
@@ -57,10 +57,17 @@ func (e *export) getxattr(r *request) error {
 		return err
 	}
 	r.node.attrsCached = true // the guest caches ACLs
-	if in.N > 0 {
-		return e.replyWith(int(min(in.N, maxXattrSize)), func(b []byte) (int, error) { return unix.Getxattr(path, name, b) })
+	get := func(b []byte) (int, error) {
+		size, err := unix.Getxattr(path, name, b)
+		if err == unix.EOPNOTSUPP && slices.Contains(aclNames, name) {
+			err = unix.ENODATA // or the guest's kernel would fail the access that it is checking
+		}
+		return size, err
 	}
-	size, err := unix.Getxattr(path, name, nil)
+	if in.N > 0 {
+		return e.replyWith(int(min(in.N, maxXattrSize)), get)
+	}
+	size, err := get(nil)
 	if err != nil {
 		return err
 	}
@@ -108,9 +115,6 @@ func (e *export) setxattr(r *request) error {
 	}
 	if int(in.Size) != len(r.body) || in.Size > maxXattrSize {
 		return unix.EINVAL
-	}
-	if !e.acls && slices.Contains(aclNames, name) {
-		return unix.EOPNOTSUPP // rather than store what would not be enforced
 	}
 	set := func() error { return unix.Setxattr(path, name, r.body, int(in.Flags)) }
 	err = e.paying(r, int64(len(name)+len(r.body))+blockSize, func() error {

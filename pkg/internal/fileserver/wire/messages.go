@@ -1,5 +1,7 @@
 package wire
 
+import "golang.org/x/sys/unix"
+
 // InHeader starts a request.
 type InHeader struct {
 	Len           uint32
@@ -25,7 +27,8 @@ type InitOut struct {
 	MaxBackground, CongestionThreshold uint16
 	MaxWrite, TimeGran                 uint32
 	MaxPages, _                        uint16
-	_                                  [8]uint32
+	Flags2                             uint32
+	_                                  [7]uint32
 }
 
 // Attr is fuse_attr.
@@ -49,6 +52,14 @@ type AttrOut struct {
 	Seconds uint64
 	Nsec, _ uint32
 	Attr    Attr
+}
+
+// StatxOut is fuse_statx_out, whose fuse_statx has the layout of struct statx.
+type StatxOut struct {
+	Seconds uint64
+	Nsec, _ uint32
+	_       [2]uint64
+	Stat    unix.Statx_t
 }
 
 // Forget is fuse_forget_one.

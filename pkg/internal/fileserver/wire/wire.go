@@ -1,5 +1,5 @@
-// Package wire holds the part of the kernel's FUSE ABI (linux/fuse.h, 7.38)
-// that the file server speaks.
+// Package wire holds the part of the kernel's FUSE ABI (linux/fuse.h, 7.38,
+// with statx and mappings of direct files from 7.39) that the file server speaks.
 //
 // go-fuse has these types too, but importing it opens pipes and /dev/null at
 // start-up, in every process that the runtime's binary becomes.
@@ -71,6 +71,7 @@ const (
 	OpRename2     Opcode = 45
 	OpLseek       Opcode = 46
 	OpTmpfile     Opcode = 51
+	OpStatx       Opcode = 52
 )
 
 // Features agreed on by OpInit.
@@ -88,6 +89,9 @@ const (
 	InitCacheSymlinks  = 1 << 23
 	InitKillPrivV2     = 1 << 28
 	InitSetxattrExt    = 1 << 29
+	InitExt            = 1 << 30
+
+	Init2MapDirect = 1 << 4 // in Flags2
 )
 
 // Bits of SetattrIn.Valid.
@@ -104,6 +108,7 @@ const (
 
 // Bits of OpenOut.Flags.
 const (
+	OpenDirect    = 1 << 0
 	OpenKeepCache = 1 << 1
 	OpenNoFlush   = 1 << 5
 )

@@ -52,20 +52,49 @@ func main() {
 	}
 }
 
+// mount takes a fileserver.Shared in JSON.
+func (a *agent) mount(description, target string) error {
+	var source struct {
+		fileshare.Mount
+		Below []fileshare.Submount
+	}
+	if err := json.Unmarshal([]byte(description), &source); err != nil {
+		return err
+	}
+	path, err := a.relay.Mount(source.Mount)
+	if err != nil {
+		return err
+	}
+	if len(source.Below) > 0 {
+		tree, err := share.NewTree(path)
+		if err != nil {
+			return err
+		}
+		for _, m := range source.Below {
+			if path, err = a.relay.Mount(m.Mount); err == nil {
+				err = tree.Graft(path, m)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		path = string(tree)
+	}
+	return unix.Mount(path, target, "", unix.MS_BIND|unix.MS_REC, "")
+}
+
 func (a *agent) obey(args []string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	switch args[0] {
 	case "mount":
-		var m fileshare.Mount
-		if err := json.Unmarshal([]byte(args[1]), &m); err != nil {
-			return err
+		return a.mount(args[1], args[2])
+	case "overlay":
+		id, err := strconv.Atoi(args[1])
+		if err == nil {
+			a.relay.Overlay(fileshare.ExportID(id), args[2])
 		}
-		path, err := a.relay.Mount(m)
-		if err != nil {
-			return err
-		}
-		return unix.Mount(path, args[2], "", unix.MS_BIND, "")
+		return err
 	case "unmount":
 		id, err := strconv.Atoi(args[1])
 		if err != nil {

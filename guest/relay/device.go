@@ -1,0 +1,86 @@
+package main
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/share/control"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// device is the FUSE connection of one mount.
+type device struct {
+	export fileshare.ExportID
+	fd     int
+	// ordered holds notifications. They take inode and page locks whose holders
+	// wait for replies, so they cannot be written by the loop.
+	ordered queue
+	// stall is closed while the export's file system does not answer. Requests
+	// then stay with the kernel, where a fatal signal can still end them.
+	stall chan struct{}
+}
+
+func newDevice(export fileshare.ExportID, fd int) *device {
+	return &device{export: export, fd: fd, stall: make(chan struct{})}
+}
+
+func (d *device) stalled() bool {
+	select {
+	case <-d.stall:
+		return true
+	default:
+		return false
+	}
+}
+
+func (d *device) setStalled(stalled bool) {
+	switch {
+	case stalled == d.stalled():
+	case stalled:
+		close(d.stall)
+	default:
+		d.stall = make(chan struct{})
+	}
+}
+
+func (d *device) deliver(f fileshare.Frame) error {
+	switch f.Kind {
+	case fileshare.KindMessage, fileshare.KindOrdered:
+		d.toKernel(f)
+	case fileshare.KindPrune:
+		tell(&d.ordered, control.Message{Op: control.Prune, Export: d.export})
+	case fileshare.KindStalled, fileshare.KindResumed:
+		d.setStalled(f.Kind == fileshare.KindStalled)
+	default:
+		return fmt.Errorf("frame of unknown kind %d", f.Kind)
+	}
+	return nil
+}
+
+// toKernel ignores errors: they say that the request was aborted, or that the
+// inode or name to invalidate is not cached.
+func (d *device) toKernel(f fileshare.Frame) {
+	const uniqueAt = 8 // zero in a notification
+	if f.Kind == fileshare.KindMessage || d.ordered.idle() && binary.NativeEndian.Uint64(f.Payload[uniqueAt:]) != 0 {
+		_, _ = transfer(unix.SYS_WRITE, d.fd, f.Payload)
+		return
+	}
+	message := bytes.Clone(f.Payload)
+	d.ordered.add(func() { _, _ = unix.Write(d.fd, message) })
+}
+
+// mark returns a function that waits until the notifications so far have taken
+// effect, or until the export stalls.
+func (d *device) mark() (wait func()) {
+	done, stall := make(chan struct{}), d.stall
+	d.ordered.add(func() { close(done) })
+	return func() {
+		select {
+		case <-done:
+		case <-stall:
+		}
+	}
+}

@@ -1,0 +1,183 @@
+package fileserver
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/thread"
+)
+
+func TestAppendsAreWhole(t *testing.T) {
+	const lines = 500
+	for name, start := range map[string]func(t *testing.T, path string) *os.File{
+		"write-only": func(t *testing.T, path string) *os.File { return open(t, path, os.O_WRONLY|os.O_APPEND) },
+		"read-write": func(t *testing.T, path string) *os.File { return open(t, path, os.O_RDWR|os.O_APPEND) },
+		"set later": func(t *testing.T, path string) *os.File {
+			f := open(t, path, os.O_WRONLY)
+			must(unix.FcntlInt(f.Fd(), unix.F_SETFL, unix.O_APPEND))(t)
+			return f
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, host, first := shared(t)
+			second := startSandbox(t, "").share(Export{Source: host})
+			put(t, host+"/log", "")
+			var writers sync.WaitGroup
+			for i, dir := range []string{first, second, host} {
+				f, line := start(t, dir+"/log"), strings.Repeat(string(rune('a'+i)), 2999)+"\n"
+				writers.Go(func() {
+					for range lines {
+						_, err := f.WriteString(line)
+						wantErr(t, "append", err, nil)
+					}
+				})
+			}
+			writers.Wait()
+			whole := 0
+			for line := range strings.Lines(get(t, host+"/log")) {
+				if strings.Count(line, line[:1]) == 2999 && len(line) == 3000 {
+					whole++
+				}
+			}
+			equal(t, "whole lines", whole, 3*lines)
+		})
+	}
+}
+
+// replacements each give the name "f" a new file with a text, in one step.
+var replacements = map[string]func(dir string, round int, text string) error{
+	"file": func(dir string, _ int, text string) error {
+		return errors.Join(os.WriteFile(dir+"/new", []byte(text), 0o644), os.Rename(dir+"/new", dir+"/f"))
+	},
+	"symlink": func(dir string, round int, text string) error {
+		target := fmt.Sprint("version", round)
+		return errors.Join(os.WriteFile(dir+"/"+target, []byte(text), 0o644), os.Symlink(target, dir+"/new"), os.Rename(dir+"/new", dir+"/f"))
+	},
+	// As Kubernetes updates a ConfigMap.
+	"linked folder": func(dir string, round int, text string) error {
+		target := fmt.Sprint("version", round)
+		_ = os.Symlink("data/f", dir+"/f")
+		return errors.Join(os.Mkdir(dir+"/"+target, 0o755), os.WriteFile(dir+"/"+target+"/f", []byte(text), 0o644),
+			os.Symlink(target, dir+"/new"), os.Rename(dir+"/new", dir+"/data"))
+	},
+}
+
+func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
+	const rounds = 200
+	for kind, share := range map[string]func(s *sandbox, host string) string{
+		"bind":    func(s *sandbox, host string) string { return s.share(Export{Source: host}) },
+		"root":    func(s *sandbox, host string) string { return s.share(Export{Source: host, Root: true}) },
+		"overlay": (*sandbox).overlay,
+	} {
+		for name, replace := range replacements {
+			t.Run(kind+" "+name, func(t *testing.T) {
+				s, host := startSandbox(t, ""), folder(t)
+				text := func(round int) string { return fmt.Sprint("<", strings.Repeat("x", round), ">") }
+				check(t, replace(host, 0, text(0)))
+				guest, done := share(s, host), make(chan error, 1)
+				go func() {
+					var err error
+					for round := 1; round <= rounds && err == nil; round++ {
+						time.Sleep(2 * time.Millisecond)
+						err = replace(host, round, text(round))
+					}
+					done <- err
+				}()
+				for len(done) == 0 {
+					stat(t, guest+"/f")
+					got := get(t, guest+"/f")
+					equal(t, "contents", got, text(max(len(got)-2, 0)))
+				}
+				check(t, <-done)
+				s.sync()
+				equal(t, "the last contents", get(t, guest+"/f"), text(rounds))
+			})
+		}
+	}
+}
+
+func TestAnOverlayShowsTheHostsEdits(t *testing.T) {
+	for name, limits := range map[string]string{"watched": "", "unwatched": `"Watches":0`} {
+		t.Run(name, func(t *testing.T) {
+			s, host := startSandbox(t, limits), folder(t)
+			check(t, as(0, 0, nil, host, "mkdir sub old; for f in sub/edited sub/appended sub/removed sub/mode old/f own; do echo one >$f; done"))
+			guest := s.overlay(host)
+			put(t, guest+"/own", "the guest's\n")
+			look := func() string {
+				var seen []string
+				for _, name := range []string{"sub/edited", "sub/appended", "sub/removed", "sub/new", "old/f", "moved/f", "own"} {
+					text, err := os.ReadFile(guest + "/" + name)
+					if !errors.Is(err, unix.ENOENT) {
+						check(t, err)
+						seen = append(seen, name+" "+strings.Join(strings.Fields(string(text)), " "))
+					}
+				}
+				return fmt.Sprint(strings.Join(seen, ", "), "; ", len(must(os.ReadDir(guest+"/sub"))(t)), "; ", describe(t, guest+"/sub/mode"))
+			}
+			equal(t, "at first", look(), "sub/edited one, sub/appended one, sub/removed one, old/f one, own the guest's; 4; 0:0 644")
+			check(t, as(0, 0, nil, host, `sed -i s/one/two/ sub/edited own; echo two >>sub/appended; rm sub/removed
+				echo new >sub/new; touch sub/unseen; chmod 755 sub/mode; mv old moved`))
+			s.sync()
+			equal(t, "then", look(), "sub/edited two, sub/appended one two, sub/new new, moved/f one, own the guest's; 5; 0:0 755")
+
+			check(t, as(0, 0, nil, host, "sed -i s/two/three/ sub/edited"))
+			eventually(t, "an edit shows with no sync", func() bool { return get(t, guest+"/sub/edited") == "three\n" })
+		})
+	}
+}
+
+func TestBirthTimes(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
+		birth := func(path string) unix.StatxTimestamp {
+			var st unix.Statx_t
+			check(t, unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_BTIME, &st))
+			if st.Mask&unix.STATX_BTIME == 0 {
+				return unix.StatxTimestamp{}
+			}
+			return st.Btime
+		}
+		put(t, guest+"/f", "")
+		if birth(host+"/f").Sec == 0 {
+			t.Skip("this file system keeps no birth times")
+		}
+		equal(t, "birth", birth(guest+"/f"), birth(host+"/f"))
+	})
+}
+
+func TestInotifyIsChargedToTheSandbox(t *testing.T) {
+	// The kernel shows no instance's owner, so the test uses up the sandbox's.
+	limit := get(t, "/proc/sys/fs/inotify/max_user_instances")
+	if len(strings.TrimSpace(limit)) > 4 {
+		t.Skip("this host allows a user too many inotify instances to use them up")
+	}
+	watches := func() (found bool) {
+		d := startDouble(t, "", Export{Source: folder(t)})
+		for _, fd := range must(filepath.Glob(d.proc("fd/*")))(t) {
+			target, _ := os.Readlink(fd)
+			found = found || target == "anon_inode:inotify"
+		}
+		return found
+	}
+	equal(t, "it watches", watches(), true)
+	check(t, thread.Dispose(func() error {
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, sandboxUser, sandboxUser, sandboxUser); errno != 0 {
+			return errno
+		}
+		for {
+			fd, err := unix.InotifyInit1(unix.IN_CLOEXEC)
+			if err != nil {
+				return nil
+			}
+			t.Cleanup(func() { closeAll(fd) })
+		}
+	}))
+	equal(t, "it watches with none of its user's instances left", watches(), false)
+}
