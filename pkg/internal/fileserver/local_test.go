@@ -52,6 +52,13 @@ func TestAppendsAreWhole(t *testing.T) {
 	}
 }
 
+// views are the ways in which a guest sees a host folder.
+var views = map[string]func(s *sandbox, host string) string{
+	"bind":    func(s *sandbox, host string) string { return s.share(Export{Source: host}) },
+	"root":    func(s *sandbox, host string) string { return s.share(Export{Source: host, Root: true}) },
+	"overlay": (*sandbox).overlay,
+}
+
 // replacements each give the name "f" a new file with a text, in one step.
 var replacements = map[string]func(dir string, round int, text string) error{
 	"file": func(dir string, _ int, text string) error {
@@ -72,11 +79,7 @@ var replacements = map[string]func(dir string, round int, text string) error{
 
 func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
 	const rounds = 200
-	for kind, share := range map[string]func(s *sandbox, host string) string{
-		"bind":    func(s *sandbox, host string) string { return s.share(Export{Source: host}) },
-		"root":    func(s *sandbox, host string) string { return s.share(Export{Source: host, Root: true}) },
-		"overlay": (*sandbox).overlay,
-	} {
+	for kind, share := range views {
 		for name, replace := range replacements {
 			t.Run(kind+" "+name, func(t *testing.T) {
 				s, host := startSandbox(t, ""), folder(t)
@@ -180,4 +183,71 @@ func TestInotifyIsChargedToTheSandbox(t *testing.T) {
 		}
 	}))
 	equal(t, "it watches with none of its user's instances left", watches(), false)
+}
+
+// Where the host takes more than one step, a name may be missing for a moment.
+func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
+	const rounds = 150
+	fill := func(dir string) error {
+		return errors.Join(os.Mkdir(dir, 0o755), os.WriteFile(dir+"/f", []byte("text"), 0o644), os.Symlink("f", dir+"/link"))
+	}
+	rebuilds := map[string]func(dir string) error{
+		"exchange": func(dir string) error {
+			return errors.Join(fill(dir+"/new"), unix.Renameat2(unix.AT_FDCWD, dir+"/new", unix.AT_FDCWD, dir+"/d", unix.RENAME_EXCHANGE), os.RemoveAll(dir+"/new"))
+		},
+		"move away": func(dir string) error {
+			return errors.Join(os.RemoveAll(dir+"/old"), os.Rename(dir+"/d", dir+"/old"), fill(dir+"/d"))
+		},
+		"remove": func(dir string) error { return errors.Join(os.RemoveAll(dir+"/d"), fill(dir+"/d")) },
+	}
+	calls := map[string]func(dir string) error{
+		"read":     func(dir string) error { _, err := os.ReadFile(dir + "/link"); return err },
+		"list":     func(dir string) error { _, err := os.ReadDir(dir); return err },
+		"stat":     func(dir string) error { _, err := os.Stat(dir + "/f"); return err },
+		"readlink": func(dir string) error { _, err := os.Readlink(dir + "/link"); return err },
+		"access":   func(dir string) error { return unix.Access(dir+"/f", unix.R_OK) },
+		"chmod":    func(dir string) error { return os.Chmod(dir+"/f", 0o600) },
+		"append": func(dir string) error {
+			f, err := os.OpenFile(dir+"/f", os.O_WRONLY|os.O_APPEND, 0)
+			if err != nil {
+				return err
+			}
+			_, err = f.WriteString("more")
+			return errors.Join(err, f.Close())
+		},
+	}
+	for kind, share := range views {
+		for name, rebuild := range rebuilds {
+			t.Run(kind+" "+name, func(t *testing.T) {
+				s, host := startSandbox(t, ""), folder(t)
+				check(t, fill(host+"/d"))
+				guest, done := share(s, host), make(chan error, 1)
+				go func() {
+					var err error
+					for round := 0; round < rounds && err == nil; round++ {
+						time.Sleep(2 * time.Millisecond)
+						err = rebuild(host)
+					}
+					done <- err
+				}()
+				failures := map[string]int{}
+				for len(done) == 0 {
+					for name, call := range calls {
+						if kind == "overlay" && (name == "chmod" || name == "append") {
+							continue // the guest would have its own copy from then on
+						}
+						if err := call(guest + "/d"); err != nil && !errors.Is(err, unix.ENOENT) {
+							failures[fmt.Sprint(name, ": ", err)]++
+						}
+					}
+				}
+				check(t, <-done)
+				if len(failures) > 0 {
+					t.Error(failures)
+				}
+				s.sync()
+				equal(t, "in the end", get(t, guest+"/d/link")[:4], "text")
+			})
+		}
+	}
 }
