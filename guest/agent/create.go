@@ -73,6 +73,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	if err == nil {
 		c.watch, err = s.watcher.Add(watch.Target{
 			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.init.standIn.emit,
+			Crashes: c.confinement != nil,
 		})
 	}
 	if err != nil {

@@ -18,6 +18,8 @@ const (
 	// EventDiskFull is for writes that a disk of the host did not take. With no
 	// Detail, they were to the scratch disk, whose place only the host knows.
 	EventDiskFull EventKind = "disk-full"
+	// EventCrash is no guard's doing, but is reported as those are.
+	EventCrash EventKind = "crash"
 )
 
 // Event is one meeting of a workload with a guard. Its text may have been
@@ -33,6 +35,8 @@ type Event struct {
 	// Exec says that this run is an exec, or was started by one.
 	Run  int  `json:"run,omitempty"`
 	Exec bool `json:"exec,omitempty"`
+	// Fault is nil but for a crash, and for a denied call under a profile.
+	*Fault
 }
 
 // Exit is how a process ended. Its output has been sent by then, and so has

@@ -84,7 +84,7 @@ func TestVerdicts(t *testing.T) {
 		{"/probes/cpu_spin", "limits.cpu_time = 1", 152, "cpu-time-limit", "reached the CPU-time limit"},
 		{"/probes/mem_malloc", "", 137, "oom", "was killed at the memory limit"},
 		{"sleep 86400", "limits.wall_clock = '3s'", 137, "wall-clock-limit", "was killed at the wall-clock limit"},
-		{"/probes/ok_abort", "limits.pids = 16", 134, "", ""},
+		{"/probes/ok_abort", "limits.pids = 16", 134, "crash", "crashed: SIGABRT (an abort) in probe_ok_abort, called from main; compile with -g"},
 	} {
 		args := strings.Fields(tc.program)
 		name := filepath.Base(args[0])

@@ -49,7 +49,7 @@ func (w *Watcher) handleAudit(message []byte) {
 	switch binary.NativeEndian.Uint16(message[4:]) {
 	case unix.AUDIT_SECCOMP:
 		if event, ok := parseSeccomp(record); ok {
-			w.route(event)
+			w.deny(event)
 		}
 	case unix.AUDIT_USER_AVC:
 		for marker, returned := range w.audit.waiting {

@@ -2,8 +2,9 @@
 // met, in any of its processes.
 //
 // Denied calls come from the audit log, OOM victims, the CPU-time and pids
-// limits and disk errors from the kernel's own log, and a full overlay from
-// fanotify. Each source sleeps until the kernel has something to say.
+// limits and disk errors from the kernel's own log, a full overlay from
+// fanotify, and crashes from their cores. Each source sleeps until the kernel has
+// something to say.
 package watch
 
 import (
@@ -16,6 +17,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/guest/internal/confine/policy"
+	"github.com/csbx/csbx/guest/internal/crash"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -38,6 +40,9 @@ type Target struct {
 	Exec   bool
 	// Overlay is where the file system that takes its writes is mounted, if any.
 	Overlay string
+	// Crashes asks for a container's crashes, and for the callers of its denied
+	// calls. The first to ask changes core_pattern for the whole guest.
+	Crashes bool
 	// Emit is called for each event, one at a time. It must not call the watcher.
 	Emit func(protocol.Event)
 }
@@ -49,9 +54,11 @@ type Watcher struct {
 
 	// mu guards what follows and every [Watch]. Sources are read under it, so
 	// that a record which has been read has also been emitted.
-	mu      sync.Mutex
-	watches map[*Watch]bool
-	lineage lineage
+	mu           sync.Mutex
+	watches      map[*Watch]bool
+	lineage      lineage
+	denials      map[int]*denial
+	explanations map[*explanation]bool
 }
 
 // Watch is the watch on one container or run.
@@ -67,9 +74,10 @@ type Watch struct {
 // guest can be snapshotted afterwards.
 func Start() (*Watcher, error) {
 	w := &Watcher{watches: map[*Watch]bool{}, lineage: lineage{cgroups: map[int]string{}}}
+	w.denials, w.explanations = map[int]*denial{}, map[*explanation]bool{}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := errors.Join(w.openAudit(), w.openKernelLog()); err != nil {
+	if err := errors.Join(w.openAudit(), w.openKernelLog(), crash.Listen(w.handleDump)); err != nil {
 		return nil, fmt.Errorf("watch the guest's kernel: %w", err)
 	}
 	return w, nil
@@ -78,6 +86,14 @@ func Start() (*Watcher, error) {
 // Add starts to watch a container or a run. Call it before the command runs.
 func (w *Watcher) Add(target Target) (*Watch, error) {
 	target.Cgroup = path.Join("/", strings.TrimPrefix(target.Cgroup, cgroupRoot+"/"))
+	if target.Parent != nil {
+		target.Crashes = target.Parent.target.Crashes
+	} else if target.Crashes {
+		if err := crash.Enable(); err != nil {
+			logrus.WithError(err).Warn("without CONFIG_COREDUMP, crashes go unreported")
+			target.Crashes = false
+		}
+	}
 	watch := &Watch{watcher: w, target: target, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -125,6 +141,7 @@ func (w *Watcher) Flush() {
 func (c *Watch) Close() {
 	w := c.watcher
 	w.Flush()
+	c.finishCrashes()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.watches[c] {
@@ -167,6 +184,10 @@ func (c *Watch) emit(event protocol.Event) {
 	if event.Kind != protocol.EventOOM {
 		key.PID = 0
 	}
+	if f := event.Fault; f != nil {
+		// The address differs each time, and the place does not.
+		key.Fault, key.Detail = nil, fmt.Sprint(event.Detail, f.Signal, f.Argument, f.Call, f.Frames)
+	}
 	if c.seen[key] || c.counts[event.Kind] >= maxEventsPerKind {
 		return
 	}
@@ -179,12 +200,14 @@ func (c *Watch) emit(event protocol.Event) {
 
 // route emits an event for the innermost watch on its process, which may be gone.
 func (w *Watcher) route(event protocol.Event) {
-	if c := w.innermost(w.lineage.cgroupOf(event.PID)); c != nil {
+	if c := w.watchOf(event.PID); c != nil && !crash.IsHelper(event) {
 		c.emit(event)
 		return
 	}
 	logrus.Debugf("no container is known for %+v", event)
 }
+
+func (w *Watcher) watchOf(pid int) *Watch { return w.innermost(w.lineage.cgroupOf(pid)) }
 
 // innermost returns the deepest watch on a cgroup, or nil. An unknown cgroup is
 // the container's, if there is only one.

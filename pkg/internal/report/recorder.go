@@ -65,6 +65,7 @@ func NewRecorder(f *os.File) *Recorder {
 func printable(event protocol.Event) protocol.Event {
 	event.Detail = protocol.Printable(event.Detail, maxDetail)
 	event.Command = protocol.Printable(event.Command, maxCommand)
+	event.Fault = event.Bounded()
 	return event
 }
 

@@ -51,6 +51,7 @@ var guards = map[protocol.EventKind]guard{
 		remedy:  "free space on that disk",
 		signals: []syscall.Signal{syscall.SIGBUS},
 	},
+	protocol.EventCrash: {},
 	protocol.EventName: {
 		action: "was denied the name %s",
 		remedy: "list it with --allow-egress if it is needed",
@@ -62,14 +63,17 @@ var guards = map[protocol.EventKind]guard{
 }
 
 func remedy(event protocol.Event, profile string) string {
-	if event.Kind != protocol.EventSyscall {
-		return guards[event.Kind].remedy
-	}
 	switch {
+	case event.Kind == protocol.EventCrash:
+		return crashRemedy(event)
+	case event.Kind != protocol.EventSyscall:
+		return guards[event.Kind].remedy
 	case profile == "":
 		return "the container's own seccomp profile forbids it"
 	case strings.Contains(event.Detail, "("):
 		return "build for x86-64, the only numbering that is allowed"
+	case faultOf(event).Argument == "PR_SET_PTRACER":
+		return "a leak check needs the profile c-debug; elsewhere keep detect_leaks=0 in LSAN_OPTIONS"
 	}
 	switch event.Detail {
 	case "ptrace":
@@ -99,7 +103,11 @@ func (r *Report) conclude() {
 	}
 	chief, fatal := r.chiefEvent()
 	if fatal {
-		r.Outcome, r.Cause = Stopped, chief.Kind
+		r.Cause = chief.Kind
+		// No guard has stopped a command that crashes.
+		if chief.Kind != protocol.EventCrash {
+			r.Outcome = Stopped
+		}
 	}
 	r.Verdict = describe(chief.Event)
 	if others := len(r.Events) - 1; others > 0 {
@@ -107,6 +115,9 @@ func (r *Report) conclude() {
 	}
 	if chief.Remedy != "" {
 		r.Verdict += "; " + chief.Remedy
+	}
+	if caller := describeCaller(chief.Event); caller != "" && chief.Kind == protocol.EventSyscall {
+		r.Verdict += "; " + caller
 	}
 }
 
@@ -120,8 +131,14 @@ func (r *Report) chiefEvent() (chief Event, fatal bool) {
 				return event, true
 			}
 		}
+		// After the guards: a full disk ends a process with a crash's signal.
+		for _, event := range slices.Backward(r.Events) {
+			if isCrashWith(event.Event, r.ExitStatus) {
+				return event, true
+			}
+		}
 	}
-	killed := slices.IndexFunc(r.Events, func(e Event) bool { return guards[e.Kind].signals != nil })
+	killed := slices.IndexFunc(r.Events, func(e Event) bool { return guards[e.Kind].signals != nil || e.Kind == protocol.EventCrash })
 	return r.Events[max(killed, 0)], false
 }
 
@@ -131,10 +148,12 @@ func Explain(event protocol.Event) string {
 }
 
 func describe(event protocol.Event) string {
-	subject := "the container"
+	subject, name := "the container", `"`+strings.ReplaceAll(event.Command, `"`, `\"`)+`"`
 	switch {
+	case event.Kind == protocol.EventCrash:
+		return name + " " + describeCrash(event)
 	case event.Command != "":
-		subject = fmt.Sprintf(`"%s" (pid %d)`, strings.ReplaceAll(event.Command, `"`, `\"`), event.PID)
+		subject = fmt.Sprintf("%s (pid %d)", name, event.PID)
 	case event.PID != 0:
 		subject = fmt.Sprintf("pid %d", event.PID)
 	}

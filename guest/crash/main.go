@@ -1,0 +1,66 @@
+// Crash is the helper for processes that dump core. The kernel starts it to
+// hand a core to the agent. The agent starts it, with no privilege, for all
+// that needs the workload's own files to be parsed.
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/backtrace"
+	"github.com/csbx/csbx/guest/internal/crash/scene"
+)
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	if len(args) == 0 {
+		return errors.New("this program is for the kernel and the agent of a csbx guest")
+	}
+	if args[0] == scene.HandOver {
+		return handOver(strings.Join(args[1:], " "))
+	}
+	if err := confine(); err != nil {
+		return fmt.Errorf("confine the helper: %w", err)
+	}
+	if args[0] == scene.Copy {
+		_, err := io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{os.Stdin})
+		return err
+	}
+	return explain()
+}
+
+func handOver(message string) error {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM, 0)
+	if err != nil {
+		return err
+	}
+	return unix.Sendmsg(fd, []byte(message), unix.UnixRights(0), &unix.SockaddrUnix{Name: scene.Socket}, 0)
+}
+
+func explain() error {
+	var s scene.Scene
+	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
+		return err
+	}
+	var files []io.ReaderAt
+	for i := range s.Modules {
+		files = append(files, os.NewFile(uintptr(scene.FirstModuleFD+i), "module"))
+	}
+	trace, err := backtrace.Explain(s, os.NewFile(scene.MemoryFD, "memory"), files)
+	if err != nil {
+		return err
+	}
+	return json.NewEncoder(os.Stdout).Encode(trace)
+}

@@ -1,0 +1,78 @@
+package backtrace
+
+import (
+	"debug/elf"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/csbx/csbx/guest/internal/crash/scene"
+)
+
+func (m *module) loadSymbols() error {
+	symbols, err := m.elf.Symbols()
+	if errors.Is(err, elf.ErrNoSymbols) {
+		symbols, err = m.elf.DynamicSymbols()
+	}
+	if err != nil && !errors.Is(err, elf.ErrNoSymbols) {
+		return err
+	}
+	m.symbols = slices.DeleteFunc(symbols, func(s elf.Symbol) bool {
+		kind := elf.ST_TYPE(s.Info)
+		return s.Section == elf.SHN_UNDEF || kind != elf.STT_FUNC && kind != elf.STT_GNU_IFUNC
+	})
+	m.hasSanitizer = m.addressOf("__asan_init") != 0 || m.addressOf("__tsan_init") != 0 || m.addressOf("__msan_init") != 0
+	return nil
+}
+
+// addressOf returns zero for a function that the module does not have.
+func (m *module) addressOf(function string) uint64 {
+	for i := range m.symbols {
+		if m.symbols[i].Name == function {
+			return m.symbols[i].Value
+		}
+	}
+	return 0
+}
+
+// functionAt names the function at an address as its caller would have, or
+// returns "".
+func (m *module) functionAt(address uint64) string {
+	best := ""
+	for i := range m.symbols {
+		if s := &m.symbols[i]; address-s.Value < s.Size && (best == "" || isPlainer(s.Name, best)) {
+			best = s.Name
+		}
+	}
+	// The compiler adds suffixes such as .cold and .part.0, and the linker versions.
+	if end := strings.IndexAny(best, ".@"); end > 0 {
+		return best[:end]
+	}
+	return best
+}
+
+// isPlainer prefers system to __libc_system, and raise to gsignal.
+func isPlainer(name, alias string) bool {
+	if hidden, aliasHidden := strings.HasPrefix(name, "_"), strings.HasPrefix(alias, "_"); hidden != aliasHidden {
+		return aliasHidden
+	}
+	// The one alias that is plain, short and long forgotten.
+	return alias == "cfree" || len(name) < len(alias) && name != "cfree"
+}
+
+// isLinkedLibrary tells whether a function of a static program is the C
+// library's. Nothing records that, but linkers keep the order of their input:
+// _start, the program's objects, and then the archive from the member that
+// _start needs. Code that is cold or runs at start-up comes before all these.
+func (m *module) isLinkedLibrary(address uint64, frame scene.Frame) bool {
+	start, library := m.addressOf("_start"), m.addressOf("__libc_start_main")
+	switch {
+	case start == 0 || library < start || frame.Function == "main":
+		return false
+	case address >= start:
+		return address >= library || isStartUp(frame.Function)
+	}
+	// A cold part goes with the rest of its function.
+	rest := m.addressOf(frame.Function)
+	return frame.Line == 0 && (rest < start || rest >= library)
+}

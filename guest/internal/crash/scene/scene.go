@@ -1,0 +1,62 @@
+// Package scene is what the agent and the crash helper agree on. It is apart
+// from both so that neither has to link the other.
+package scene
+
+const (
+	// Helper is the program, in the guest's own root.
+	Helper = "/bin/crash"
+	// Socket is where the agent takes the pipe of each core.
+	Socket = "/run/cores"
+)
+
+// The helper's verbs.
+const (
+	// HandOver passes stdin and the other arguments on to [Socket].
+	HandOver = "hand-over"
+	// Explain reads a [Scene] from stdin, and writes a [Trace] to stdout.
+	Explain = "explain"
+	// Copy copies stdin to stdout.
+	Copy = "copy"
+)
+
+// The descriptors that come with a [Scene].
+const (
+	// MemoryFD has the parts of the process's memory that were kept, each at
+	// the offset that was its address.
+	MemoryFD = 3
+	// FirstModuleFD is the file of the first module. The others follow.
+	FirstModuleFD = 4
+)
+
+// Scene is what is left of a process that has crashed.
+type Scene struct {
+	Registers Registers
+	Modules   []Module
+}
+
+// Module is a mapping of code.
+type Module struct {
+	// Path is the container's name for the file, or [VDSO].
+	Path               string
+	Start, End, Offset uint64
+}
+
+// VDSO is the path of the kernel's own module, whose file is the memory.
+const VDSO = "[vdso]"
+
+// Trace is the helper's account of a scene.
+type Trace struct {
+	Frames []Frame
+	// Call is the library function that the program's innermost frame called.
+	Call string
+	// Sanitized says that the program has a sanitizer with shadow memory.
+	Sanitized bool
+}
+
+// Frame is protocol.Frame, which the helper cannot afford to import.
+type Frame struct {
+	Function string
+	File     string
+	Line     int
+	Library  string
+}
