@@ -98,13 +98,16 @@ func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
 func TestAUnifiedLimitCanExceedTheDefaultMemory(t *testing.T) {
 	var host unix.Sysinfo_t
 	fixture.Check(t, unix.Sysinfo(&host))
-	if host.Totalram*uint64(host.Unit) < 7<<30 {
-		t.Skip("this host has too little memory for a VM of 6 GiB")
+	limit, wantMiB := "4G", int64(4096)
+	if memory := host.Totalram * uint64(host.Unit); memory < 4<<30 {
+		t.Skip("this host has too little memory for a VM of 3 GiB")
+	} else if memory < 7<<30 {
+		limit, wantMiB = "2500M", 2500
 	}
 	b := fixture.Shell(t, printMemoryMiB)
 	b.Flags = []string{"--warm-start=false"}
-	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G"}
-	if result := b.Run(); result.Status != 0 || number(t, result.Stdout) < 4096 {
+	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": limit}
+	if result := b.Run(); result.Status != 0 || number(t, result.Stdout) < wantMiB {
 		t.Errorf("the VM's MiB: %v", result)
 	}
 }
@@ -119,7 +122,7 @@ func expectCPUs(t *testing.T, b *fixture.Bundle, count int, list string) {
 func needTwoCPUs(t *testing.T) {
 	var own unix.CPUSet
 	if fixture.Check(t, unix.SchedGetaffinity(0, &own)); !own.IsSet(0) || !own.IsSet(1) {
-		t.Skip("this test needs the host's CPUs 0 and 1")
+		t.Skip("this test needs the host's CPUs 0 and 1; the lab host has them with LAB_CPUS=2")
 	}
 }
 

@@ -72,7 +72,7 @@ var cases = []testCase{
 	{name: "daemon-restart", run: daemonRestart, clients: ctrOnly},
 	{name: "killed-shim", run: killedShim, clients: ctrOnly},
 	{name: "killed-shim-in-each-phase", run: killedShimInEachPhase, clients: ctrOnly, csbxOnly: true},
-	{name: "killed-shim-hung-guest", run: killedShimWithHungGuest, clients: ctrOnly, csbxOnly: true},
+	{name: "killed-shim-hung-guest", run: killedShimWithHungGuest, clients: ctrOnly, csbxOnly: true, lab: true},
 	{name: "runtime-options", run: runtimeOptions, clients: ctrOnly, csbxOnly: true},
 	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
 }
@@ -93,7 +93,7 @@ func TestEngines(t *testing.T) {
 
 	for _, e := range chosenEngines() {
 		t.Run(e.name, func(t *testing.T) {
-			if !runAll() && (!e.short || fixture.InLab() && e.client != "docker") {
+			if !runAll() && !e.short {
 				t.Skip("make test-engines runs this engine")
 			}
 			onRunc, onCsbx := e.install(t, false), e.install(t, true)
