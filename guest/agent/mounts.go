@@ -34,6 +34,13 @@ func (c *container) mountAll(ctx context.Context, request *protocol.CreateReques
 	if spec.Root.Path, err = c.mountTree(request.Root, request.Below[request.Root.ID], mountRoot); err != nil {
 		return err
 	}
+	if spec.Root.Path, err = c.restrictRoot(spec.Root.Path, request.RootFlags); err != nil {
+		return err
+	}
+	// libcontainer mounts in order, so it finds the earlier mounts at these paths.
+	for i, inside := range request.Rebinds {
+		spec.Mounts[i].Source = path.Join(spec.Root.Path, inside)
+	}
 	for i, export := range request.Binds {
 		mount, below := &spec.Mounts[i], request.Below[export.ID]
 		if mount.Source, err = c.mountTree(export, below, c.mountShare); err != nil {
@@ -70,6 +77,31 @@ func (c *container) mountTree(top fileshare.Mount, below []fileshare.Submount, m
 		if err != nil {
 			return "", err
 		}
+	}
+	return string(tree), nil
+}
+
+// restrictRoot returns a copy of the root that has the flags, since another
+// container may share the export without them.
+func (c *container) restrictRoot(root string, flags protocol.RootFlags) (string, error) {
+	var attr unix.MountAttr
+	for bit, wanted := range map[uint64]bool{
+		unix.MOUNT_ATTR_NOSUID: flags.NoSetuid, unix.MOUNT_ATTR_NOEXEC: flags.NoExec, unix.MOUNT_ATTR_NOSYMFOLLOW: flags.NoSymlinks,
+	} {
+		if wanted {
+			attr.Attr_set |= bit
+		}
+	}
+	if attr.Attr_set == 0 {
+		return root, nil
+	}
+	tree, err := share.NewTree(root)
+	if err != nil {
+		return "", err
+	}
+	c.onRelease(tree.Remove)
+	if err := unix.MountSetattr(unix.AT_FDCWD, string(tree), 0, &attr); err != nil {
+		return "", fmt.Errorf("restrict the root as the host does: %w", err)
 	}
 	return string(tree), nil
 }

@@ -86,6 +86,11 @@ type CreateRequest struct {
 	// Binds and SharedMemory are keyed by index in Spec.Mounts.
 	Binds        map[int]fileshare.Mount `json:"binds,omitempty"`
 	SharedMemory map[int]SharedMemory    `json:"sharedMemory,omitempty"`
+	// RootFlags need [FeatureRootFlags].
+	RootFlags RootFlags `json:"rootFlags,omitzero"`
+	// Rebinds has, by the same index, the binds whose source is a path in the
+	// container. It needs [FeatureRebinds].
+	Rebinds map[int]string `json:"rebinds,omitempty"`
 	// Below has the mounts below the root or a bind, parents first. It needs
 	// [FeatureMountsBelow].
 	Below map[fileshare.ExportID][]fileshare.Submount `json:"below,omitempty"`
@@ -94,6 +99,13 @@ type CreateRequest struct {
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`
 	// Confinement is set under a profile, which also puts an overlay on Root.
 	Confinement *Confinement `json:"confinement,omitempty"`
+}
+
+// RootFlags are restrictions of the host's mount that holds a container's root.
+type RootFlags struct {
+	NoSetuid   bool `json:"noSetuid,omitempty"`
+	NoExec     bool `json:"noExec,omitempty"`
+	NoSymlinks bool `json:"noSymlinks,omitempty"`
 }
 
 // SharedMemory is a guest tmpfs that stands for an engine's /dev/shm mount.

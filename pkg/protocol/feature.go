@@ -15,6 +15,10 @@ type Feature string
 const (
 	// FeatureMountsBelow is to show each mount below a bind as a file system of its own.
 	FeatureMountsBelow Feature = "mounts-below-binds"
+	// FeatureRootFlags is to obey CreateRequest.RootFlags.
+	FeatureRootFlags Feature = "root-mount-flags"
+	// FeatureRebinds is to obey CreateRequest.Rebinds.
+	FeatureRebinds Feature = "binds-of-own-mounts"
 	// FeatureBareNewlines is to obey Attachment.BareNewlines.
 	FeatureBareNewlines Feature = "bare-newlines"
 	// FeatureKeep is to serve [StreamKeep].
@@ -22,7 +26,7 @@ const (
 )
 
 // knownFeatures are those of this build's agent.
-var knownFeatures = []Feature{FeatureMountsBelow, FeatureBareNewlines, FeatureKeep}
+var knownFeatures = []Feature{FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep}
 
 // maxFeatures bounds the list in a greeting.
 const maxFeatures = 64

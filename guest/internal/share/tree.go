@@ -21,7 +21,7 @@ func NewTree(top string) (Tree, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := unix.Mount(top, dir, "", unix.MS_BIND, ""); err != nil {
+	if err := unix.Mount(top, dir, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
 		return "", errors.Join(fmt.Errorf("bind %s: %w", top, err), os.Remove(dir))
 	}
 	return Tree(dir), nil

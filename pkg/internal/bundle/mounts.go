@@ -21,10 +21,15 @@ const MaxMounts = 512
 // guestFileSystems need nothing of the host.
 var guestFileSystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2", "hugetlbfs", "bpf"}
 
-func (p *planner) inspect(role, path string) (string, Source, error) {
-	if !filepath.IsAbs(path) {
-		path = filepath.Join(p.dir, path)
+func (p *planner) absolute(path string) string {
+	if filepath.IsAbs(path) {
+		return path
 	}
+	return filepath.Join(p.dir, path)
+}
+
+func (p *planner) inspect(role, path string) (string, Source, error) {
+	path = p.absolute(path)
 	source, err := p.host.Inspect(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", source, fmt.Errorf("%s %s is missing; create it, or correct %s", role, path, ConfigName)
@@ -46,7 +51,7 @@ func (p *planner) planRoot() error {
 	if source.Type != unix.S_IFDIR {
 		return fmt.Errorf("the root %s is not a folder; unpack the image, and name that folder", path)
 	}
-	p.Root, p.Guest.Root.Path = path, ""
+	p.Root, p.RootFlags, p.Guest.Root.Path = path, rootFlags(source), ""
 	return nil
 }
 
@@ -56,6 +61,10 @@ func (p *planner) planMounts() error {
 	}
 	for i := range p.Guest.Mounts {
 		mount := &p.Guest.Mounts[i]
+		// libcontainer lets a destination begin with the root's path on the host.
+		if inside, ok := p.inRoot(mount.Destination); ok {
+			mount.Destination = inside
+		}
 		var err error
 		switch {
 		case len(mount.UIDMappings)+len(mount.GIDMappings) > 0 || hasOption(mount, "idmap", "ridmap"):
@@ -75,16 +84,20 @@ func (p *planner) planMounts() error {
 }
 
 func (p *planner) planBind(index int, mount *specs.Mount) error {
-	path, source, err := p.inspect("the mount source", mount.Source)
-	if err != nil {
-		return err
-	}
-	recursive := hasOption(mount, "rbind")
+	path, recursive := p.absolute(mount.Source), hasOption(mount, "rbind")
 	mount.Type, mount.Source = "bind", ""
-	mount.Options = append(inheritedOptions(source), mount.Options...)
 	if !hasOption(mount, "bind", "rbind") {
 		mount.Options = append(mount.Options, "bind")
 	}
+	if inside, ok := p.inRoot(path); ok && showsAMount(inside, recursive, p.Guest.Mounts[:index]) {
+		p.Rebinds[index] = inside
+		return nil
+	}
+	_, source, err := p.inspect("the mount source", path)
+	if err != nil {
+		return err
+	}
+	mount.Options = append(p.inheritedOptions(source, mount), mount.Options...)
 	switch {
 	case source.Type == unix.S_IFCHR || source.Type == unix.S_IFBLK:
 		own, ok := guestDevices[deviceNumber{source.Type == unix.S_IFBLK, source.Major, source.Minor}]
@@ -109,24 +122,32 @@ func (p *planner) planBind(index int, mount *specs.Mount) error {
 	return nil
 }
 
+// inRoot returns the container's name for a path of the host that lies in its root.
+func (p *planner) inRoot(path string) (string, bool) {
+	root := filepath.Clean(p.Root)
+	if root == "/" || !isWithin(path, root) {
+		return "", false
+	}
+	return filepath.Join("/", strings.TrimPrefix(filepath.Clean(path), root)), true
+}
+
+// showsAMount tells whether a bind of a path in the container would show one of its earlier mounts.
+func showsAMount(path string, recursive bool, earlier []specs.Mount) bool {
+	return slices.ContainsFunc(earlier, func(mount specs.Mount) bool {
+		point := filepath.Join("/", mount.Destination)
+		return isWithin(path, point) || recursive && isWithin(point, path)
+	})
+}
+
+func isWithin(path, folder string) bool {
+	rest, err := filepath.Rel(folder, path)
+	return err == nil && filepath.IsLocal(rest)
+}
+
 // isSharedMemory recognises the tmpfs that Podman and CRI make for /dev/shm.
 // A folder that a user mounts there is shared like any other.
 func isSharedMemory(destination, source string) bool {
 	return filepath.Clean(destination) == "/dev/shm" && filepath.Base(source) == "shm" && source != "/dev/shm"
-}
-
-// inheritedOptions returns the restrictions that a bind mount on the host
-// would take over from its source.
-func inheritedOptions(source Source) (options []string) {
-	for _, flag := range []struct {
-		bit    int64
-		option string
-	}{{unix.ST_RDONLY, "ro"}, {unix.ST_NOSUID, "nosuid"}, {unix.ST_NODEV, "nodev"}, {unix.ST_NOEXEC, "noexec"}} {
-		if source.Flags&flag.bit != 0 {
-			options = append(options, flag.option)
-		}
-	}
-	return options
 }
 
 // isReadOnly follows mount(8), where the last option wins. The recursive

@@ -15,11 +15,14 @@ type Plan struct {
 	// Guest is what the guest runs. It holds no path of the host.
 	Guest *specs.Spec
 
-	// Root is the root folder on the host. Shares and SharedMemory are the
-	// bind mounts, by index in Guest.Mounts.
-	Root         string
+	// Root is the root folder on the host.
+	Root      string
+	RootFlags protocol.RootFlags
+	// Shares, SharedMemory and Rebinds are the bind mounts, by index in Guest.Mounts.
+	// A rebind shows the container's own mounts, so its source is a path in there.
 	Shares       map[int]Share
 	SharedMemory map[int]protocol.SharedMemory
+	Rebinds      map[int]string
 	// Namespaces holds the paths of the namespaces that the container joins.
 	Namespaces map[specs.LinuxNamespaceType]string
 	// Hooks run on the host, in the cgroup CgroupsPath.
@@ -44,6 +47,7 @@ func NewPlan(dir string, spec *specs.Spec, host Host) (*Plan, error) {
 		Guest:        spec,
 		Shares:       map[int]Share{},
 		SharedMemory: map[int]protocol.SharedMemory{},
+		Rebinds:      map[int]string{},
 		Namespaces:   map[specs.LinuxNamespaceType]string{},
 	}}
 	for _, step := range []func() error{

@@ -222,7 +222,8 @@ func FuzzConfig(f *testing.F) {
 		for i, mount := range p.Guest.Mounts {
 			_, shared := p.Shares[i]
 			_, memory := p.SharedMemory[i]
-			if isBind := mount.Type == "bind" || hasOption(&mount, "bind", "rbind"); isBind && !shared && !memory && mount.Source != "/dev/null" {
+			_, rebound := p.Rebinds[i]
+			if isBind := mount.Type == "bind" || hasOption(&mount, "bind", "rbind"); isBind && !shared && !memory && !rebound && mount.Source != "/dev/null" {
 				t.Errorf("the guest would bind its own %q", mount.Source)
 			}
 		}

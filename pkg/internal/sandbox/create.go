@@ -61,6 +61,16 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 // share hands the file server the root and the binds, and names them in the request.
 func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *protocol.CreateRequest) (root fileserver.Shared, err error) {
 	wanted := a.place.plan
+	if request.RootFlags = wanted.RootFlags; wanted.RootFlags != (protocol.RootFlags{}) {
+		if err := a.sandbox.Require(protocol.FeatureRootFlags); err != nil {
+			return root, err
+		}
+	}
+	if request.Rebinds = wanted.Rebinds; len(wanted.Rebinds) > 0 {
+		if err := a.sandbox.Require(protocol.FeatureRebinds); err != nil {
+			return root, err
+		}
+	}
 	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
 	add := func(export fileserver.Export) (fileserver.Shared, error) {
 		export.Owner = string(a.sandbox.entry.ProcessID)
