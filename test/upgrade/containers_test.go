@@ -109,6 +109,7 @@ func TestRunningContainers(t *testing.T) {
 		expect(t, "the result", waiting.Wait(), fixture.Result{Stdout: "started\n", Status: 4})
 		created.In(t).Must("delete", created.ID)
 	})
+	t.Run("a member that needs a new feature", func(t *testing.T) { refuseMembers(t, inPod) })
 	t.Run("a new member", func(t *testing.T) {
 		b := inPod(t, bootID+"; echo new >/w/file; exit 5")
 		volume := b.Volume("/w")
