@@ -24,7 +24,7 @@ var execCommand = &cli.Command{
 	Usage:       "run another process in a container",
 	ArgsUsage:   "ID COMMAND [ARGUMENT...]",
 	Description: "Example: csbx-runtime exec --cwd /src job1 make test",
-	Flags: processFlags(
+	Flags: append(processFlags(
 		&cli.StringFlag{Name: "process", Aliases: []string{"p"}, Usage: "read the whole process from the JSON `FILE`"},
 		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "return once the process runs"},
 		&cli.BoolFlag{Name: "tty", Aliases: []string{"t"}, Usage: "give it a terminal"},
@@ -38,7 +38,7 @@ var execCommand = &cli.Command{
 		&cli.StringFlag{Name: "process-label", Usage: "accepted for runc's sake; the SELinux `LABEL` is not applied in the guest"},
 		&cli.StringFlag{Name: "cgroup", Usage: "run it in the child `PATH` of the container's cgroup in the guest"},
 		&cli.BoolFlag{Name: "ignore-paused", Usage: "wait for a paused container, instead of failing"},
-	),
+	), runFlags()...),
 	Action: func(c *cli.Context) error {
 		err := onContainer(anyNumber, execIn)(c)
 		if _, ran := errors.AsType[exitStatus](err); err != nil && !ran {
@@ -57,8 +57,17 @@ func execIn(c *cli.Context, target *container.Container) error {
 	if err != nil {
 		return err
 	}
+	limits, err := runLimits(c)
+	if err != nil {
+		return err
+	}
+	report, err := createReport(c)
+	if err != nil {
+		return err
+	}
+	defer report.Close()
 	process, err := target.Exec(c.Context, container.ExecOptions{
-		Process: spec, IO: io, Cgroup: c.String("cgroup"), IgnorePaused: c.Bool("ignore-paused"),
+		Process: spec, IO: io, Cgroup: c.String("cgroup"), IgnorePaused: c.Bool("ignore-paused"), Limits: limits, Report: report,
 	})
 	if err != nil || !io.Foreground {
 		return err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/csbx/csbx/guest/internal/confine"
 	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/run"
 	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
@@ -34,6 +36,9 @@ type container struct {
 	oci          *oci.Container
 	init         *process
 	watch        *watch.Watch
+	runs         *run.Group
+	// door is nil without a profile.
+	door *run.Door
 	// network is its network namespace. For as long as that is open, the kernel
 	// does not dismantle it, which would compete with sending the exit.
 	network *os.File
@@ -62,6 +67,12 @@ func (c *container) start(ctx context.Context) error {
 		c.wallClock = time.AfterFunc(c.confinement.WallClock, c.outOfTime)
 	}
 	c.mu.Unlock()
+	if c.confinement != nil && c.confinement.CPUTime > 0 {
+		go c.runs.LimitProcesses(c.confinement.CPUTime, c.ended)
+	}
+	if c.init.run != nil {
+		c.init.run.Start(c.init.PID)
+	}
 	return c.oci.Start()
 }
 
@@ -106,6 +117,7 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 	if err := c.sandbox.share.Sync(ctx); err != nil {
 		return err
 	}
+	command := commandOf(request.Process)
 	if c.confinement != nil {
 		if err := confine.CheckCommand(c.init.PID, request.Process); err != nil {
 			return err
@@ -117,11 +129,27 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 	if c.stopping {
 		return protocol.ErrNotRunning
 	}
-	p, err := c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Process, Cgroup: request.Cgroup})
+	r, err := c.beginExec(command, request)
 	if err != nil {
 		return err
 	}
-	c.execs.Go(func() { p.finish(protocol.Exit{Status: c.flushedStatus(p, p.wait())}) })
+	cgroup := c.runs.Home()
+	if r != nil {
+		cgroup = r.Cgroup()
+	}
+	p, err := c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Process, Cgroup: cmp.Or(request.Cgroup, cgroup)})
+	if err != nil {
+		r.Abandon()
+		return err
+	}
+	if p.run = r; r != nil {
+		r.Start(p.PID)
+	}
+	p.relay()
+	c.execs.Go(func() {
+		p.wait()
+		p.finish(c.conclude(p))
+	})
 	return nil
 }
 
@@ -129,24 +157,28 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 // goes out last: the host may end the VM as soon as it has that.
 func (c *container) supervise() {
 	defer close(c.ended)
-	exit := protocol.Exit{Status: c.init.wait()}
+	c.init.wait()
 	// Without a pid namespace of its own, a container can outlive its init.
 	c.killAll()
 
 	c.mu.Lock()
 	c.stopping = true
-	if !c.started.IsZero() {
-		exit.CPUTime = max(0, c.cpuTime()-c.setUpCPU)
-		exit.WallTime = time.Since(c.started)
-	}
+	exit := c.usage()
 	if c.wallClock != nil {
 		c.wallClock.Stop()
 	}
 	c.mu.Unlock()
 
+	ending := c.init.ending()
+	exit.Status, exit.Signal = ending.Status, ending.Signal
+	var result *protocol.RunResult
+	if c.init.run != nil {
+		_, result = c.conclude(c.init)
+		exit.Status, exit.Signal, exit.EndedBy = result.Exit.Status, result.Exit.Signal, result.Culprit()
+	} else {
+		exit.EndedBy = c.runs.EndedBy(exit)
+	}
 	c.watch.Close()
-	// A missing figure is reported as zero.
-	exit.PeakMemory, _ = fscommon.GetCgroupParamUint(c.oci.Cgroup(), "memory.peak")
 
 	s := c.sandbox
 	s.mu.Lock()
@@ -159,13 +191,13 @@ func (c *container) supervise() {
 			c.execs.Go(func() { <-other.ended })
 		}
 	}
-	waitAtMost(handOverPatience, c.execs.Wait)
+	waitAtMost(handOverPatience, func() { c.execs.Wait(); c.runs.Wait() })
 	exit.Status = c.flushedStatus(c.init, exit.Status)
 	c.sendChanges()
 	if !isFirst {
 		c.release()
 	}
-	c.init.finish(exit)
+	c.init.finish(exit, result)
 }
 
 func waitAtMost(patience time.Duration, wait func()) {

@@ -51,6 +51,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	if err := s.joinNamespaces(request.Spec, request.Joins); err != nil {
 		return err
 	}
+	command := commandOf(request.Spec.Process)
 	if c.confinement != nil {
 		if err := c.confine(request.Spec); err != nil {
 			return err
@@ -71,10 +72,16 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		c.onRelease(func() error { closeAll(c.network); return nil })
 	}
 	if err == nil {
+		c.runs = c.newRuns()
 		c.watch, err = s.watcher.Add(watch.Target{
-			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.init.standIn.emit,
+			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.emit,
 			Crashes: c.confinement != nil,
 		})
+	}
+	if err == nil {
+		if err = c.serveRuns(command, request.Limits); err != nil {
+			c.watch.Close()
+		}
 	}
 	if err != nil {
 		c.init.Signal(unix.SIGKILL)
@@ -89,6 +96,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		s.first = c
 	}
 	s.mu.Unlock()
+	c.init.relay()
 	go c.supervise()
 	return nil
 }
@@ -121,7 +129,7 @@ func (c *container) confine(spec *specs.Spec) error {
 		return err
 	}
 	confine.Wrap(spec.Process, true)
-	return nil
+	return c.openDoor(launcherDir, spec)
 }
 
 // onRelease registers the undoing of a step. Steps are undone in reverse.

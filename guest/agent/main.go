@@ -23,11 +23,11 @@ func init() { oci.Init() }
 
 func main() {
 	logrus.SetFormatter(&logrus.TextFormatter{DisableColors: true, DisableTimestamp: true})
-	logrus.Fatal(run())
+	logrus.Fatal(serve())
 }
 
-// run serves the host until the sandbox can no longer work.
-func run() error {
+// serve serves the host until the sandbox can no longer work.
+func serve() error {
 	transport := protocol.Transport(os.Getenv(protocol.TransportVariable))
 	acceptControl, err := listen(transport, protocol.PortControl)
 	if err != nil {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/run"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -29,6 +30,8 @@ const (
 type process struct {
 	*oci.Process
 	standIn *standIn
+	// run is the run that it is the first process of, if any.
+	run     *run.Run
 	input   *os.File
 	outputs map[protocol.StreamKind]*os.File
 	copying sync.WaitGroup
@@ -60,12 +63,16 @@ func (c *container) launch(ctx context.Context, attachment protocol.Attachment, 
 	if p.Terminal != nil {
 		p.input, p.outputs[protocol.StreamStdout] = p.Terminal, p.Terminal
 	}
-	go p.obey()
-	go p.copyInput(standIn.streams[protocol.StreamStdin])
-	for kind, sent := range map[protocol.StreamKind]*int64{protocol.StreamStdout: &p.sentOut, protocol.StreamStderr: &p.sentErr} {
-		p.copying.Go(func() { *sent = copyOutput(standIn.streams[kind], p.outputs[kind]) })
-	}
 	return p, nil
+}
+
+// relay starts to carry signals and stdio.
+func (p *process) relay() {
+	go p.obey()
+	go p.copyInput(p.standIn.streams[protocol.StreamStdin])
+	for kind, sent := range map[protocol.StreamKind]*int64{protocol.StreamStdout: &p.sentOut, protocol.StreamStderr: &p.sentErr} {
+		p.copying.Go(func() { *sent = p.copyOutput(p.standIn.streams[kind], p.outputs[kind]) })
+	}
 }
 
 func (p *process) makePipes(c *oci.Container, launch *oci.Launch, merged bool) (err error) {
@@ -140,19 +147,20 @@ func (p *process) copyInput(stream net.Conn) {
 
 // copyOutput sends a process's output until it ends, or until the deadline
 // that [process.wait] sets. It returns the number of bytes.
-func copyOutput(stream net.Conn, output *os.File) int64 {
+func (p *process) copyOutput(stream net.Conn, output *os.File) int64 {
 	defer stream.Close()
 	if output == nil {
 		return 0
 	}
-	sent, err := copyChunks(stream, output)
+	to := p.run.LimitOutput(stream)
+	sent, err := copyChunks(to, output)
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		return sent
 	}
 	// A slow reader on the host may have let the deadline pass with the
 	// process's own last words still in the pipe.
 	_ = output.SetReadDeadline(time.Time{})
-	rest, _ := copyChunks(stream, io.LimitReader(readyBytes{output}, maxBuffered))
+	rest, _ := copyChunks(to, io.LimitReader(readyBytes{output}, maxBuffered))
 	return sent + rest
 }
 
@@ -174,24 +182,22 @@ func (r readyBytes) Read(buffer []byte) (n int, err error) {
 	return n, nil
 }
 
-// wait reaps the process and returns its status.
-func (p *process) wait() int {
-	status, err := p.Wait()
-	if err != nil {
+// wait reaps the process.
+func (p *process) wait() {
+	if _, err := p.Wait(); err != nil {
 		logrus.Fatalf("wait for process %d: %v", p.PID, err)
 	}
 	for _, output := range p.outputs {
 		_ = output.SetReadDeadline(time.Now().Add(outputGrace))
 	}
-	return status
 }
 
 // finish sends the exit after the last of the output, and returns when the
 // stand-in has taken both.
-func (p *process) finish(exit protocol.Exit) {
+func (p *process) finish(exit protocol.Exit, result *protocol.RunResult) {
 	p.copying.Wait()
 	p.standIn.notify(protocol.Notice{
-		Exit: &exit, Sent: map[protocol.StreamKind]int64{protocol.StreamStdout: p.sentOut, protocol.StreamStderr: p.sentErr},
+		Exit: &exit, Run: result, Sent: map[protocol.StreamKind]int64{protocol.StreamStdout: p.sentOut, protocol.StreamStderr: p.sentErr},
 	})
 	if p.Terminal == nil {
 		p.input.Close()

@@ -110,6 +110,7 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.Kill.Handle(table, done(s.kill))
 	protocol.Update.Handle(table, done(s.update))
 	protocol.Stats.Handle(table, s.stats)
+	protocol.Usage.Handle(table, s.usage)
 	return table
 }
 

@@ -26,6 +26,8 @@ type standIn struct {
 	gone chan struct{}
 
 	sending sync.Mutex
+	// receipts has a channel for each run whose result is on its way, by number.
+	receipts sync.Map
 }
 
 // standIns is the table of stand-ins. Its zero value is ready for use.
@@ -67,6 +69,13 @@ func (t *standIns) attach(header protocol.Header, stream net.Conn) {
 		if err != nil {
 			break
 		}
+		if receipt := command.Receipt; receipt != nil {
+			found, _ := s.receipts.LoadAndDelete(receipt.Number)
+			if awaited, ok := found.(chan protocol.RunReceipt); ok {
+				awaited <- *receipt
+			}
+			continue
+		}
 		select {
 		case s.commands <- command:
 		default: // Signals that come faster than they are taken merge anyway.
@@ -104,6 +113,20 @@ func (t *standIns) await(ctx context.Context, id protocol.ProcessID) (*standIn, 
 }
 
 func (s *standIn) emit(event protocol.Event) { s.notify(protocol.Notice{Event: &event}) }
+
+// record returns when a result is in the container's report, or the container's
+// stand-in is gone.
+func (s *standIn) record(result protocol.RunResult) protocol.RunReceipt {
+	awaited := make(chan protocol.RunReceipt, 1)
+	s.receipts.Store(result.Number, awaited)
+	s.notify(protocol.Notice{Run: &result})
+	select {
+	case receipt := <-awaited:
+		return receipt
+	case <-s.gone:
+		return protocol.RunReceipt{}
+	}
+}
 
 func (s *standIn) notify(notice protocol.Notice) {
 	s.sending.Lock()

@@ -7,13 +7,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// execute becomes the command in args, which is sought in PATH if its name has
-// no slash.
-func execute(args []*byte, env **byte) {
-	name := text(args[0])
+// execute becomes the program of that name, which ends in a NUL, and is sought
+// in PATH if it has no slash.
+func execute(name string, args []*byte, env **byte) {
 	var errno syscall.Errno
 	if _, _, isPath := cut(name, '/'); isPath {
-		_, errno = call(syscall.SYS_EXECVE, address(args[0]), address(&args[0]), address(env), 0)
+		_, errno = call(syscall.SYS_EXECVE, address(unsafe.StringData(name)), address(&args[0]), address(env), 0)
 	} else if errno = searchPath(name, args, env); errno == unix.ENOENT {
 		die(statusNotFound, "exec ", name, ": executable file not found in $PATH")
 	}

@@ -29,7 +29,7 @@ func forkUnderInit() {
 	var gate [2]int32
 	must("make a pipe", syscall.SYS_PIPE2, address(&gate), unix.O_CLOEXEC, 0, 0)
 	if child := must("start the command", syscall.SYS_CLONE, uintptr(unix.SIGCHLD), 0, 0, 0); child != 0 {
-		bind(policy.Init + policy.Suffix + "\x00")
+		bind(policy.Init+policy.Suffix+"\x00", 0)
 		// Stdio too, so that the other end sees the command close it.
 		for _, fd := range [...]int32{0, 1, 2, gate[0], gate[1]} {
 			_, _ = call(syscall.SYS_CLOSE, uintptr(fd), 0, 0, 0)

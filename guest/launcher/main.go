@@ -1,6 +1,7 @@
 // The launcher binds a process to a profile just before it becomes the
 // workload: it lowers the rlimits, loads the filter and calls execve. For a
-// container's first process it also stays behind as init.
+// container's first process it also stays behind as init, and for /.csbx/run
+// as the waiter of a run.
 //
 // It runs without the Go runtime, whose threads would count against the pids
 // limit, take signals meant for the command, fail under RLIMIT_AS and obey the
@@ -34,22 +35,23 @@ func launch(stack *uintptr) {
 	count := int(*stack)
 	args := unsafe.Slice((**byte)(unsafe.Add(unsafe.Pointer(stack), pointerSize)), count+1)
 	env := (**byte)(unsafe.Add(unsafe.Pointer(&args[count]), pointerSize))
-	if count < 2 {
-		die(statusFailed, "usage: "+policy.Run+" PROGRAM [ARGUMENT...]")
-	}
-	switch text(args[0]) {
-	case policy.Init:
-		closeMemory()
-		forkUnderInit()
-		bind(policy.Exec + policy.Suffix + "\x00")
-	case policy.Exec:
-		closeMemory()
-		bind(policy.Exec + policy.Suffix + "\x00")
-	default:
+	name, args := text(args[0]), args[1:]
+	if name != policy.Init && name != policy.Exec {
 		// The caller is bound already, and this can only bind it further.
-		bind(policy.Run + policy.Suffix + "\x00")
+		run(args, env, false)
 	}
-	execute(args[1:], env)
+	if args[0] == nil {
+		die(statusFailed, usage)
+	}
+	closeMemory()
+	if name == policy.Init {
+		forkUnderInit()
+	}
+	if text(args[0]) == policy.Run {
+		run(args[1:], env, true)
+	}
+	bind(policy.Exec+policy.Suffix+"\x00", 0)
+	execute(text(args[0]), args, env)
 }
 
 // closeMemory keeps the workload, which has the same user, from this process's
@@ -71,8 +73,12 @@ var file struct {
 	filter [unix.BPF_MAXINSNS]unix.SockFilter
 }
 
-// bind imposes the policy in the file at path, which ends in a NUL.
-func bind(path string) {
+// rlimitSet has a bit for each resource.
+type rlimitSet uint16
+
+// bind imposes the policy in the file at path, which ends in a NUL, apart from
+// the rlimits to keep.
+func bind(path string, keep rlimitSet) {
 	fd := must("open the policy", syscall.SYS_OPENAT, 0, address(unsafe.StringData(path)), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	size := must("read the policy", syscall.SYS_READ, fd, address(&file), unsafe.Sizeof(file), 0)
 	must("close the policy", syscall.SYS_CLOSE, fd, 0, 0, 0)
@@ -81,7 +87,7 @@ func bind(path string) {
 	}
 
 	for resource, ceiling := range file.Rlimits {
-		if ceiling.Cur == unix.RLIM_INFINITY {
+		if ceiling.Cur == unix.RLIM_INFINITY || keep&(1<<resource) != 0 {
 			continue
 		}
 		var limit unix.Rlimit

@@ -25,6 +25,8 @@ type CreateOptions struct {
 	Bundle       string
 	IO           IO
 	NoNewKeyring bool
+	// Limits, if there are any, make a run of the container's command.
+	Limits Limits
 	// ShellStatus, under a profile, lets a command that cannot be run end with
 	// 126 or 127, as in a shell. Without it, Create fails.
 	ShellStatus bool
@@ -87,7 +89,7 @@ func (n *creation) decide(context.Context) (err error) {
 	if n.place, err = sandbox.Find(n.runtime.root, annotations); err != nil {
 		return err
 	}
-	in.Pod = n.place.Pod
+	in.Pod, in.Limits = n.place.Pod, n.Limits
 	if n.plan, err = plan.New(in); err != nil {
 		return err
 	}
@@ -148,7 +150,7 @@ func (n *creation) claimID(context.Context) error {
 }
 
 func (n *creation) enterSandbox(ctx context.Context) (err error) {
-	if n.arrival, err = n.container.sandbox.Arrive(ctx, n.place, n.process.standIn(n.plan.Verdict)); err != nil {
+	if n.arrival, err = n.container.sandbox.Arrive(ctx, n.place, n.process.standIn(n.plan.Verdict, n.plan.Profile)); err != nil {
 		return err
 	}
 	// Every later wait is on the stand-in, or on something that dies with it.

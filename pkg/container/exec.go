@@ -1,10 +1,12 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -12,6 +14,10 @@ import (
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
+
+// Limits bound all processes of a run together, and can only narrow the
+// container's. Zero is no limit of its own.
+type Limits = protocol.Limits
 
 // ExecOptions describe a further process in a container.
 type ExecOptions struct {
@@ -21,6 +27,29 @@ type ExecOptions struct {
 	Cgroup string
 	// IgnorePaused waits for a paused container, instead of refusing it.
 	IgnorePaused bool
+	// Limits, if there are any, also end the process's children with it, and a
+	// process in the foreground with its caller.
+	Limits Limits
+	// Report, if set, is given the result as JSON before the process ends.
+	Report *os.File
+}
+
+// isRun tells whether the exec needs a cgroup of its own.
+func (o ExecOptions) isRun() bool { return o.Limits != Limits{} || o.Report != nil }
+
+// endsWithCaller tells whether the exec is a limited run that someone waits for.
+func (o ExecOptions) endsWithCaller() bool {
+	return o.IO.Foreground && (o.Limits != Limits{} || o.Process.Args[0] == protocol.ConfinementDir+"/run")
+}
+
+func (c *Container) checkRun(options ExecOptions) error {
+	switch {
+	case !options.isRun():
+		return nil
+	case options.Cgroup != "":
+		return errors.New("an exec with limits or a report has a cgroup of its own; leave --cgroup out")
+	}
+	return cmp.Or(options.Limits.Check(), c.sandbox.Require(protocol.FeatureRuns))
 }
 
 // Exec starts a process in the container.
@@ -32,6 +61,9 @@ func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, er
 		return nil, errors.New("cannot exec in a paused container (use --ignore-paused to override)")
 	}
 	if err := bundle.CheckProcess(options.Process); err != nil {
+		return nil, err
+	}
+	if err := c.checkRun(options); err != nil {
 		return nil, err
 	}
 	process, err := newProcess(options.Process, options.IO)
@@ -53,10 +85,22 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 	if !helperReady.Load() {
 		return errNoHelper
 	}
-	if err := c.sandbox.AddStandIn(ctx, process.standIn(c.entry.Verdict)); err != nil {
+	standIn := process.standIn(c.entry.Verdict || options.Limits != Limits{}, c.entry.Profile)
+	standIn.Files.Report = options.Report
+	if options.endsWithCaller() {
+		var err error
+		if standIn.Files.Lifeline, process.lifeline, err = os.Pipe(); err != nil {
+			return err
+		}
+		defer standIn.Files.Lifeline.Close()
+	}
+	if err := c.sandbox.AddStandIn(ctx, standIn); err != nil {
 		return runtimeFault{err}
 	}
 	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(c.sandbox), Process: options.Process, Cgroup: options.Cgroup}
+	if options.isRun() {
+		request.Limits = &options.Limits
+	}
 	warnings, err := sandbox.Call(ctx, c.sandbox, protocol.ExecWithWarnings, request)
 	if err != nil {
 		return err

@@ -29,6 +29,8 @@ type Process struct {
 	io       IO
 	cmd      *exec.Cmd
 	signals  chan os.Signal
+	// lifeline is the end of a pipe that closes with the caller, if it has one.
+	lifeline *os.File
 	// wait reaps the stand-in. Nothing calls it unasked, since an engine reaps
 	// a detached one itself.
 	wait func() error
@@ -56,9 +58,9 @@ func (p *Process) attachment(s *sandbox.Sandbox) protocol.Attachment {
 	return attachment
 }
 
-func (p *Process) standIn(verdict bool) sandbox.StandIn {
+func (p *Process) standIn(verdict bool, profile string) sandbox.StandIn {
 	return sandbox.StandIn{
-		Config: standin.Config{Process: p.id, Terminal: p.terminal, BareNewlines: p.lendsTerminal(), Verdict: verdict},
+		Config: standin.Config{Process: p.id, Terminal: p.terminal, BareNewlines: p.lendsTerminal(), Verdict: verdict, Profile: profile},
 		Start: func(cmd *exec.Cmd) error {
 			err := p.io.start(cmd)
 			if err == nil {
@@ -110,6 +112,7 @@ func (p *Process) borrowSignals() {
 	signal.Notify(p.signals, borrowed...)
 	p.wait = sync.OnceValue(func() error {
 		err := p.cmd.Wait()
+		p.lifeline.Close()
 		for _, number := range ignored {
 			signal.Ignore(number)
 		}
@@ -121,6 +124,7 @@ func (p *Process) borrowSignals() {
 
 // reap ends the stand-in of a process that could not be started.
 func (p *Process) reap() {
+	p.lifeline.Close()
 	if p.cmd != nil {
 		_ = p.cmd.Process.Kill()
 		_ = p.wait()

@@ -99,6 +99,8 @@ type CreateRequest struct {
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`
 	// Confinement is set under a profile, which also puts an overlay on Root.
 	Confinement *Confinement `json:"confinement,omitempty"`
+	// Limits make a run of the container's command. They need [FeatureRuns].
+	Limits Limits `json:"limits,omitzero"`
 }
 
 // RootFlags are restrictions of the host's mount that holds a container's root.
@@ -122,6 +124,9 @@ type ExecRequest struct {
 	Process    *specs.Process `json:"process"`
 	// Cgroup is a child of the container's cgroup to run in, if any.
 	Cgroup string `json:"cgroup,omitempty"`
+	// Limits, even empty ones, ask for a cgroup of its own, as every exec under
+	// a profile has. They need [FeatureRuns].
+	Limits *Limits `json:"limits,omitempty"`
 }
 
 // KillRequest is a signal for a container.

@@ -1,7 +1,9 @@
 package protocol
 
 import (
+	"cmp"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -17,6 +19,12 @@ type Confinement struct {
 	Profile string `json:"profile"`
 	// WallClock is how long the container may run. Zero is no limit.
 	WallClock time.Duration `json:"wallClock,omitempty"`
+	// CPUTime is each process's limit, if that has a fraction of a second, which
+	// the rlimits round up. It needs [FeatureRuns].
+	CPUTime time.Duration `json:"cpuTime,omitempty"`
+	// NoWaiter says that Workload denies calls with which /.csbx/run would stay
+	// behind as its program's parent.
+	NoWaiter bool `json:"noWaiter,omitempty"`
 	// DiskBytesPerSecond and DiskIOPS limit the use of the scratch disk.
 	DiskBytesPerSecond int64 `json:"diskBytesPerSecond,omitempty"`
 	DiskIOPS           int64 `json:"diskIOPS,omitempty"`
@@ -28,6 +36,16 @@ type Confinement struct {
 	Init     Policy `json:"init"`
 	Workload Policy `json:"workload"`
 	StepDown Policy `json:"stepDown"`
+}
+
+// ProcessCPUTime returns each process's limit, or zero for none.
+func (c *Confinement) ProcessCPUTime() time.Duration {
+	for _, limit := range c.Workload.Rlimits {
+		if limit.Resource == syscall.RLIMIT_CPU {
+			return cmp.Or(c.CPUTime, time.Duration(limit.Soft)*time.Second)
+		}
+	}
+	return 0
 }
 
 // Policy is what the launcher imposes on a process.

@@ -23,10 +23,12 @@ const (
 	FeatureBareNewlines Feature = "bare-newlines"
 	// FeatureKeep is to serve [StreamKeep].
 	FeatureKeep Feature = "keep"
+	// FeatureRuns is to obey [Limits] and Confinement.CPUTime, and to send results.
+	FeatureRuns Feature = "runs"
 )
 
 // knownFeatures are those of this build's agent.
-var knownFeatures = []Feature{FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep}
+var knownFeatures = []Feature{FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns}
 
 // maxFeatures bounds the list in a greeting.
 const maxFeatures = 64

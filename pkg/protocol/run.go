@@ -2,7 +2,9 @@ package protocol
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/csbx/csbx/pkg/protocol/units"
@@ -125,6 +127,21 @@ type RunResult struct {
 	Events  []Event `json:"events,omitempty"`
 	// Truncated says that there were more events.
 	Truncated bool `json:"truncated,omitempty"`
+}
+
+// Culprit returns the run whose events may account for the status.
+func (r RunResult) Culprit() int { return cmp.Or(r.Exit.EndedBy, r.Number) }
+
+// Fit drops events until the result fits in a message. The last stays.
+func (r *RunResult) Fit() {
+	const restOfNotice = 1024
+	for len(r.Events) > 1 {
+		if body, _ := json.Marshal(r); len(body) <= MaxMessageSize-restOfNotice {
+			return
+		}
+		last := len(r.Events) - 1
+		r.Events, r.Truncated = slices.Delete(r.Events, last-1, last), true
+	}
 }
 
 // RunReceipt answers a [RunResult] once it is in the container's report. The

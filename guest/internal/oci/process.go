@@ -35,6 +35,8 @@ type Process struct {
 	PID int
 	// Terminal is the master of its terminal, if it has one.
 	Terminal *os.File
+	// State is set by Wait.
+	State *os.ProcessState
 }
 
 // Launch starts a process. A first process stops short of its program, until
@@ -118,6 +120,7 @@ func (p *Process) Wait() (int, error) {
 	if state == nil {
 		return 0, err
 	}
+	p.State = state
 	status, ok := state.Sys().(syscall.WaitStatus)
 	if !ok {
 		return 0, errors.New("the process has no wait status")

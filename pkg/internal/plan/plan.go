@@ -22,6 +22,8 @@ type Input struct {
 	Settings *settings.Settings
 	Host     Host
 	Pod      Pod
+	// Limits are those that the caller asks for the container's command.
+	Limits protocol.Limits
 }
 
 // Pod is what a container takes from its pod. Outside of one it is zero.
@@ -56,6 +58,8 @@ type Plan struct {
 	Ceiling *specs.LinuxResources
 	// WallClock is how long the container may run. Zero is for ever.
 	WallClock time.Duration
+	// Limits make a run of the container's command.
+	Limits protocol.Limits
 	// Verdict says on stderr why a process was stopped.
 	Verdict bool
 }
@@ -69,7 +73,10 @@ func New(in Input) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Plan{Egress: egress}
+	if err := in.Limits.Check(); err != nil {
+		return nil, err
+	}
+	p := &Plan{Egress: egress, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
 	if chosen != nil {
 		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
 			return nil, err

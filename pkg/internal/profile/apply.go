@@ -31,6 +31,10 @@ func (p *Profile) Apply(spec *specs.Spec) (*protocol.Confinement, error) {
 		Workload:           protocol.Policy{Rlimits: p.limits.rlimits()},
 		StepDown:           protocol.Policy{Rlimits: stepDown.limits.rlimits()},
 	}
+	c.NoWaiter = !p.rules.allowsWaiter()
+	if limit := p.limits.cpuTime; limit != unlimited && limit%time.Second != 0 {
+		c.CPUTime = limit
+	}
 	if p.limits.wallClock != unlimited {
 		c.WallClock = p.limits.wallClock
 	}
@@ -52,7 +56,7 @@ func (l limits) rlimits() []protocol.Rlimit {
 	}
 	if l.cpuTime != unlimited {
 		// SIGXCPU comes only if the soft limit is below the hard one.
-		seconds := uint64(l.cpuTime / time.Second)
+		seconds := uint64((l.cpuTime-1)/time.Second + 1)
 		all = append(all, protocol.Rlimit{Resource: unix.RLIMIT_CPU, Soft: seconds, Hard: seconds + 1})
 	}
 	if l.addressSpace != unlimited {

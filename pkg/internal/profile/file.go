@@ -145,7 +145,7 @@ func (f *file) applyLimits(p *Profile) error {
 		{"cpus", l.cpus >= 0.01 && l.cpus <= 1024, "from 0.01 to 1024"},
 		{"pids", l.pids >= minPids && l.pids <= 1<<22, "from 2 to 4194304"},
 		{"open_files", l.openFiles >= 8, "at least 8"},
-		{"cpu_time", l.cpuTime >= time.Second, `at least "1s", or "unlimited"`},
+		{"cpu_time", l.cpuTime >= time.Millisecond, `at least "1ms", or "unlimited"`},
 		{"address_space", l.addressSpace >= 8<<20, `at least "8MiB", or "unlimited"`},
 		{"wall_clock", l.wallClock > 0, `above zero, or "unlimited"`},
 		{"size", d.Bytes >= 16<<20, `at least "16MiB"`},

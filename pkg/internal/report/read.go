@@ -2,6 +2,7 @@ package report
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -47,7 +49,8 @@ func Read(dir, id string) (*Report, error) {
 		}
 		j.report.add(entry{Failure: failure})
 	}
-	j.report.conclude()
+	j.report.settle(0)
+	slices.SortStableFunc(j.report.Runs, func(a, b Run) int { return cmp.Compare(a.Number, b.Number) })
 	return j.report, nil
 }
 

@@ -43,6 +43,8 @@ type Recorder struct {
 	size, room int64
 	// unwritten are the events that there was no room for.
 	unwritten []protocol.Event
+	// runs and runsBytes count the results that are in the journal.
+	runs, runsBytes int
 }
 
 // NewRecorder returns a recorder on a file from [Create].
@@ -56,7 +58,8 @@ func NewRecorder(f *os.File) *Recorder {
 	r.report.add(first)
 	r.dataFull = protocol.Event{Kind: protocol.EventDiskFull, Detail: "the data folder"}
 	if first.Header != nil {
-		r.size, r.room = int64(len(encode(first))), blockSize
+		r.size, _ = f.Seek(0, io.SeekEnd) // It was just read.
+		r.room = blockSize
 		r.dataFull.Detail += " " + protocol.Printable(first.Header.Data, maxDetail)
 	}
 	return r
@@ -148,12 +151,12 @@ func (r *Recorder) Fail(reason string) {
 }
 
 // Verdict returns the line for the container's stderr, without a line end, or
-// "" when no guard was met.
+// "" when no guard was met, or its runs have said all.
 func (r *Recorder) Verdict() string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	report := *r.report
-	if report.conclude(); report.Verdict == "" {
+	if told := report.settle(0); told || report.Verdict == "" {
 		return ""
 	}
 	return "csbx: " + report.Verdict

@@ -6,7 +6,11 @@
 package report
 
 import (
+	"encoding/json"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -45,13 +49,43 @@ type Report struct {
 	Events []Event `json:"events"`
 	// Truncated says that there were more events than a journal holds.
 	Truncated bool `json:"truncated,omitempty"`
+	// Runs are the results of the container's runs, in the order of their start.
+	Runs []Run `json:"runs,omitempty"`
+	// RunsTruncated says that there were more runs than a journal holds.
+	RunsTruncated bool `json:"runsTruncated,omitempty"`
 
 	failure string
+	endedBy int
+	root    string
+}
+
+// StateRoot returns the folder that holds the state of a report's container, if known.
+func StateRoot(r *Report) string { return r.root }
+
+// AddUsage gives the report of a running container its figures so far.
+func AddUsage(r *Report, soFar protocol.Exit) {
+	soFar.Status, soFar.Signal = -1, 0
+	r.Usage = usageOf(soFar)
+}
+
+// MarshalJSON leaves out the exit status of a container that has none yet.
+func (r Report) MarshalJSON() ([]byte, error) {
+	type plain Report
+	if r.Outcome != Running {
+		return json.Marshal(plain(r))
+	}
+	return json.Marshal(struct {
+		plain
+		Hidden *int `json:"exitStatus,omitempty"`
+	}{plain: plain(r)})
 }
 
 // Usage is how a container ended and what it used.
 type Usage struct {
-	ExitStatus      int     `json:"exitStatus"`
+	// ExitStatus is -1 while the container is running.
+	ExitStatus int `json:"exitStatus"`
+	// Signal names the one that ended the command, where that is known.
+	Signal          string  `json:"signal,omitempty"`
 	CPUSeconds      float64 `json:"cpuSeconds"`
 	WallSeconds     float64 `json:"wallSeconds"`
 	PeakMemoryBytes uint64  `json:"peakMemoryBytes"`
@@ -65,11 +99,15 @@ type Event struct {
 
 // entry is a line of a journal. One field is set, and the header comes first.
 type entry struct {
-	Header    *header         `json:"header,omitempty"`
-	Event     *protocol.Event `json:"event,omitempty"`
-	Truncated bool            `json:"truncated,omitempty"`
-	Exit      *protocol.Exit  `json:"exit,omitempty"`
-	Failure   string          `json:"failure,omitempty"`
+	Header        *header             `json:"header,omitempty"`
+	Event         *protocol.Event     `json:"event,omitempty"`
+	Truncated     bool                `json:"truncated,omitempty"`
+	Exit          *protocol.Exit      `json:"exit,omitempty"`
+	Failure       string              `json:"failure,omitempty"`
+	Run           *protocol.RunResult `json:"run,omitempty"`
+	RunsTruncated bool                `json:"runsTruncated,omitempty"`
+	// Root is the folder that holds the container's state.
+	Root string `json:"root,omitempty"`
 }
 
 type header struct {
@@ -90,23 +128,33 @@ func seconds(d time.Duration) float64 {
 	return float64(d.Round(time.Millisecond).Milliseconds()) / 1000
 }
 
+func usageOf(exit protocol.Exit) *Usage {
+	return &Usage{
+		ExitStatus:      exit.Status,
+		Signal:          unix.SignalName(syscall.Signal(exit.Signal)),
+		CPUSeconds:      seconds(exit.CPUTime),
+		WallSeconds:     seconds(exit.WallTime),
+		PeakMemoryBytes: exit.PeakMemory,
+	}
+}
+
 // add folds the next entry of a journal into the report.
 func (r *Report) add(e entry) {
 	switch {
 	case e.Header != nil:
 		r.ID, r.Profile, r.Created = e.Header.ID, e.Header.Profile, e.Header.Created
 	case e.Event != nil:
-		r.Events = append(r.Events, Event{Event: *e.Event, Remedy: remedy(*e.Event, r.Profile)})
+		r.Events = append(r.Events, Event{Event: *e.Event, Remedy: remedyOf(*e.Event, r.Profile)})
 	case e.Truncated:
 		r.Truncated = true
 	case e.Exit != nil:
-		r.Outcome = Exited
-		r.Usage = &Usage{
-			ExitStatus:      e.Exit.Status,
-			CPUSeconds:      seconds(e.Exit.CPUTime),
-			WallSeconds:     seconds(e.Exit.WallTime),
-			PeakMemoryBytes: e.Exit.PeakMemory,
-		}
+		r.Outcome, r.Usage, r.endedBy = Exited, usageOf(*e.Exit), e.Exit.EndedBy
+	case e.Run != nil:
+		r.Runs = append(r.Runs, wordRun(*e.Run, r.Profile))
+	case e.RunsTruncated:
+		r.RunsTruncated = true
+	case e.Root != "":
+		r.root = e.Root
 	case e.Failure != "":
 		r.Outcome, r.failure = Lost, e.Failure
 	}

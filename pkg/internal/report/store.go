@@ -64,6 +64,13 @@ func Create(dir, id, profile string) (_ *os.File, err error) {
 	return f, nil
 }
 
+// SetStateRoot notes in a new journal where its container's state is. An engine
+// has a root of its own, which a reader of the report need not know.
+func SetStateRoot(journal *os.File, root string) error {
+	_, err := journal.Write(encode(entry{Root: root}))
+	return err
+}
+
 // reserve sets disk space aside for a journal to grow to a size. It fails only
 // for want of space: a file system that cannot do it just keeps no room.
 func reserve(journal *os.File, size int64) error {

@@ -38,6 +38,10 @@ var guards = map[protocol.EventKind]guard{
 		remedy:  "look for a hang, or raise limits.wall_clock",
 		signals: []syscall.Signal{syscall.SIGKILL},
 	},
+	protocol.EventOutput: {
+		action:  "was killed at the output limit",
+		signals: []syscall.Signal{syscall.SIGKILL},
+	},
 	protocol.EventPids: {
 		action: "reached the limit on processes and threads",
 		remedy: "start fewer at once, or raise the pids limit",

@@ -27,9 +27,14 @@ func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachm
 	if wanted.Guest.Linux.Resources, err = a.sandbox.guestResources(vm.Size); err != nil {
 		return err
 	}
+	if wanted.Limits != (protocol.Limits{}) || wanted.Confinement != nil && wanted.Confinement.CPUTime > 0 {
+		if err := vm.Features.Require(protocol.FeatureRuns); err != nil {
+			return err
+		}
+	}
 	err = a.create(ctx, protocol.CreateRequest{
 		Container: a.sandbox.ID(), Attachment: attachment, Spec: wanted.Guest, SharedMemory: wanted.SharedMemory,
-		Joins: a.place.joins, NoNewKeyring: noNewKeyring, Confinement: wanted.Confinement,
+		Joins: a.place.joins, NoNewKeyring: noNewKeyring, Confinement: wanted.Confinement, Limits: wanted.Limits,
 	})
 	return a.sandbox.explain(ctx, err)
 }

@@ -25,20 +25,21 @@ const filesVariable = "CSBX_FILES"
 // StandIn describes the host's process for a guest process.
 type StandIn struct {
 	standin.Config
+	Files standin.Files
 	// Start gives the command its stdio, and starts it.
 	Start func(*exec.Cmd) error
 }
 
 // AddStandIn starts the stand-in of an exec, in the container's cgroup.
 func (s *Sandbox) AddStandIn(ctx context.Context, standIn StandIn) error {
-	pid, err := s.startStandIn(ctx, standIn, nil)
+	pid, err := s.startStandIn(ctx, standIn)
 	if err != nil {
 		return err
 	}
 	return s.joinCgroup(pid)
 }
 
-func (s *Sandbox) startStandIn(ctx context.Context, standIn StandIn, journal *os.File) (pid int, err error) {
+func (s *Sandbox) startStandIn(ctx context.Context, standIn StandIn) (pid int, err error) {
 	var streams []*os.File
 	for range standin.Kinds {
 		conn, err := s.dial(ctx, state.MonitorSocket)
@@ -53,7 +54,7 @@ func (s *Sandbox) startStandIn(ctx context.Context, standIn StandIn, journal *os
 		defer stream.Close()
 		streams = append(streams, stream)
 	}
-	cmd, err := standin.Command(standIn.Config, s.entry.User, journal, streams)
+	cmd, err := standin.Command(standIn.Config, s.entry.User, standIn.Files, streams)
 	if err != nil {
 		return 0, err
 	}

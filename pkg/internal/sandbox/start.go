@@ -54,6 +54,9 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 		return nil, err
 	}
 	defer journal.Close()
+	if err := report.SetStateRoot(journal, string(s.entry.Root)); err != nil {
+		return nil, err
+	}
 	a := &Arrival{sandbox: s, place: place}
 	if s.entry.VM == nil {
 		err = a.join(ctx, standIn, journal)
@@ -68,7 +71,8 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 }
 
 func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) error {
-	pid, err := a.sandbox.startStandIn(ctx, standIn, journal)
+	standIn.Files.Journal = journal
+	pid, err := a.sandbox.startStandIn(ctx, standIn)
 	if err != nil {
 		return err
 	}

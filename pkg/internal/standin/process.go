@@ -15,30 +15,46 @@ import (
 // ProgramName is the name under which the runtime must call [Main].
 const ProgramName = "csbx-standin"
 
-// The descriptors that the process inherits: the journal, or none, and then a
-// connection to the monitor for each of [Kinds].
+// The descriptors that the process inherits: each of [Files], or none in its
+// place, and then a connection to the monitor for each of [Kinds].
 const (
-	journalFD     = 3
-	firstStreamFD = 4
+	journalFD = 3 + iota
+	reportFD
+	lifelineFD
+	firstStreamFD
 )
+
+// Files are those that some stand-ins have beside their streams.
+type Files struct {
+	// Journal is for a container's first process.
+	Journal *os.File
+	// Report takes the result of an exec.
+	Report *os.File
+	// Lifeline is a pipe, at whose end the guest process is killed.
+	Lifeline *os.File
+}
 
 type arguments struct {
 	Config
-	User    int  `json:"user"`
-	Journal bool `json:"journal,omitempty"`
+	User     int  `json:"user"`
+	Journal  bool `json:"journal,omitempty"`
+	Report   bool `json:"report,omitempty"`
+	Lifeline bool `json:"lifeline,omitempty"`
 }
 
 // Command returns a stand-in process that becomes user before it reads a byte.
 // It needs no privilege, since it inherits all that it uses.
-func Command(config Config, user int, journal *os.File, streams []*os.File) (*exec.Cmd, error) {
-	encoded, err := json.Marshal(arguments{Config: config, User: user, Journal: journal != nil})
+func Command(config Config, user int, files Files, streams []*os.File) (*exec.Cmd, error) {
+	encoded, err := json.Marshal(arguments{
+		Config: config, User: user, Journal: files.Journal != nil, Report: files.Report != nil, Lifeline: files.Lifeline != nil,
+	})
 	if err != nil {
 		return nil, err
 	}
 	return &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
 		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
-		ExtraFiles:  append([]*os.File{journal}, streams...),
+		ExtraFiles:  append([]*os.File{files.Journal, files.Report, files.Lifeline}, streams...),
 		SysProcAttr: &syscall.SysProcAttr{},
 	}, nil
 }
@@ -55,6 +71,12 @@ func Main() int {
 		recorder = report.NewRecorder(os.NewFile(journalFD, "journal"))
 	}
 	s := New(args.Config, Stdio{In: os.Stdin, Out: os.Stdout, Err: os.Stderr}, recorder)
+	if args.Report {
+		s.files.Report = os.NewFile(reportFD, "report")
+	}
+	if args.Lifeline {
+		s.files.Lifeline = os.NewFile(lifelineFD, "lifeline")
+	}
 	if err := confine(args.User); err != nil {
 		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
 	}

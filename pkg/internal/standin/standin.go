@@ -39,6 +39,8 @@ type Config struct {
 	BareNewlines bool `json:"bareNewlines,omitempty"`
 	// Verdict asks for the reason of a stop as a line on stderr.
 	Verdict bool `json:"verdict,omitempty"`
+	// Profile is the name of the container's, on which remedies depend.
+	Profile string `json:"profile,omitempty"`
 }
 
 // Stdio is the files that stand for those of the guest process.
@@ -49,7 +51,10 @@ type StandIn struct {
 	config   Config
 	stdio    Stdio
 	recorder *report.Recorder
+	files    Files
 	signals  chan os.Signal
+	// result is that of the process, once it has ended, if it is a run.
+	result *protocol.RunResult
 
 	toldOfLoss sync.Once
 
@@ -85,6 +90,7 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 		}
 	}
 	go s.forwardSignals()
+	go s.followCaller()
 	go s.copyInput(streams[protocol.StreamStdin])
 	var output sync.WaitGroup
 	var stdout, stderr copied
@@ -101,6 +107,7 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 		return protocol.Exit{}, err
 	}
 	output.Wait()
+	s.result = last.Run
 	return *last.Exit, cmp.Or(stdout.check(last), stderr.check(last))
 }
 
@@ -119,6 +126,8 @@ func (s *StandIn) awaitExit() (protocol.Notice, error) {
 			return notice, fmt.Errorf("the guest sent the impossible exit status %d", notice.Exit.Status)
 		case notice.Exit != nil:
 			return notice, nil
+		case notice.Run != nil && s.recorder != nil:
+			s.send(protocol.Command{Receipt: new(s.recorder.Run(*notice.Run))})
 		}
 	}
 }
@@ -131,7 +140,15 @@ func (s *StandIn) Conclude(exit protocol.Exit, lost error) int {
 			s.recorder.Fail(lost.Error())
 		}
 		s.say("csbx: the sandbox was lost: " + lost.Error())
-		return StatusLost
+		return s.concludeRun(report.LostRun(lost.Error()), StatusLost)
+	}
+	switch {
+	case s.result != nil:
+		// The file cannot then disagree with the status.
+		s.result.Exit.Status = exit.Status
+		exit.Status = s.concludeRun(report.NewRun(*s.result, s.config.Profile), exit.Status)
+	case s.files.Report != nil:
+		return s.Conclude(exit, errors.New("the guest sent no result"))
 	}
 	if s.recorder != nil {
 		s.recorder.Exit(exit)
