@@ -68,15 +68,15 @@ func (bd *builder) step(b *testing.B, command string) float64 {
 	return seconds(b, bd.Call(append(args, "sh", "-c", timed(command))...))
 }
 
-func BenchmarkBuild(b *testing.B) {
-	heading(b, "Building libyaml in a fresh container: toolchain in the image, source in a bind mount")
-	steps := libyamlSteps(b)
-	var samples [3][]float64
-	for round := range runs(7) {
-		builders := [len(samples)]*builder{startOnTmpfs(b), startBuilder(b, csbx("")), startBuilder(b, csbx("", "--profile", "c-build"))}
-		var totals [len(samples)]float64
+// inTurns runs the steps in each of the containers that start makes anew for a
+// round. It returns, by container, the seconds of each round.
+func inTurns(b *testing.B, rounds int, steps []string, start func() []*builder) map[int][]float64 {
+	samples := map[int][]float64{}
+	for round := range rounds {
+		builders := start()
+		totals := make([]float64, len(builders))
 		// A shared host's speed drifts by more than the targets allow, so the
-		// three take turns at each step, and each is first equally often.
+		// builders take turns at each step, and each is first equally often.
 		for n, command := range steps {
 			for turn := range builders {
 				i := (round + n + turn) % len(builders)
@@ -88,6 +88,15 @@ func BenchmarkBuild(b *testing.B) {
 			done.Must("delete", "--force", done.ID)
 		}
 	}
+	return samples
+}
+
+func BenchmarkBuild(b *testing.B) {
+	heading(b, "Building libyaml in a fresh container: toolchain in the image, source in a bind mount")
+	steps := libyamlSteps(b)
+	samples := inTurns(b, runs(7), steps, func() []*builder {
+		return []*builder{startOnTmpfs(b), startBuilder(b, csbx("")), startBuilder(b, csbx("", "--profile", "c-build"))}
+	})
 	tmpfs := row("the same guest, with both on tmpfs", "s", samples[0])
 	shared, confined := row("csbx", "s", samples[1]), row("csbx under c-build", "s", samples[2])
 	for _, s := range others() {
