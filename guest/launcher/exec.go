@@ -11,6 +11,7 @@ import (
 // in PATH if it has no slash.
 func execute(name string, args []*byte, env **byte) {
 	var errno syscall.Errno
+	env = adviseSanitizers(env)
 	if _, _, isPath := cut(name, '/'); isPath {
 		_, errno = call(syscall.SYS_EXECVE, address(unsafe.StringData(name)), address(&args[0]), address(env), 0)
 	} else if errno = searchPath(name, args, env); errno == unix.ENOENT {

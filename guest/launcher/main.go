@@ -96,7 +96,22 @@ func bind(path string, keep rlimitSet) {
 		must("lower a limit", syscall.SYS_PRLIMIT64, 0, uintptr(resource), address(&limit), 0)
 	}
 
+	fillInIdentity(file.filter[:file.Length])
 	must("set no_new_privs", syscall.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0)
 	program := unix.SockFprog{Len: uint16(file.Length), Filter: &file.filter[0]}
 	must("load the filter", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, address(&program), 0)
+}
+
+// fillInIdentity completes a filter that compares with the process's own ids,
+// which the host cannot know of an exec.
+func fillInIdentity(filter []unix.SockFilter) {
+	for i := range filter {
+		switch test := &filter[i]; {
+		case test.Code != unix.BPF_JMP|unix.BPF_JEQ|unix.BPF_K:
+		case test.K == policy.OwnUser:
+			test.K = uint32(must("read its user", syscall.SYS_GETEUID, 0, 0, 0, 0))
+		case test.K == policy.OwnGroup:
+			test.K = uint32(must("read its group", syscall.SYS_GETEGID, 0, 0, 0, 0))
+		}
+	}
 }

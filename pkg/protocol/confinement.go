@@ -54,6 +54,10 @@ type Policy struct {
 	Filter []byte `json:"filter"`
 	// Rlimits are ceilings: a process keeps a lower limit that it already has.
 	Rlimits []Rlimit `json:"rlimits,omitempty"`
+	// MayTrace and MayFork say what Filter allows, so that sanitizers can be told
+	// not to try the rest. Nothing is enforced by them, so they need no feature.
+	MayTrace bool `json:"mayTrace,omitempty"`
+	MayFork  bool `json:"mayFork,omitempty"`
 }
 
 // Rlimit is a limit on the resource that the kernel knows by that number.

@@ -39,7 +39,7 @@ func TestPrivilegedContainerUnderBuild(t *testing.T) {
 
 	t.Run("limits", func(t *testing.T) {
 		wantOutput(t, b.Exec(showLimits+`; /.csbx/run sh -c 'ulimit -n; ulimit -u; ulimit -t; ulimit -v'`),
-			"1073741824 0 200000 100000 256 rbps=209715200 wbps=209715200 riops=5000 wiops=5000 1024 257 600 8388608 256 65 30 4194304")
+			"1073741824 0 200000 100000 256 rbps=209715200 wbps=209715200 riops=5000 wiops=5000 1024 257 600 unlimited 256 65 30 4194304")
 	})
 	t.Run("root lifts nothing", func(t *testing.T) {
 		const script = `for p in lift_cgroup lift_sysctl lift_rlimit init_memory disk_node; do /probes/$p | cut -d' ' -f3; done

@@ -70,7 +70,7 @@ func writeFile(path string, data []byte, mode fs.FileMode) error {
 }
 
 func encode(p protocol.Policy) ([]byte, error) {
-	header := policy.Header{Length: uint64(len(p.Filter) / unix.SizeofSockFilter)}
+	header := policy.Header{Length: uint64(len(p.Filter) / unix.SizeofSockFilter), MayTrace: p.MayTrace, MayFork: p.MayFork}
 	if header.Length == 0 || header.Length > unix.BPF_MAXINSNS {
 		return nil, fmt.Errorf("a filter of %d instructions cannot be loaded", header.Length)
 	}

@@ -35,6 +35,7 @@ func (p *Profile) Seccomp() (*specs.LinuxSeccomp, error) {
 	index := map[rule]int{}
 	for _, c := range slices.Sorted(maps.Keys(all)) {
 		for _, r := range all[c] {
+			r.yields = false
 			if _, seen := index[r]; !seen {
 				index[r] = len(list.Syscalls)
 				list.Syscalls = append(list.Syscalls, r.spec())

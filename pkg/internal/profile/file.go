@@ -34,15 +34,20 @@ type file struct {
 	Network struct {
 		Allow []destination `toml:"allow"`
 	} `toml:"network"`
-	Syscalls struct {
-		Allow []call            `toml:"allow"`
-		Deny  []call            `toml:"deny"`
-		Fail  map[string][]call `toml:"fail"`
-		Match []match           `toml:"match"`
-	} `toml:"syscalls"`
+	Syscalls syscalls `toml:"syscalls"`
+	// Harmless has rules that give way to a later file's match. So a built-in
+	// profile can learn of more calls, and break no file that has decided them.
+	Harmless syscalls `toml:"harmless"`
 
 	path string
 	data []byte
+}
+
+type syscalls struct {
+	Allow []call            `toml:"allow"`
+	Deny  []call            `toml:"deny"`
+	Fail  map[string][]call `toml:"fail"`
+	Match []match           `toml:"match"`
 }
 
 // match allows a call, or makes it fail, for some arguments only.
@@ -165,9 +170,16 @@ func set[To, From ~int64 | ~float64](to *To, from *From) {
 	}
 }
 
-// applySyscalls changes the inherited rules. A call under allow, deny or fail
-// loses the rules that it had; a match adds to what is left.
 func (f *file) applySyscalls(r rules) error {
+	if err := f.applyTable(r, f.Syscalls, false); err != nil {
+		return err
+	}
+	return f.applyTable(r, f.Harmless, true)
+}
+
+// applyTable changes the inherited rules. A call under allow, deny or fail
+// loses the rules that it had; a match adds to what is left.
+func (f *file) applyTable(r rules, table syscalls, yields bool) error {
 	listed := map[call]string{}
 	replace := func(list string, calls []call, with ...rule) error {
 		for _, c := range calls {
@@ -178,27 +190,28 @@ func (f *file) applySyscalls(r rules) error {
 		}
 		return nil
 	}
-	if err := replace("deny", f.Syscalls.Deny); err != nil {
+	if err := replace("deny", table.Deny); err != nil {
 		return err
 	}
-	if err := replace("allow", f.Syscalls.Allow, rule{}); err != nil {
+	if err := replace("allow", table.Allow, rule{yields: yields}); err != nil {
 		return err
 	}
-	for _, name := range slices.Sorted(maps.Keys(f.Syscalls.Fail)) {
+	for _, name := range slices.Sorted(maps.Keys(table.Fail)) {
 		errno, err := f.errno(name)
 		if err != nil {
 			return err
 		}
-		if err := replace(name, f.Syscalls.Fail[name], rule{errno: errno}); err != nil {
+		if err := replace(name, table.Fail[name], rule{errno: errno, yields: yields}); err != nil {
 			return err
 		}
 	}
-	for _, m := range f.Syscalls.Match {
+	for _, m := range table.Match {
 		added, err := f.expand(m)
 		if err != nil {
 			return err
 		}
 		for _, next := range added {
+			next.yields = yields
 			if err := r.add(m.Call, next); err != nil {
 				return f.fault(string(m.Call), err.Error())
 			}

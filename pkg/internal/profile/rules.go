@@ -22,6 +22,8 @@ type rules map[call][]rule
 type rule struct {
 	args  [maxArgs]condition
 	errno unix.Errno
+	// yields says that a later rule which overlaps this one takes its place.
+	yields bool
 }
 
 // condition holds when argument&mask == value. The zero condition always does.
@@ -40,7 +42,12 @@ func (r rule) overlaps(other rule) bool {
 }
 
 func (r rules) add(c call, next rule) error {
+	r[c] = slices.DeleteFunc(r[c], func(earlier rule) bool { return earlier.yields && earlier.overlaps(next) })
+	firm := 0
 	for _, earlier := range r[c] {
+		if !earlier.yields || next.yields {
+			firm++
+		}
 		switch {
 		case earlier == next:
 			return nil
@@ -48,7 +55,7 @@ func (r rules) add(c call, next rule) error {
 			return fmt.Errorf("another rule already decides %s with these arguments; put it under deny to start afresh", c)
 		}
 	}
-	if len(r[c]) == maxRulesPerCall {
+	if firm >= maxRulesPerCall {
 		return fmt.Errorf("%s has over %d rules", c, maxRulesPerCall)
 	}
 	r[c] = append(r[c], next)
@@ -68,6 +75,7 @@ func (r rules) intersect(other rules) rules {
 				if a.errno != 0 {
 					b.errno = a.errno
 				}
+				b.yields = a.yields
 				for i := range b.args {
 					b.args[i].mask |= a.args[i].mask
 					b.args[i].value |= a.args[i].value
@@ -91,6 +99,13 @@ func firstArg(value uint64) rule {
 	return rule{args: [maxArgs]condition{{mask: math.MaxUint32, value: value}}}
 }
 
+// setsDumpable tells whether a rule for prctl allows PR_SET_DUMPABLE with any
+// value but 0, which only gives something up.
+func setsDumpable(r rule) bool {
+	onlyZero := r.args[1].value == 0 && uint32(r.args[1].mask) == math.MaxUint32
+	return r.errno == 0 && r.overlaps(firstArg(unix.PR_SET_DUMPABLE)) && !onlyZero
+}
+
 // forbiddenCall returns a call that p allows though no profile may, and why.
 func (p *Profile) forbiddenCall() (call, string) {
 	for _, c := range []call{"kexec_load", "kexec_file_load", "init_module", "finit_module", "create_module", "perf_event_open", "personality"} {
@@ -99,8 +114,8 @@ func (p *Profile) forbiddenCall() (call, string) {
 		}
 	}
 	switch {
-	case p.rules.allows("prctl", firstArg(unix.PR_SET_DUMPABLE)):
-		return "prctl", "no profile may allow prctl(PR_SET_DUMPABLE); allow other requests with [[syscalls.match]]"
+	case slices.ContainsFunc(p.rules["prctl"], setsDumpable):
+		return "prctl", "no profile may allow prctl(PR_SET_DUMPABLE) but with 0; allow other requests with [[syscalls.match]]"
 	case p.rules.allows("socket", firstArg(unix.AF_PACKET)):
 		return "socket", "no profile may allow socket(AF_PACKET); allow other families with [[syscalls.match]]"
 	case p.rules.allows("socket", firstArg(unix.AF_VSOCK)):

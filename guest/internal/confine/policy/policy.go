@@ -26,10 +26,19 @@ const (
 	ShieldName = "CAP_BLOCK_SUSPEND"
 )
 
+// In a filter, these values stand for the ids of the process that loads it.
+const (
+	OwnUser  = 0xfffffffd
+	OwnGroup = 0xfffffffc
+)
+
 // Header is the start of a policy file. The filter's instructions follow it.
 type Header struct {
 	// Rlimits has a ceiling for every resource, infinite where none is wanted.
 	Rlimits [16]unix.Rlimit
+	// MayTrace and MayFork say what the filter allows.
+	MayTrace, MayFork bool
+	_                 [6]byte
 	// Length counts the instructions.
 	Length uint64
 }
