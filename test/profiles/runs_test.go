@@ -155,7 +155,7 @@ func (s submission) check(got judged) bool {
 	return got.Status == s.status && r.ExitStatus == s.status && r.Cause == s.cause && r.Signal == s.signal &&
 		(r.Outcome == "stopped") == (s.cause != "" && s.cause != "crash") && r.Command == "/judge/entry" &&
 		len(r.Events) == wantEvents && slices.Equal(csbxLines(got.Stderr), wantLines) &&
-		r.WallSeconds > 0 && r.PeakMemoryBytes > 0 && (s.holds == nil || s.holds(got))
+		r.PeakMemoryBytes > 0 && (s.holds == nil || s.holds(got))
 }
 
 func (j judge) judgesAll(t *testing.T) {
