@@ -81,7 +81,8 @@ func NewGroup(container Container) *Group {
 type Request struct {
 	Command string
 	Limits  protocol.Limits
-	// Contained ends all of the run's processes when its first one ends.
+	// Contained ends all of the run's processes when its first one ends, and
+	// keeps them out of the memory of others.
 	Contained bool
 	// Exec says that the run is an exec.
 	Exec bool
@@ -162,7 +163,7 @@ func (g *Group) build(r *Run) (err error) {
 	if r.cgroup, err = parent.grow(runPrefix + strconv.Itoa(r.number)); err != nil {
 		return err
 	}
-	if r.isFenced() {
+	if r.Contained {
 		if err := tracing.restrict(); err != nil && r.Limits != (protocol.Limits{}) {
 			r.unfence()
 			r.remove()

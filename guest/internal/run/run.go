@@ -61,11 +61,8 @@ func (r *Run) Cgroup() string {
 	return strings.TrimPrefix(string(r.cgroup), r.group.container.Cgroup+"/")
 }
 
-// isFenced tells whether the run must be kept out of other processes' memory.
-func (r *Run) isFenced() bool { return r.Contained && r.group.container.Confinement != nil }
-
 func (r *Run) unfence() {
-	if r.isFenced() {
+	if r.Contained {
 		tracing.release()
 	}
 }
@@ -175,6 +172,10 @@ func (r *Run) stop(kind protocol.EventKind, limit protocol.Limit) {
 func (r *Run) kill() {
 	if err := r.write("cgroup.kill", "1"); err != nil {
 		logrus.Warnf("kill run %d: %v", r.number, err)
+	}
+	if !r.ended {
+		// In a privileged container it may have left. Or it has just ended.
+		_ = unix.Kill(r.pid, unix.SIGKILL)
 	}
 }
 

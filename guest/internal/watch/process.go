@@ -37,6 +37,19 @@ func parentAndThreads(pid int) (parent, threads int) {
 	return parent, threads
 }
 
+// firstChild returns the child of a process that has the next pid after its own, or zero.
+func firstChild(parent int) (first int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, _ := strconv.Atoi(entry.Name()); pid > parent && (first == 0 || pid < first) {
+			if its, _ := parentAndThreads(pid); its == parent {
+				first = pid
+			}
+		}
+	}
+	return first
+}
+
 // busiest returns the process with the most children and threads among the
 // newest. The kernel does not say whose fork it refused, and this is the likeliest.
 func busiest(pids []int) (pid int, command string) {

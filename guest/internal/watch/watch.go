@@ -16,7 +16,6 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
 	"github.com/csbx/csbx/guest/internal/crash"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -111,15 +110,15 @@ func (w *Watcher) Add(target Target) (*Watch, error) {
 }
 
 // Describe returns an event with the process filled in, as far as it is known.
-// For a profile's init it describes the command, which is init's first child.
+// For a profile's init, or the waiter of a run, it describes the command, which
+// is the first child.
 func (w *Watcher) Describe(pid int) protocol.Event {
-	if strings.HasPrefix(procFile(pid, "cmdline"), policy.Init+"\x00") {
-		for _, other := range processesOf(liveCgroup(pid)) {
-			if parent, _ := parentAndThreads(other); parent == pid {
-				pid = other
-				break
-			}
+	for strings.HasPrefix(procFile(pid, "cmdline"), protocol.ConfinementDir+"/") {
+		child := firstChild(pid)
+		if child == 0 {
+			break
 		}
+		pid = child
 	}
 	return protocol.Event{PID: pid, Command: commandOf(pid)}
 }
