@@ -16,9 +16,9 @@ func runsInARow(count int) string {
 	return fmt.Sprintf(`i=0; while [ $((i += 1)) -le %d ]; do /.csbx/run %s --report /tmp/result /bin/true || exit; done`, count, judgeLimits)
 }
 
-// inTurns prints a row for each measure, and returns their medians. Taking turns
+// rowsInTurns prints a row for each measure, and returns their medians. Taking turns
 // spreads the host's moods over all of them. The first turn fills the caches.
-func inTurns(turns int, names []string, measures ...func() float64) (medians []float64) {
+func rowsInTurns(turns int, names []string, measures ...func() float64) (medians []float64) {
 	samples := make([][]float64, len(measures))
 	for range turns + 1 {
 		for i, measure := range measures {
@@ -42,14 +42,14 @@ func BenchmarkRuns(b *testing.B) {
 		bundle *fixture.Bundle
 	}{{"under c-build", confined}, {"with no profile", idle(b, csbx(""))}} {
 		limited := append(strings.Fields("exec "+judgeLimits), "--report", s.bundle.Dir+"/result", s.bundle.ID, "/bin/true")
-		medians := inTurns(runs(21), []string{"a plain exec, " + s.name, "a limited exec, " + s.name},
+		medians := rowsInTurns(runs(21), []string{"a plain exec, " + s.name, "a limited exec, " + s.name},
 			call(s.bundle, "exec", s.bundle.ID, "/bin/true"), call(s.bundle, limited...))
 		atMost("limited / plain, "+s.name, medians[1]/medians[0], 1.3)
 	}
 
 	// The exec around them is timed too, and shared out.
 	const batch = 50
-	medians := inTurns(runs(7), []string{"do", "/.csbx/run, from a script"},
+	medians := rowsInTurns(runs(7), []string{"do", "/.csbx/run, from a script"},
 		call(confined, "do", "--", "true"),
 		func() float64 { return call(confined, "exec", confined.ID, "sh", "-c", runsInARow(batch))() / batch })
 	atLeast("do / a run by /.csbx/run", medians[0]/medians[1], 20)
