@@ -93,7 +93,7 @@ func TestFeaturesOfAGreeting(t *testing.T) {
 			t.Fatal(err)
 		}
 		err := hello.Features.Require(FeatureMountsBelow)
-		if has != (err == nil) || !has && !(errors.Is(err, ErrUnsupported) && strings.Contains(err.Error(), "mounts-below-binds; restart")) {
+		if has != (err == nil) || !has && (!errors.Is(err, ErrUnsupported) || !strings.Contains(err.Error(), "mounts-below-binds; restart")) {
 			t.Errorf("%s: got %v", greeting, err)
 		}
 		if saved, _ := json.Marshal(hello); strings.Contains(string(saved), "later") {
