@@ -1,7 +1,7 @@
 # Real container engines for the tests, unpacked or built in $(CACHE)/engines.
 
 ENGINES := $(CACHE)/engines
-APT_PACKAGES += iptables libsqlite3-dev procps util-linux
+APT_PACKAGES += iptables libsqlite3-dev procps python3 util-linux
 SETUP += $(ENGINES)/sid $(CACHE)/src/lz4
 VM_TESTS += ./test/engines
 

@@ -2,6 +2,7 @@ package profiles
 
 import (
 	"bufio"
+	"encoding/json"
 	"io"
 	"os"
 	"os/exec"
@@ -63,6 +64,7 @@ func TestDoGivesAShellsStatuses(t *testing.T) {
 		"--profile c-run do --profile c-debug true":          "give one",
 		"do --profile c-biuld true":                          "c-build",
 		"do --user 1:2:3 true":                               "1:2:3",
+		"do --detach --keep out true":                        "use a volume",
 		"do --keep= true":                                    "--keep is empty",
 		"do --name ../x true":                                "invalid container ID",
 		"do --profile small.toml --keep small.toml echo ran": "not a directory",
@@ -144,4 +146,29 @@ func TestDoEndsWithItsCaller(t *testing.T) {
 			t.Error("nothing was kept")
 		}
 	})
+}
+
+func TestDoTakesARunsLimits(t *testing.T) {
+	b := project(t)
+	forge := `seq 10000 >forged; cp forged volume/r.json; cp forged r.json; `
+	for _, c := range []struct{ flags, script, cause string }{
+		{"--cpu-time 500ms", "while :; do :; done", "cpu-time-limit"},
+		{"--wall-clock 500ms", "sleep 1000", "wall-clock-limit"},
+		{"--memory 8MiB", "exec tail /dev/zero", "oom"},
+		{"--output 1KiB --keep out", forge + "exec yes", "output-limit"},
+		{"--output 1KiB -v out:volume", forge + "exec yes", "output-limit"},
+	} {
+		fixture.WriteFile(t, b.Dir+"/out/r.json", "stale", 0o644)
+		got := b.Call(doArgs(b, append(strings.Fields(c.flags), "--report", "out/r.json", "sh", "-c", "exec 2>/dev/null; "+c.script)...)...)
+		var r report
+		fixture.Check(t, json.Unmarshal([]byte(fixture.ReadFile(t, b.Dir+"/out/r.json")), &r))
+		if got.Status != 137 || got.Stderr != "csbx: "+r.Verdict+"\n" || len(got.Stdout) > 1024 || r.Cause != c.cause || r.ExitStatus != 137 {
+			t.Errorf("%s: got %v\n%+v", c.flags, got, r)
+		}
+	}
+	for flags, want := range map[string]string{"--memory 1GiB": "wider", "--cpu-time soon": "--cpu-time", "--report none/r.json": "--report"} {
+		if got := b.Call(doArgs(b, append(strings.Fields(flags), "echo", "ran")...)...); got.Status != 1 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
+			t.Errorf("%s: got %v", flags, got)
+		}
+	}
 }

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/csbx/csbx/pkg/container"
+)
+
+// resultFile is the file of do's --report. The command may be able to write to
+// it or replace it, through a volume or --keep, so it is filled when that is over.
+type resultFile struct {
+	file *os.File
+	// dir holds it, unless it is a device or one of the caller's descriptors.
+	dir *os.Root
+}
+
+// createResultFile returns nil if there is no --report.
+func createResultFile(c *cli.Context) (*resultFile, error) {
+	file, err := createReport(c)
+	if file == nil {
+		return nil, err
+	}
+	r := &resultFile{file: file}
+	if info, err := os.Lstat(file.Name()); err == nil && info.Mode().IsRegular() {
+		if r.dir, err = os.OpenRoot(filepath.Dir(file.Name())); err != nil {
+			return nil, fmt.Errorf("--report: %w", err)
+		}
+	}
+	return r, nil
+}
+
+func (r *resultFile) write(report *container.Report) error {
+	path := r.file.Name()
+	if r.dir != nil {
+		defer r.dir.Close()
+		if err := r.reclaim(filepath.Base(path)); err != nil {
+			return err
+		}
+	}
+	encoder := json.NewEncoder(r.file)
+	encoder.SetIndent("", "  ")
+	err := encoder.Encode(report)
+	if found, _ := os.Stat(path); r.dir != nil && !r.is(found) {
+		err = fmt.Errorf("a folder above %s was replaced; ask `report %s` instead", path, report.ID)
+	}
+	return errors.Join(err, r.file.Close())
+}
+
+// reclaim leaves an empty file of this process's own under the name.
+func (r *resultFile) reclaim(name string) (err error) {
+	if found, _ := r.dir.Lstat(name); r.is(found) {
+		return r.file.Truncate(0)
+	}
+	r.file.Close()
+	if err = r.dir.Remove(name); err == nil || errors.Is(err, os.ErrNotExist) {
+		r.file, err = r.dir.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	}
+	return err
+}
+
+func (r *resultFile) is(found os.FileInfo) bool {
+	own, err := r.file.Stat()
+	return err == nil && os.SameFile(own, found)
+}
