@@ -178,6 +178,8 @@ func operate(t *testing.T, r running) {
 	b.Stdin = nil
 	expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
 
+	refuseRuns(t, b)
+
 	b.Must("pause", b.ID)
 	expect(t, "the state", b.State().Status, "paused")
 	b.Must("resume", b.ID)

@@ -43,3 +43,10 @@ func refuseMembers(t *testing.T, inPod func(t *testing.T, script string) *fixtur
 		})
 	}
 }
+
+// refuseRuns asks the release's agent for limits and a result, which it would leave out.
+func refuseRuns(t *testing.T, b *fixture.Bundle) {
+	for _, flag := range []string{"--cpu-time=1s", "--wall-clock=1m", "--memory=32m", "--output=1m", "--report=result.json"} {
+		expectRefusal(t, b.Exec("echo ran", flag), "runs")
+	}
+}
