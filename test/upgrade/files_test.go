@@ -60,7 +60,8 @@ func TestTheReleasesFilesMeanTheSame(t *testing.T) {
 			if old.Status != 0 || !slices.Contains(strings.Split(old.Stdout, "\n"), test.sign) {
 				t.Fatalf("the release did not use the files: %v", old)
 			}
-			if now.Status != 0 || now.Stdout != old.Stdout {
+			// As docs/upgrading.md says, c-build has given up its 8 GiB of address space. A file's own limit holds.
+			if want := strings.Replace(old.Stdout, "\n8388608\n", "\nunlimited\n", 1); now.Status != 0 || now.Stdout != want {
 				t.Errorf("today's build gives %v\nand the release %v", now, old)
 			}
 		})

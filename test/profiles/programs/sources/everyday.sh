@@ -1,7 +1,8 @@
 #!/bin/bash
 # Uses coreutils, util-linux and binutils as a script might. Each may fail,
 # for want of privilege or of a device, but must be there. The report tells
-# of any that is killed.
+# of any that is killed. cksum's default would use AVX unasked, which the lab
+# host's guests turn off.
 mkdir /tmp/everyday && cd /tmp/everyday || exit
 seq 5000 >text
 echo 'int twice(int n) { return 2 * n; } int main(void) { return twice(0); }' >twice.c
@@ -26,7 +27,7 @@ touch -hd yesterday soft; realpath soft; mktemp -d; rm -r dir
 sort --parallel=2 -S 1M -R text | uniq | tac | tee piped | wc
 cat text text >both; split -n 2 text; head -c 9 text; shuf -n1 text
 timeout 0.2 tail -f --pid=$$ text; timeout -s INT -k 9 0.1 sleep 9
-sha256sum text; cksum text; base64 text; od text; factor 91; yes | head -1
+sha256sum text; cksum -a md5 text; base64 text; od text; factor 91; yes | head -1
 env -i true; nice -n 5 true; nohup true; stdbuf -oL true; chroot / true
 id; groups; whoami; logname; who; pinky; users; uname -a; nproc; tty
 date; date -s now; stty -a; tput -T xterm cols
