@@ -87,6 +87,21 @@ func TestPjdfstest(t *testing.T) {
 	}
 }
 
+// TestTheLimitOnLinks stands in for pjdfstest's link_count_max, which skips itself on FUSE.
+func TestTheLimitOnLinks(t *testing.T) {
+	const ext4Limit = 65000
+	useOwnDisk(t)
+	b := fixture.Shell(t, "cd /w; ln 1 last && stat -c %h 1; ln 1 beyond")
+	dir := b.Volume("/w")
+	fixture.WriteFile(t, dir+"/1", "", 0o644)
+	for n := 2; n < ext4Limit; n++ {
+		fixture.Check(t, os.Link(dir+"/1", fmt.Sprintf("%s/%d", dir, n)))
+	}
+	if got := b.Run(); got.Stdout != fmt.Sprintln(ext4Limit) || !strings.Contains(got.Stderr, "Too many links") {
+		t.Error(got)
+	}
+}
+
 func startBoth(t *testing.T) (onRunc, onCSBX *fixture.Bundle) {
 	t.Helper()
 	runc := runc(t)
