@@ -16,7 +16,8 @@ var environment struct {
 }
 
 // adviseSanitizers returns env with the options without which a sanitizer would
-// be killed by the policy that was bound last. What does not fit is left as it is.
+// be killed by the policy that was bound last, or would crash with no verdict.
+// What does not fit is left as it is.
 func adviseSanitizers(env **byte) **byte {
 	e := &environment
 	for next := env; *next != nil; next = (**byte)(unsafe.Add(unsafe.Pointer(next), pointerSize)) {
@@ -36,6 +37,9 @@ func adviseSanitizers(env **byte) **byte {
 		addOption("LSAN_OPTIONS", "external_symbolizer_path=")
 		addOption("TSAN_OPTIONS", "external_symbolizer_path=")
 	}
+	// From LLVM 19 on they set RLIMIT_CORE to 1, at which the kernel pipes no core.
+	addOption("LSAN_OPTIONS", "disable_coredump=0")
+	addOption("TSAN_OPTIONS", "disable_coredump=0")
 	var limit unix.Rlimit
 	must("read a limit", syscall.SYS_PRLIMIT64, 0, unix.RLIMIT_AS, 0, address(&limit))
 	if limit.Max != unix.RLIM_INFINITY {

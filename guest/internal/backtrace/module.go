@@ -146,6 +146,8 @@ func (m *module) framesAt(pc uint64) ([]scene.Frame, error) {
 	library := ""
 	if m.isSystem() {
 		library = path.Base(m.Path)
+	} else if m.isLinkedSanitizer(address) {
+		library = "libclang_rt.a"
 	} else if m.isLinkedLibrary(address, *outer) {
 		library = "libc.a"
 	}

@@ -3,6 +3,7 @@ package backtrace
 import (
 	"debug/elf"
 	"errors"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -44,6 +45,9 @@ func (m *module) functionAt(address uint64) string {
 			best = s.Name
 		}
 	}
+	if wrapped, ok := strings.CutPrefix(strings.TrimLeft(best, "_"), "interceptor_"); ok && m.isLinkedSanitizer(address) {
+		best = wrapped
+	}
 	// The compiler adds suffixes such as .cold and .part.0, and the linker versions.
 	if end := strings.IndexAny(best, ".@"); end > 0 {
 		return best[:end]
@@ -58,6 +62,18 @@ func isPlainer(name, alias string) bool {
 	}
 	// The one alias that is plain, short and long forgotten.
 	return alias == "cfree" || len(name) < len(alias) && name != "cfree"
+}
+
+// sanitizerSymbol matches a sanitizer's functions in C and in C++, and those
+// with which it wraps the C library's.
+var sanitizerSymbol = regexp.MustCompile(`^(_ZN\d+|_)?__(interceptor|sanitizer|[atm]san)[_\d]`)
+
+// isLinkedSanitizer tells whether an address is in a sanitizer's runtime, which
+// clang links into the program.
+func (m *module) isLinkedSanitizer(address uint64) bool {
+	return m.hasSanitizer && slices.ContainsFunc(m.symbols, func(s elf.Symbol) bool {
+		return address-s.Value < s.Size && sanitizerSymbol.MatchString(s.Name)
+	})
 }
 
 // isLinkedLibrary tells whether a function of a static program is the C

@@ -77,6 +77,8 @@ func Sanitizers() []Case {
 		{"/.csbx/run --sanitize ./asan", 0, "^$"},
 		{"/.csbx/run --sanitize ./asan overflow", 1, "AddressSanitizer: heap-buffer-overflow"},
 		{"/.csbx/run --sanitize ./tsan race", 66, "ThreadSanitizer: data race"},
+		{"/.csbx/run --sanitize ./asan abort", 134, `csbx: "asan" crashed: SIGABRT \(an abort\) in main at sanitized\.c:\d+`},
+		{"/.csbx/run --sanitize ./tsan abort", 134, `csbx: "tsan" crashed: SIGABRT \(an abort\) in main at sanitized\.c:\d+`},
 		{"/.csbx/run ./asan", 134, limited},
 		// Its signal differs between releases.
 		{"/.csbx/run ./tsan; test $? -gt 128", 0, limited},

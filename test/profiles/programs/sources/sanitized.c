@@ -10,6 +10,7 @@ void *count(void *unused) { shared++; return unused; }
 int main(int argc, char **argv) {
     char *volatile block = malloc(8);
     if (argc > 1 && !strcmp(argv[1], "overflow")) block[8] = 1;
+    if (argc > 1 && !strcmp(argv[1], "abort")) abort();
     block = NULL;
 
     pthread_t thread;
