@@ -3,7 +3,6 @@ package backtrace
 import (
 	"debug/elf"
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -64,15 +63,26 @@ func isPlainer(name, alias string) bool {
 	return alias == "cfree" || len(name) < len(alias) && name != "cfree"
 }
 
-// sanitizerSymbol matches a sanitizer's functions in C and in C++, and those
-// with which it wraps the C library's.
-var sanitizerSymbol = regexp.MustCompile(`^(_ZN\d+|_)?__(interceptor|sanitizer|[atm]san)[_\d]`)
+// isSanitizerSymbol knows a sanitizer's functions in C and in C++, and those with
+// which it wraps the C library's. A regexp would add 260 KiB to every guest.
+func isSanitizerSymbol(name string) bool {
+	const digits = "0123456789"
+	if mangled, ok := strings.CutPrefix(name, "_ZN"); ok && strings.IndexAny(mangled, digits) == 0 {
+		name = strings.TrimLeft(mangled, digits)
+	} else if strings.HasPrefix(name, "___") {
+		name = name[1:]
+	}
+	return slices.ContainsFunc([]string{"__interceptor", "__sanitizer", "__asan", "__tsan", "__msan"}, func(prefix string) bool {
+		rest, ok := strings.CutPrefix(name, prefix)
+		return ok && strings.IndexAny(rest, "_"+digits) == 0
+	})
+}
 
 // isLinkedSanitizer tells whether an address is in a sanitizer's runtime, which
 // clang links into the program.
 func (m *module) isLinkedSanitizer(address uint64) bool {
 	return m.hasSanitizer && slices.ContainsFunc(m.symbols, func(s elf.Symbol) bool {
-		return address-s.Value < s.Size && sanitizerSymbol.MatchString(s.Name)
+		return address-s.Value < s.Size && isSanitizerSymbol(s.Name)
 	})
 }
 
