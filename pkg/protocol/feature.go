@@ -25,10 +25,21 @@ const (
 	FeatureKeep Feature = "keep"
 	// FeatureRuns is to obey [Limits] and Confinement.CPUTime, and to send results.
 	FeatureRuns Feature = "runs"
+	// FeatureView is to show a container's processes and files to the host.
+	FeatureView Feature = "guest-view"
+	// FeatureSockets is to lead connections to the host's sockets.
+	FeatureSockets Feature = "forwarded-sockets"
+	// FeatureSidecars is to take further containers outside of a pod.
+	FeatureSidecars Feature = "sidecars"
+	// FeatureNarrowing says that the sandbox's egress list can be narrowed while it runs.
+	FeatureNarrowing Feature = "narrowing-egress"
 )
 
 // knownFeatures are those of this build's agent.
-var knownFeatures = []Feature{FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns}
+var knownFeatures = []Feature{
+	FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns,
+	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing,
+}
 
 // maxFeatures bounds the list in a greeting.
 const maxFeatures = 64
