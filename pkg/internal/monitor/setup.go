@@ -85,8 +85,8 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 			return err
 		},
 	}
-	if m.config.Filtered {
-		if config.Policy, err = egress.Parse(m.config.Egress); err != nil {
+	if m.config.Egress.Filtered {
+		if config.Policy, err = egress.Parse(m.config.Egress.Allow); err != nil {
 			return err
 		}
 	}

@@ -45,14 +45,19 @@ type Config struct {
 	// ConsolePath is where to keep the guest's console, if anywhere.
 	ConsolePath string
 
-	// Filtered restricts the network to Egress, even if that is empty.
-	Filtered bool
-	Egress   []string
+	Egress Egress
 	// WallClock is the first container's limit, which the guest enforces.
 	WallClock time.Duration
 
 	LogLevel logrus.Level
 	LogJSON  bool
+}
+
+// Egress restricts the network to Allow if it is Filtered, even to an empty list.
+// The plan's and the saved state's convert to it.
+type Egress struct {
+	Filtered bool
+	Allow    []string
 }
 
 // Files are what a monitor inherits, besides the container's stdio.

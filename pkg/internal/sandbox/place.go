@@ -38,10 +38,10 @@ type Place struct {
 	joins    map[specs.LinuxNamespaceType]protocol.ContainerID
 }
 
-// Find returns the place that a container's annotations name.
-func Find(root state.Root, annotations map[string]string) (_ *Place, err error) {
+// Find returns the place that a container's spec names.
+func Find(root state.Root, spec *specs.Spec) (_ *Place, err error) {
 	p := &Place{root: root}
-	switch pod := bundle.PodOf(annotations); {
+	switch pod := bundle.PodOf(spec.Annotations); {
 	case pod.IsSandbox:
 		p.Pod.Resources = &pod.Resources
 	case pod.Sandbox != "":

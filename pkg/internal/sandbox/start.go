@@ -138,7 +138,7 @@ func (a *Arrival) configure(standIn StandIn) error {
 	config := monitor.Config{
 		Container: s.entry.ID, Dir: s.entry.Dir(), User: s.entry.User, StandIn: standIn.Config,
 		VMM: operator.VMM, FirecrackerDir: operator.FirecrackerDir, Machine: a.place.machine, BootTimeout: time.Duration(operator.BootTimeout),
-		DiskPath: vm.DiskPath, Filtered: vm.Egress.Filtered, Egress: vm.Egress.Allow, WallClock: a.place.plan.WallClock,
+		DiskPath: vm.DiskPath, Egress: monitor.Egress(vm.Egress), WallClock: a.place.plan.WallClock,
 		LogLevel: logrus.InfoLevel, LogJSON: s.log.json,
 	}
 	if operator.WarmStart {
