@@ -98,6 +98,23 @@ type Attempt struct {
 	Asker
 }
 
+// StreamInquiry carries an [Inquiry] to the guest, and its answer back.
+const StreamInquiry StreamKind = "inquiry"
+
+// Inquiry asks about the TCP connections in the sandbox's namespace. No rule
+// depends on the answer.
+type Inquiry struct {
+	// Port asks for the [Asker] that has this local port. Without it, the
+	// guest sends each open [Connection], and closes the stream.
+	Port uint16 `json:"port,omitempty"`
+}
+
+// Connection is a TCP connection, as the guest sees it.
+type Connection struct {
+	Local  netip.AddrPort `json:"local"`
+	Remote netip.AddrPort `json:"remote"`
+}
+
 // WriteDNS sends a DNS message, framed as over TCP.
 func WriteDNS(w io.Writer, message []byte) error {
 	if len(message) > math.MaxUint16 {

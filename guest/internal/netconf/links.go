@@ -129,6 +129,9 @@ func configure(old, wanted protocol.Network) error {
 			before, _ := find(old, next)
 			err = configureInterface(link, before, next, !wanted.Filtered)
 		}
+		if err == nil && wanted.Filtered && !old.Filtered {
+			err = netlink.LinkSetARPOff(link) // It may have been up before there was a list.
+		}
 		if err != nil {
 			return fmt.Errorf("configure interface %s: %w", next.Name, err)
 		}
