@@ -63,7 +63,7 @@ func bashScript(app *cli.App) string {
 		if command.Name == "completion" {
 			words = strings.Split(command.ArgsUsage, "|")
 		}
-		describe(command.Name, command.VisibleFlags(), words, strings.HasPrefix(command.ArgsUsage, "ID"))
+		describe(command.Name, command.VisibleFlags(), words, strings.HasPrefix(command.ArgsUsage, "ID") && command != cpCommand)
 	}
 	return strings.NewReplacer(
 		"\t# CASES\n", cases.String(), "PROFILES", strings.Join(container.ProfileNames(), " "),

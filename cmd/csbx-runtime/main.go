@@ -40,8 +40,10 @@ func newApp() *cli.App {
 		Commands: []*cli.Command{
 			checkCommand,
 			completionCommand,
+			cpCommand,
 			createCommand,
 			deleteCommand,
+			diffCommand,
 			doCommand,
 			eventsCommand,
 			execCommand,

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"text/tabwriter"
 
 	"github.com/urfave/cli/v2"
 
@@ -17,16 +18,20 @@ import (
 
 var psCommand = &cli.Command{
 	Name:        "ps",
-	Usage:       "list a container's processes on the host: its stand-ins, VMM and helpers",
+	Usage:       "list a container's processes on the host: its stand-ins, VMM and helpers; or with --guest, those in the VM",
 	ArgsUsage:   "ID [PS OPTIONS]",
 	Description: "Example: csbx-runtime ps job1 -eo pid,user,args",
 	Flags: []cli.Flag{
 		formatFlag,
+		&cli.BoolFlag{Name: "guest", Usage: "list the workload's processes, with the ids that they have in the container"},
 	},
 	Action: onContainer(anyNumber, func(c *cli.Context, target *container.Container) error {
 		asJSON, err := wantsJSON(c)
 		if err != nil {
 			return err
+		}
+		if c.Bool("guest") {
+			return printGuestProcesses(c, target, asJSON)
 		}
 		pids, err := target.PIDs()
 		if err != nil {
@@ -45,6 +50,25 @@ var psCommand = &cli.Command{
 		}
 		return printRows(string(table), pids)
 	}),
+}
+
+func printGuestProcesses(c *cli.Context, target *container.Container, asJSON bool) error {
+	if c.NArg() > 1 {
+		return errors.New("--guest runs no ps, so nothing may follow the id; put --format json before it to pick fields")
+	}
+	processes, err := target.GuestProcesses(c.Context)
+	if err != nil {
+		return err
+	}
+	if asJSON {
+		return indentedJSON().Encode(processes)
+	}
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "UID\tPID\tPPID\tSTAT\tRSS\tTIME\tCMD")
+	for _, p := range processes {
+		fmt.Fprintf(table, "%d\t%d\t%d\t%s\t%d\t%.2f\t%s\n", p.UID, p.PID, p.Parent, p.State, p.ResidentBytes>>10, p.CPUSeconds, strings.Join(p.Args, " "))
+	}
+	return table.Flush()
 }
 
 // printRows prints the heading of a table from ps, and the rows of some pids.

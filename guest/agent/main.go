@@ -102,6 +102,8 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 		s.network.Forward(stream)
 	case header.Kind == protocol.StreamKeep:
 		s.serveKeep(stream)
+	case slices.Contains(viewKinds, header.Kind):
+		s.serveView(header.Kind, stream)
 	case slices.Contains(standInKinds, header.Kind):
 		s.standIns.attach(header, stream)
 	default:

@@ -39,8 +39,8 @@ func requestChanges(conn net.Conn, request protocol.KeepRequest) error {
 	if err != nil {
 		return err
 	}
-	if answer.Message != "" {
-		return errors.New(protocol.Printable(answer.Message, protocol.MaxWarningLength))
+	if err := answer.Failure(); err != nil {
+		return err
 	}
 	return conn.SetDeadline(time.Time{})
 }
