@@ -21,8 +21,8 @@ export CSBX_TEST_CACHE := $(CACHE)
 
 # The included files append to these: Debian packages and files that `setup`
 # provides, and the Go packages whose tests boot VMs.
-BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd
-APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables e2fsprogs sqlite3 xfsprogs
+BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd e2fsprogs
+APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables sqlite3 xfsprogs
 SETUP :=
 VM_TESTS := ./test/e2e
 
@@ -64,7 +64,7 @@ packages:
 setup: packages $(SETUP)
 
 demo: build
-	@test/setup/packages qemu-system-x86 busybox-static e2fsprogs
+	@test/setup/packages qemu-system-x86 busybox-static
 	@test/lab/with-vmm '$(FIRECRACKER_DIR)' $(AS_ROOT) test/demo/demo.sh
 
 test: setup build test-unit test-vm

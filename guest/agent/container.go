@@ -33,6 +33,7 @@ type container struct {
 	overlay      string
 	confinement  *protocol.Confinement
 	destinations map[fileshare.ExportID]string
+	disks        []mountedDisk
 	oci          *oci.Container
 	init         *process
 	watch        *watch.Watch
@@ -44,6 +45,8 @@ type container struct {
 	network *os.File
 	undo    []func() error
 	ended   chan struct{}
+	// execStandIns has that of each exec that has not been concluded.
+	execStandIns sync.Map
 
 	// mu guards the fields below. It is held for reading while an exec is
 	// launched, so that none starts after stopping is set.
@@ -146,9 +149,12 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 		r.Start(p.PID)
 	}
 	p.relay()
+	c.execStandIns.Store(p.standIn, true)
 	c.execs.Go(func() {
 		p.wait()
-		p.finish(c.conclude(p))
+		exit, result := c.conclude(p)
+		c.execStandIns.Delete(p.standIn)
+		p.finish(exit, result)
 	})
 	return nil
 }
@@ -192,7 +198,7 @@ func (c *container) supervise() {
 		}
 	}
 	waitAtMost(handOverPatience, func() { c.execs.Wait(); c.runs.Wait() })
-	exit.Status = c.flushedStatus(c.init, exit.Status)
+	exit.Status = c.flushedStatus(c.init, c.releaseDisks(exit.Status))
 	c.sendChanges()
 	if !isFirst {
 		c.release()

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/confine"
+	"github.com/csbx/csbx/guest/internal/modules"
 	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -75,7 +77,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		c.runs = c.newRuns()
 		c.watch, err = s.watcher.Add(watch.Target{
 			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.emit,
-			Crashes: c.confinement != nil,
+			Crashes: c.confinement != nil, Disks: c.diskDestinations(),
 		})
 	}
 	if err == nil {
@@ -116,9 +118,10 @@ func (s *sandbox) joinNamespaces(spec *specs.Spec, joins map[specs.LinuxNamespac
 	return nil
 }
 
-// confine puts the container within the disk's rates, and behind the launcher.
+// confine puts the container within the disk's rates and behind the launcher,
+// and closes the kernel to modules.
 func (c *container) confine(spec *specs.Spec) error {
-	if err := limitDiskRates(spec, c.confinement); err != nil {
+	if err := errors.Join(modules.Forbid(), limitDiskRates(spec, c.confinement)); err != nil {
 		return err
 	}
 	launcherDir := filepath.Join(c.dir, "launcher")

@@ -100,6 +100,8 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 		calls <- stream
 	case header.Kind == protocol.StreamForward:
 		s.network.Forward(stream)
+	case header.Kind == protocol.StreamInquiry:
+		s.network.Answer(stream)
 	case header.Kind == protocol.StreamKeep:
 		s.serveKeep(stream)
 	case slices.Contains(viewKinds, header.Kind):

@@ -6,12 +6,16 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/modules"
 	"github.com/csbx/csbx/guest/internal/share"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
 // mountAll mounts the container's root and the sources of its bind mounts in
@@ -56,7 +60,12 @@ func (c *container) mountAll(ctx context.Context, request *protocol.CreateReques
 			return err
 		}
 	}
-	return nil
+	if slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return m.Source == guestboot.ModulesDir }) {
+		if err := modules.Mount(); err != nil {
+			return err
+		}
+	}
+	return c.mountDisks(request)
 }
 
 // mountTree mounts an export and those below it, and returns the path of the whole.

@@ -31,12 +31,28 @@ func (c *container) newRuns() *run.Group {
 }
 
 // emit sends an event to the container's report.
-func (c *container) emit(event protocol.Event) { c.init.standIn.emit(c.runs.Claim(event)) }
+func (c *container) emit(event protocol.Event) {
+	c.init.standIn.emit(c.runs.Claim(event))
+	// A CI job's steps are execs, and nothing says which of them has suffered.
+	if event.Ceiling > 0 || event.Kind == protocol.EventDiskFull && c.confinement == nil {
+		for found := range c.execStandIns.Range {
+			if s, ok := found.(*standIn); ok {
+				s.emit(event)
+			}
+		}
+	}
+}
 
 // serveRuns makes a run of the container's command, if that has limits, and
 // takes requests for others.
 func (c *container) serveRuns(command string, limits protocol.Limits) (err error) {
 	c.runs.Watch = c.watch
+	if len(c.disks) > 0 {
+		// It is an engine, and will want limits for containers of its own.
+		if err := c.runs.Delegate(); err != nil {
+			return err
+		}
+	}
 	if limits != (protocol.Limits{}) {
 		c.init.run, err = c.runs.Begin(run.Request{Command: command, Limits: limits, Contained: true, Caller: c.init.PID})
 		if err != nil {

@@ -5,10 +5,7 @@ import (
 	"errors"
 	"maps"
 	"net"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -17,20 +14,16 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/ceiling"
+	"github.com/csbx/csbx/guest/internal/disk"
 	"github.com/csbx/csbx/guest/internal/netconf"
-	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/guest/internal/share"
 	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-const (
-	relayPath = "/bin/relay"
-	// agentReserve is the free memory that the containers together must leave
-	// to the kernel, the agent and the relay.
-	agentReserve = 24 << 20
-)
+const relayPath = "/bin/relay"
 
 var errRelayEnded = errors.New("the file relay ended")
 
@@ -43,6 +36,8 @@ type sandbox struct {
 	network       *netconf.Stack
 	standIns      standIns
 	storage       storage
+	disks         disk.Disks
+	ceiling       *ceiling.Ceiling
 	warnings      warnings
 	flushing      sync.Mutex
 	// losses counts the flushes that a full disk has failed.
@@ -70,31 +65,8 @@ func newSandbox() (*sandbox, error) {
 	if s.watcher, err = watch.Start(); err != nil {
 		return nil, err
 	}
-	return s, capContainerMemory()
-}
-
-// capContainerMemory limits all containers together to what the guest can
-// spare, so that one with no limit of its own starves neither agent nor relay.
-func capContainerMemory() error {
-	controllers, err := os.ReadFile("/sys/fs/cgroup/cgroup.controllers")
-	if err != nil {
-		return err
-	}
-	if err := os.Mkdir(oci.ParentCgroup, 0o755); err != nil {
-		return err
-	}
-	enable := "+" + strings.Join(strings.Fields(string(controllers)), " +")
-	for _, cgroup := range []string{"/sys/fs/cgroup", oci.ParentCgroup} {
-		if err := os.WriteFile(cgroup+"/cgroup.subtree_control", []byte(enable), 0); err != nil {
-			return err
-		}
-	}
-	var info unix.Sysinfo_t
-	if err := unix.Sysinfo(&info); err != nil {
-		return err
-	}
-	spare := info.Freeram*uint64(info.Unit) - agentReserve
-	return os.WriteFile(oci.ParentCgroup+"/memory.max", strconv.AppendUint(nil, spare, 10), 0)
+	s.ceiling, err = ceiling.New()
+	return s, err
 }
 
 func (s *sandbox) methods() map[string]ttrpc.Method {
@@ -109,6 +81,8 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.ExecWithWarnings.Handle(table, warned(&s.warnings, s.exec))
 	protocol.Kill.Handle(table, done(s.kill))
 	protocol.Update.Handle(table, done(s.update))
+	protocol.ExpectMemory.Handle(table, done(func(context.Context, protocol.Empty) error { return ceiling.Expect() }))
+	protocol.AwaitMemory.Handle(table, done(func(ctx context.Context, mib int64) error { return s.ceiling.Raise(ctx, mib<<20) }))
 	protocol.Stats.Handle(table, s.stats)
 	protocol.Usage.Handle(table, s.usage)
 	return table
@@ -189,6 +163,8 @@ func (s *sandbox) stats(_ context.Context, id protocol.ContainerID) (protocol.St
 	if err != nil {
 		return protocol.StatsResponse{}, err
 	}
+	// An engine would show the host's memory in place of no limit.
+	stats.MemoryStats.Usage.Limit = min(stats.MemoryStats.Usage.Limit, uint64(ceiling.Bytes()))
 	return protocol.StatsResponse{Cgroup: *stats}, nil
 }
 

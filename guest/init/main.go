@@ -1,5 +1,7 @@
 // Init is the guest's PID 1. It prepares the system, starts the agent, and
 // then only reaps orphans, so that it never races the agent's own waits.
+//
+// Under a second name it is the modprobe that the kernel calls.
 package main
 
 import (
@@ -10,15 +12,25 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/modules"
 )
 
 const (
-	agentPath = "/bin/agent"
+	agentPath    = "/bin/agent"
+	modprobePath = "/bin/modprobe"
 	// openFiles is the limit that a process gets if its bundle sets none.
 	openFiles = 1 << 20
 )
 
 func main() {
+	if os.Args[0] == modprobePath {
+		// The kernel passes "-q -- NAME", and takes only a status.
+		if modules.Load(os.Args[len(os.Args)-1]) != nil {
+			os.Exit(1)
+		}
+		return
+	}
 	if os.Getpid() != 1 {
 		fmt.Fprintln(os.Stderr, "init: this program only runs as PID 1 of a csbx guest")
 		os.Exit(1)
@@ -29,7 +41,7 @@ func main() {
 }
 
 func run() error {
-	for _, step := range []func() error{switchRoot, mountSystem, loadModules, tuneKernel} {
+	for _, step := range []func() error{switchRoot, mountSystem, loadModules, offerModules, tuneKernel} {
 		if err := step(); err != nil {
 			return err
 		}

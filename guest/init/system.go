@@ -8,6 +8,9 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/modules"
+	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
 const moduleDir = "/modules"
@@ -58,29 +61,32 @@ func mount(source, target, fstype string, flags uintptr, data string) error {
 // default kernel; a kernel with no module support has its drivers built in,
 // and any other says what it lacks when the agent first needs it.
 func loadModules() error {
-	modules, err := filepath.Glob(moduleDir + "/*.ko")
+	files, err := filepath.Glob(moduleDir + "/*.ko")
 	if err != nil {
 		return err
 	}
-	for _, path := range modules {
-		err := loadModule(path)
+	for _, path := range files {
+		err := modules.Insert(path)
 		if errors.Is(err, unix.ENOSYS) {
 			break
 		}
-		if err != nil && !errors.Is(err, unix.EEXIST) {
-			fmt.Printf("csbx: init: load %s: %v\n", path, err)
+		if err != nil {
+			fmt.Println("csbx: init:", err)
 		}
 	}
 	return os.RemoveAll(moduleDir)
 }
 
-func loadModule(path string) error {
-	module, err := os.Open(path)
-	if err != nil {
-		return err
+// offerModules lets the kernel ask for the other modules, if the VM has them.
+func offerModules() error {
+	helper := "\n"
+	if os.Getenv(guestboot.ModulesVariable) != "" {
+		helper = modprobePath
+		if err := os.Symlink("/init", helper); err != nil {
+			return err
+		}
 	}
-	defer module.Close()
-	return unix.FinitModule(int(module.Fd()), "", 0)
+	return setKernel("/proc/sys/kernel/modprobe", helper)
 }
 
 func tuneKernel() error {
@@ -93,15 +99,21 @@ func tuneKernel() error {
 		// larger than its container's limit, so that would refuse reservations
 		// that the host grants, and turn an OOM kill into ENOMEM.
 		"/proc/sys/vm/overcommit_memory": "1",
-		// There is no modprobe for the kernel to call.
-		"/proc/sys/kernel/modprobe": "\n",
 		// These scale with memory, and a small VM gets less than programs expect.
 		"/proc/sys/fs/file-max":                 "1048576",
 		"/proc/sys/fs/inotify/max_user_watches": "65536",
 	} {
-		if err := os.WriteFile(path, []byte(value), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := setKernel(path, value); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// setKernel changes a setting, if this kernel has it.
+func setKernel(path, value string) error {
+	if err := os.WriteFile(path, []byte(value), 0); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	return nil
 }

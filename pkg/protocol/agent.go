@@ -94,6 +94,9 @@ type CreateRequest struct {
 	// Below has the mounts below the root or a bind, parents first. It needs
 	// [FeatureMountsBelow].
 	Below map[fileshare.ExportID][]fileshare.Submount `json:"below,omitempty"`
+	// Disks lists the Binds that stand for the file system in their [DiskImage].
+	// It needs [FeatureDisks].
+	Disks []int `json:"disks,omitempty"`
 	// Joins names the container whose namespace of each type this one shares.
 	Joins        map[specs.LinuxNamespaceType]ContainerID `json:"joins,omitempty"`
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`
@@ -102,6 +105,9 @@ type CreateRequest struct {
 	// Limits make a run of the container's command. They need [FeatureRuns].
 	Limits Limits `json:"limits,omitzero"`
 }
+
+// DiskImage is the file in a volume that holds an ext4 file system for the guest.
+const DiskImage = "csbx-disk.ext4"
 
 // RootFlags are restrictions of the host's mount that holds a container's root.
 type RootFlags struct {

@@ -35,6 +35,9 @@ type Event struct {
 	// Exec says that this run is an exec, or was started by one.
 	Run  int  `json:"run,omitempty"`
 	Exec bool `json:"exec,omitempty"`
+	// Ceiling is set for a kill at the memory that the VM has for all of its
+	// containers, and is that amount.
+	Ceiling int64 `json:"ceilingBytes,omitempty"`
 	// Fault is nil but for a crash, and for a denied call under a profile.
 	*Fault
 }

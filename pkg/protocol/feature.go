@@ -33,12 +33,18 @@ const (
 	FeatureSidecars Feature = "sidecars"
 	// FeatureNarrowing says that the sandbox's egress list can be narrowed while it runs.
 	FeatureNarrowing Feature = "narrowing-egress"
+	// FeatureModules is to bind the kernel's modules into a container.
+	FeatureModules Feature = "kernel-modules"
+	// FeatureDisks is to obey CreateRequest.Disks.
+	FeatureDisks Feature = "disks-in-volumes"
+	// FeatureMoreMemory is to take memory while the VM runs.
+	FeatureMoreMemory Feature = "more-memory"
 )
 
 // knownFeatures are those of this build's agent.
 var knownFeatures = []Feature{
 	FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns,
-	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing,
+	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing, FeatureModules, FeatureDisks, FeatureMoreMemory,
 }
 
 // maxFeatures bounds the list in a greeting.

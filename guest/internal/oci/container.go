@@ -18,13 +18,11 @@ import (
 	"github.com/opencontainers/runc/libcontainer/specconv"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/ceiling"
 )
 
-const (
-	stateRoot = "/run/libcontainer"
-	// ParentCgroup holds the cgroup of every container, and nothing else.
-	ParentCgroup = fs2.UnifiedMountpoint + "/csbx"
-)
+const stateRoot = "/run/libcontainer"
 
 // Init never returns in a process that libcontainer started to enter a
 // container. It must be called from an init function of package main, where
@@ -50,7 +48,7 @@ type Container struct {
 
 // New checks the spec and prepares a container for its first process.
 func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
-	spec.Linux.CgroupsPath = filepath.Join("/", filepath.Base(ParentCgroup), id)
+	spec.Linux.CgroupsPath = filepath.Join("/", filepath.Base(ceiling.Cgroup), id)
 	dropAbsentPageSizes(spec.Linux.Resources)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{
 		CgroupName:   id,
@@ -64,7 +62,7 @@ func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
 		// Or the workload would inherit the agent's immunity.
 		config.OomScoreAdj = new(0)
 	}
-	cgroup, err := fs2.NewManager(&cgroups.Cgroup{Resources: &cgroups.Resources{}}, filepath.Join(ParentCgroup, id))
+	cgroup, err := fs2.NewManager(&cgroups.Cgroup{Resources: &cgroups.Resources{}}, filepath.Join(ceiling.Cgroup, id))
 	if err != nil {
 		return nil, err
 	}

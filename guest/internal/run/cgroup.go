@@ -17,6 +17,8 @@ const (
 	runPrefix  = "csbx-run-"
 	// leaf takes the processes of a cgroup that gets children.
 	leaf = "csbx-main"
+	// delegatedLeaf is named so that a systemd in it takes the parent for its own.
+	delegatedLeaf = "init.scope"
 	// controllers has pids only so that the kernel says whose fork it refused.
 	controllers = "+memory +pids"
 	// vacatePatience bounds the chase after processes that fork while they are moved.
@@ -90,36 +92,37 @@ func (c cgroup) remove() bool {
 // branch is a cgroup that can get children.
 type branch struct {
 	cgroup
-	// divided says that it has the controllers to pass on, and hasLeaf that its
-	// processes had to move for that.
-	divided, hasLeaf bool
+	// divided says that it has the controllers to pass on.
+	divided bool
+	// leaf is the child that its processes had to move to for that, if any.
+	leaf string
 }
 
 // grow makes a child.
 func (b *branch) grow(name string) (cgroup, error) {
 	if !b.divided {
-		if err := b.divide(); err != nil {
+		if err := b.divide(leaf, controllers); err != nil {
 			return "", err
 		}
-		b.divided = true
 	}
 	return cgroup(b.path(name)), os.Mkdir(b.path(name), 0o755)
 }
 
 // divide passes the controllers on. The kernel allows that only in a cgroup
 // with no processes of its own, so those move to a leaf.
-func (b *branch) divide() error {
+func (b *branch) divide(leaf, controllers string) error {
 	for deadline := time.Now().Add(vacatePatience); ; time.Sleep(time.Millisecond) {
 		for pid := range strings.FieldsSeq(readFile(b.path("cgroup.procs"))) {
-			if !b.hasLeaf {
+			if b.leaf == "" {
 				if err := os.Mkdir(b.path(leaf), 0o755); err != nil {
 					return err
 				}
-				b.hasLeaf = true
+				b.leaf = leaf
 			}
 			_ = writeFile(b.path(leaf+"/cgroup.procs"), pid) // It may have ended.
 		}
 		if err := b.write("cgroup.subtree_control", controllers); !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
+			b.divided = err == nil
 			return err
 		}
 	}

@@ -235,10 +235,19 @@ func (g *Group) EndedBy(exit protocol.Exit) int {
 func (g *Group) Home() string {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.root.hasLeaf {
-		return leaf
+	return g.root.leaf
+}
+
+// Delegate lets the container's processes make cgroups with limits, by moving
+// them out of the way and passing every controller on.
+func (g *Group) Delegate() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	all := "+" + strings.Join(strings.Fields(readFile(g.root.path("cgroup.controllers"))), " +")
+	if err := g.root.divide(delegatedLeaf, all); err != nil {
+		return fmt.Errorf("delegate the container's cgroup: %w", err)
 	}
-	return ""
+	return nil
 }
 
 // Claim gives an event of the container to the bare run that has its process.

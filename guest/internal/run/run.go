@@ -251,7 +251,7 @@ func (r *Run) Conclude(status int) (protocol.RunResult, protocol.RunReceipt) {
 	case !r.Bare:
 		r.watch.Close()
 		r.checkOOM()
-	case r.exit.Signal != 0:
+	case r.exit.Status > 128: // A signal, or a shell that tells of one.
 		g.container.Watcher.Flush()
 	}
 	g.retire(r)

@@ -88,6 +88,18 @@ func (d *disk) report() {
 	}
 }
 
+// failDevice tells the containers that have a device that it has failed.
+func (w *Watcher) failDevice(device string) {
+	if device == "vda" {
+		w.failDisk()
+	}
+	for c := range w.watches {
+		if destination, ok := c.target.Disks[device]; ok {
+			c.emit(protocol.Event{Kind: protocol.EventDiskFull, Detail: destination})
+		}
+	}
+}
+
 // failDisk is for a scratch disk that the host could not write to, as when its
 // own disk is full. The pages that were lost would read back as zeros, so from
 // here on every read and write of the file system fails with EIO.

@@ -30,9 +30,9 @@ func (w *Watcher) openKernelLog() error {
 	kernelMessages() // Now, so that a snapshot has them.
 	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
 		if event, ok := parseKernelRecord(string(record)); ok {
-			w.route(event)
-		} else if isDiskError(string(record)) {
-			w.failDisk()
+			w.route(w.withCeiling(event, string(record)))
+		} else if device := failedDevice(string(record)); device != "" {
+			w.failDevice(device)
 		} else if cgroup, ok := strings.CutPrefix(kernelMessage(string(record)), refusedFork); ok {
 			w.refuseFork(cgroup)
 		}
@@ -61,10 +61,16 @@ func kernelMessage(record string) string {
 	return message
 }
 
-// isDiskError tells whether the block layer reports a failed request. Nothing
-// else tells of one that no process waits for.
-func isDiskError(record string) bool {
-	return strings.HasPrefix(kernelMessage(record), "I/O error, dev vda,")
+// failedDevice returns the device on which the block layer reports a failed
+// request, or "". Nothing else tells of one that no process waits for.
+func failedDevice(record string) string {
+	for _, start := range []string{"I/O error, dev ", "critical space allocation error, dev "} {
+		if rest, ok := strings.CutPrefix(kernelMessage(record), start); ok {
+			device, _, _ := strings.Cut(rest, ",")
+			return device
+		}
+	}
+	return ""
 }
 
 func parseKernelRecord(record string) (protocol.Event, bool) {

@@ -39,6 +39,8 @@ type Target struct {
 	Exec   bool
 	// Overlay is where the file system that takes its writes is mounted, if any.
 	Overlay string
+	// Disks has the mount point of each of its block devices but the scratch disk.
+	Disks map[string]string
 	// Crashes asks for a container's crashes, and for the callers of its denied
 	// calls. The first to ask changes core_pattern for the whole guest.
 	Crashes bool
@@ -58,6 +60,8 @@ type Watcher struct {
 	lineage      lineage
 	denials      map[int]*denial
 	explanations map[*explanation]bool
+	// ceilingHits is how often the containers together had run out of memory, at the last kill.
+	ceilingHits int
 }
 
 // Watch is the watch on one container or run.

@@ -69,7 +69,7 @@ func (p *planner) planMounts() error {
 		switch {
 		case len(mount.UIDMappings)+len(mount.GIDMappings) > 0 || hasOption(mount, "idmap", "ridmap"):
 			err = refuse("the id-mapped mount on "+mount.Destination, "change the files' owners instead")
-		case mount.Type == "bind" || hasOption(mount, "bind", "rbind"):
+		case isBind(mount):
 			err = p.planBind(i, mount)
 		case !slices.Contains(guestFileSystems, mount.Type):
 			err = refuse(fmt.Sprintf("the %q mount on %s", mount.Type, mount.Destination), "mount it on the host, and bind that folder")
@@ -166,6 +166,10 @@ func isReadOnly(options []string) bool {
 	}
 	result, _ := last("ro", "rw")
 	return result
+}
+
+func isBind(mount *specs.Mount) bool {
+	return mount.Type == "bind" || hasOption(mount, "bind", "rbind")
 }
 
 func hasOption(mount *specs.Mount, names ...string) bool {

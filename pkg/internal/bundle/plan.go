@@ -23,6 +23,8 @@ type Plan struct {
 	Shares       map[int]Share
 	SharedMemory map[int]protocol.SharedMemory
 	Rebinds      map[int]string
+	// BindsModules says that a mount's source is the guest's own modules.
+	BindsModules bool
 	// Namespaces holds the paths of the namespaces that the container joins.
 	Namespaces map[specs.LinuxNamespaceType]string
 	// Hooks run on the host, in the cgroup CgroupsPath.
@@ -51,7 +53,8 @@ func NewPlan(dir string, spec *specs.Spec, host Host) (*Plan, error) {
 		Namespaces:   map[specs.LinuxNamespaceType]string{},
 	}}
 	for _, step := range []func() error{
-		p.refuseHostFeatures, p.planLabels, p.planNamespaces, p.planRoot, p.planMounts, p.planDevices, p.planHooks, p.planResources,
+		p.refuseHostFeatures, p.planLabels, p.planNamespaces, p.planRoot, p.planMounts,
+		p.planOwnKernel, p.planDevices, p.planHooks, p.planResources,
 	} {
 		if err := step(); err != nil {
 			return nil, err

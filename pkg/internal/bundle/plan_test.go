@@ -116,7 +116,7 @@ func TestOrdinaryRunsStartWithANote(t *testing.T) {
 		if len(p.Notes) != 1 || !strings.Contains(p.Notes[0], note) {
 			t.Errorf("the notes are %q, want one with %q", p.Notes, note)
 		}
-		if process := p.Guest.Process; process.ApparmorProfile != "" || process.SelinuxLabel != "" || len(p.Guest.Linux.Devices) > 0 {
+		if process := p.Guest.Process; process.ApparmorProfile != "" || process.SelinuxLabel != "" || slices.Contains(p.Guest.Linux.Devices, kvm) {
 			t.Errorf("%s: the guest still gets it", note)
 		}
 	}

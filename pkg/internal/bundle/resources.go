@@ -73,6 +73,14 @@ func (s Size) GuestCPUs(host *unix.CPUSet) string {
 	return strings.Join(list, ",")
 }
 
+// NeededMiB returns the smallest VM for a memory limit, or zero for no limit.
+func NeededMiB(resources specs.LinuxResources) int64 {
+	if limit := memoryLimit(resources); limit > 0 {
+		return neededMiB(limit)
+	}
+	return 0
+}
+
 func neededMiB(limit int64) int64 {
 	limitMiB := (limit-1)>>20 + 1
 	return limitMiB + limitMiB/guestShare + guestBaseMiB
@@ -96,9 +104,10 @@ func (s Size) Check(resources specs.LinuxResources) error {
 // CheckUpdate is Check for the limits that differ from before. A container may
 // have been created with one that is larger than the host.
 func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
-	const instead = "a VM cannot grow, so create the container anew"
+	const instead = "a VM cannot get more, so create the container anew"
 	if limit := memoryLimit(after); limit != memoryLimit(before) && limit > 0 && neededMiB(limit) > s.MemoryMiB {
-		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB; %s", limit>>20, s.MemoryMiB, instead)
+		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB, "+
+			"which cannot grow: that takes Firecracker, and no profile or pod; create the container anew", limit>>20, s.MemoryMiB)
 	}
 	if cpus := CPULimit(after); cpus != CPULimit(before) && cpus > s.CPUs {
 		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)

@@ -46,6 +46,12 @@ type Plan struct {
 	Size   bundle.Size
 	Disk   *vmm.Disk
 	Egress Egress
+	// LoadsModules gives the VM its kernel's modules, to load on demand.
+	LoadsModules bool
+	// SpareMiB is how much memory may be added to it later.
+	SpareMiB int64
+	// Volumes are the shares that get a real file system, by index in Guest.Mounts.
+	Volumes []int
 
 	// ReadOnlyRoot shares the root read-only from the start. SealRoot makes it
 	// so once the guest has made its mount points.
@@ -76,7 +82,8 @@ func New(in Input) (*Plan, error) {
 	if err := in.Limits.Check(); err != nil {
 		return nil, err
 	}
-	p := &Plan{Egress: egress, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
+	p := &Plan{Egress: egress, LoadsModules: true, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
+	bundle.UseOwnCgroups(in.Spec, in.Host.Host)
 	if chosen != nil {
 		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
 			return nil, err
@@ -87,6 +94,11 @@ func New(in Input) (*Plan, error) {
 		return nil, err
 	}
 	p.Plan, p.SealRoot = *split, split.Guest.Root.Readonly
+	p.Volumes = p.DiskMounts(in.Settings.DiskMountPoints())
+	if in.Pod.Resources == nil {
+		// A kubelet caps a pod as a whole.
+		p.SpareMiB = in.Host.Memory >> 20
+	}
 	if in.Pod.Resources != nil {
 		p.Size = bundle.Pod{Resources: *in.Pod.Resources}.Size(in.capacity())
 	} else if p.Size, err = bundle.SizeFor(p.Resources, in.capacity()); err != nil {
@@ -111,6 +123,7 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	}
 	p.Profile = chosen.Name
 	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
+	p.LoadsModules, p.SpareMiB = false, 0
 	p.ReadOnlyRoot, p.SealRoot = true, false
 	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
 	p.Ceiling = new(p.Resources)

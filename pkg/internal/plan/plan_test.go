@@ -62,8 +62,10 @@ func TestEachPolicyIsAField(t *testing.T) {
 	}
 	pin := func(in *Input) { in.Settings.Profile = file }
 	plain := func(memoryMiB int64, cpus int) policies {
-		return policies{Plan: Plan{Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, SealRoot: true}}
+		return policies{Plan: Plan{Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, SealRoot: true, LoadsModules: true, SpareMiB: 16 << 10}}
 	}
+	writable, pod := plain(2048, 8), plain(416, 2)
+	writable.SealRoot, pod.SpareMiB = false, 0
 	confined := func(memoryMiB int64, cpus int, ceiling int64, wallClock time.Duration) policies {
 		return policies{confinedAs: profile.Build, memoryCeiling: ceiling, Plan: Plan{
 			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: Egress{Filtered: true},
@@ -77,10 +79,10 @@ func TestEachPolicyIsAField(t *testing.T) {
 		want   policies
 	}{
 		"a plain container": {func(*Input) {}, plain(2048, 8)},
-		"a writable root":   {func(in *Input) { in.Spec.Root.Readonly = false }, policies{Plan: Plan{Size: bundle.Size{MemoryMiB: 2048, CPUs: 8}}}},
+		"a writable root":   {func(in *Input) { in.Spec.Root.Readonly = false }, writable},
 		"limits":            {func(in *Input) { in.Spec.Linux.Resources = limits(256<<20, 50000) }, plain(512, 8)},
 		"max_cpus":          {func(in *Input) { in.Settings.MaxCPUs = 3 }, plain(2048, 3)},
-		"a pod":             {func(in *Input) { in.Pod.Resources = limits(256<<20, 200000) }, plain(416, 2)},
+		"a pod":             {func(in *Input) { in.Pod.Resources = limits(256<<20, 200000) }, pod},
 		"a pinned profile":  {pin, confined(1536, 2, 1<<30, wallClock)},
 		"a profile and stricter limits": {
 			func(in *Input) { pin(in); in.Spec.Linux.Resources = limits(128<<20, 50000) }, confined(256, 1, 128<<20, wallClock),

@@ -152,7 +152,7 @@ func remedyOf(event protocol.Event, profile string) string {
 		protocol.EventOOM:       "use less memory",
 		protocol.EventOutput:    "look for a loop that prints",
 	}[event.Kind]
-	if isLimit && strings.HasPrefix(event.Detail, "--") {
+	if isLimit && !isAtCeiling(event) && strings.HasPrefix(event.Detail, "--") {
 		return advice + ", or allow more than " + event.Detail
 	}
 	return remedy(event, profile)

@@ -70,6 +70,8 @@ func remedy(event protocol.Event, profile string) string {
 	switch {
 	case event.Kind == protocol.EventCrash:
 		return crashRemedy(event)
+	case isAtCeiling(event):
+		return "give the container a memory limit, which sizes its VM, or raise default_memory in config.toml"
 	case event.Kind != protocol.EventSyscall:
 		return guards[event.Kind].remedy
 	case profile == "":
@@ -94,6 +96,10 @@ func remedy(event protocol.Event, profile string) string {
 		return "the profile allows only some of its requests, so remove this one"
 	}
 	return "remove the call, or allow it in a profile file"
+}
+
+func isAtCeiling(event protocol.Event) bool {
+	return event.Kind == protocol.EventOOM && event.Ceiling > 0
 }
 
 // conclude sets the cause and the verdict from what has been added.
@@ -160,6 +166,9 @@ func describe(event protocol.Event) string {
 		subject = fmt.Sprintf("%s (pid %d)", name, event.PID)
 	case event.PID != 0:
 		subject = fmt.Sprintf("pid %d", event.PID)
+	}
+	if isAtCeiling(event) {
+		return fmt.Sprintf("%s was killed at the %d MiB that its VM has for containers", subject, event.Ceiling>>20)
 	}
 	action := guards[event.Kind].action
 	if event.Detail == "" {

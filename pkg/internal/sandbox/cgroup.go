@@ -37,7 +37,7 @@ func (s *Sandbox) hostResources() (*specs.LinuxResources, error) {
 		// So that the host refuses CPUs that it does not have.
 		return &specs.LinuxResources{CPU: &specs.LinuxCPU{Cpus: own.CPU.Cpus}}, nil
 	}
-	host := bundle.HostResources(*cmp.Or(vm.PodResources, &own), vm.Size, vm.OverheadMiB+standInMiB*int64(vm.StandIns))
+	host := bundle.HostResources(*cmp.Or(vm.PodResources, &own), vm.Size, vm.OverheadMiB+vm.OfferedMiB+standInMiB*int64(vm.StandIns))
 	if cgroups.IsCgroup2UnifiedMode() {
 		return host, nil
 	}
@@ -90,8 +90,17 @@ func (s *Sandbox) Update(ctx context.Context, before, after specs.LinuxResources
 	if err != nil {
 		return err
 	}
-	if err := vm.Size.CheckUpdate(before, after); err != nil {
+	checked := after
+	if vm.SpareMiB > 0 && s.entry.VM != nil {
+		checked.Memory = before.Memory
+	}
+	if err := vm.Size.CheckUpdate(before, checked); err != nil {
 		return err
+	}
+	if checked.Memory != after.Memory {
+		if err := s.grow(ctx, bundle.NeededMiB(after)); err != nil {
+			return fmt.Errorf("add memory to the VM: %w", err)
+		}
 	}
 	if err := s.setLimits(ctx, vm.Size, after); err != nil {
 		return errors.Join(err, s.setLimits(ctx, vm.Size, before))

@@ -76,6 +76,14 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 			return root, err
 		}
 	}
+	if wanted.BindsModules {
+		if err := a.sandbox.Require(protocol.FeatureModules); err != nil {
+			return root, err
+		}
+	}
+	if request.Disks, err = a.furnishVolumes(); err != nil {
+		return root, err
+	}
 	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
 	add := func(export fileserver.Export) (fileserver.Shared, error) {
 		export.Owner = string(a.sandbox.entry.ProcessID)

@@ -85,12 +85,18 @@ func (p *Place) admitOwner(record *state.Record) (err error) {
 	if p.machine.Kernel, p.machine.Initramfs, err = operator.GuestFiles(); err != nil {
 		return err
 	}
+	if wanted.LoadsModules {
+		p.machine.Modules = settings.ModulesBeside(p.machine.Initramfs)
+	}
 	vm := &state.VM{
 		Size: wanted.Size, OverheadMiB: firecracker.OverheadMiB, PodResources: p.Pod.Resources,
 		Egress: state.Egress(wanted.Egress), NetworkNamespace: wanted.Namespaces[specs.NetworkNamespace],
 	}
 	if operator.VMM == settings.QEMU {
 		vm.OverheadMiB = qemu.OverheadMiB
+	} else if p.machine.Modules != "" {
+		// The guest's driver is a module.
+		p.machine.SpareMiB, vm.SpareMiB = wanted.SpareMiB, wanted.SpareMiB
 	}
 	if wanted.Disk != nil {
 		vm.DiskPath = filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+string(record.ProcessID))

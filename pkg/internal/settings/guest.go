@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/csbx/csbx/pkg/internal/failure"
+	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
 // GuestFiles returns the guest's kernel and initramfs. Unless configured, they
@@ -16,6 +17,15 @@ func (s *Settings) GuestFiles() (kernel, initramfs string, err error) {
 	}
 	initramfs, err = findGuestFile("initramfs", s.Initramfs, "initramfs.cpio")
 	return kernel, initramfs, err
+}
+
+// ModulesBeside returns the disk with the kernel's modules that belongs to an
+// initramfs, or "" if there is none.
+func ModulesBeside(initramfs string) string {
+	if path := filepath.Join(filepath.Dir(initramfs), guestboot.ModulesFile); isFile(path) {
+		return path
+	}
+	return ""
 }
 
 func findGuestFile(key, configured string, names ...string) (string, error) {

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -57,7 +58,11 @@ type Settings struct {
 	Profile     string            `toml:"profile"`
 	// AllowEgress is nil when the operator has not restricted the network.
 	AllowEgress []string `toml:"allow_egress"`
-	Debug       bool     `toml:"debug"`
+	// DiskPaths is nil for the default. See [Settings.DiskMountPoints].
+	DiskPaths []string `toml:"disk_paths"`
+	Debug     bool     `toml:"debug"`
+	// HostEgress is an option of the Go API, which no file sets.
+	HostEgress bool `toml:"-"`
 
 	bootTimeoutIsSet bool
 }
@@ -97,6 +102,20 @@ func Load(flags Flags, getenv func(string) string) (*Settings, error) {
 		}
 	}
 	return s, s.check()
+}
+
+// DiskMountPoints are those at which a privileged container's volume holds a
+// real file system. By default they are where Docker, containerd, Podman,
+// Buildah, BuildKit and k3s keep layers, for root and for their images' users.
+func (s *Settings) DiskMountPoints() []string {
+	if s.DiskPaths != nil {
+		return s.DiskPaths
+	}
+	return []string{
+		"/var/lib/docker", "/var/lib/containerd", "/var/lib/containers", "/var/lib/containers/storage", "/var/lib/buildkit",
+		"/var/lib/rancher/k3s", "/home/rootless/.local/share/docker", "/home/user/.local/share/buildkit",
+		"/home/podman/.local/share/containers", "/home/build/.local/share/containers",
+	}
 }
 
 func (s *Settings) readFile(named string) error {
@@ -155,6 +174,9 @@ func (s *Settings) check() error {
 		return errors.New("max_cpus and boot_timeout cannot be negative")
 	case s.DataDir == "":
 		return errors.New("data_dir is empty; remove the key, or name a folder")
+	}
+	if i := slices.IndexFunc(s.DiskPaths, func(path string) bool { return !filepath.IsAbs(path) }); i >= 0 {
+		return fmt.Errorf("disk_paths has %q; name a mount point in the container by its absolute path", s.DiskPaths[i])
 	}
 	// Engines run the runtime in the bundle, which must not decide these.
 	for _, path := range []string{s.FirecrackerDir, s.Kernel, s.Initramfs, s.DataDir} {

@@ -118,6 +118,7 @@ func TestLoadRefuses(t *testing.T) {
 		{file: "default_memory = 512", want: "at least 192 MiB"},
 		{file: "default_memory = 'lots'", want: "is not a size"},
 		{file: "max_cpus = -1", want: "cannot be negative"},
+		{file: "disk_paths = ['var/lib/docker']", want: "by its absolute path"},
 		{file: "data_dir = ''", want: "data_dir is empty"},
 		{file: "kernel = 'vmlinux'", want: "is relative"},
 		{file: strings.Repeat("#", maxFileSize+1), want: "larger than 1 MiB"},
@@ -176,8 +177,16 @@ func TestEveryKeyIsDocumented(t *testing.T) {
 		t.Fatal(err)
 	}
 	for field := range reflect.TypeFor[Settings]().Fields() {
-		if key := field.Tag.Get("toml"); field.IsExported() && !strings.Contains(string(page), "| `"+key+"` |") {
+		if key := field.Tag.Get("toml"); field.IsExported() && key != "-" && !strings.Contains(string(page), "| `"+key+"` |") {
 			t.Errorf("docs/configuration.md has no row for %s", key)
+		}
+	}
+}
+
+func TestDiskPathsReplaceTheDefault(t *testing.T) {
+	for file, want := range map[string][]string{"disk_paths = []": {}, "disk_paths = ['/store']": {"/store"}} {
+		if s, err := load(t, file, nil, Flags{}); err != nil || !reflect.DeepEqual(s.DiskMountPoints(), want) {
+			t.Errorf("%s: got %+v, %v", file, s, err)
 		}
 	}
 }

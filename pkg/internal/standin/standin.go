@@ -56,7 +56,7 @@ type StandIn struct {
 	// result is that of the process, once it has ended, if it is a run.
 	result *protocol.RunResult
 
-	toldOfLoss sync.Once
+	toldOfLoss, toldOfCeiling sync.Once
 
 	sending sync.Mutex
 	control net.Conn

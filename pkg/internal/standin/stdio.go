@@ -103,8 +103,12 @@ func (s *StandIn) record(event protocol.Event) {
 	if s.recorder != nil {
 		s.recorder.Event(event)
 	}
-	if event.Kind == protocol.EventDiskFull && (s.recorder == nil || !s.config.Verdict) {
+	// Under runc neither of these would have happened so, and nothing else would tell.
+	switch {
+	case event.Kind == protocol.EventDiskFull && (s.recorder == nil || !s.config.Verdict):
 		s.toldOfLoss.Do(func() { s.say(report.Explain(event)) })
+	case event.Kind == protocol.EventOOM && event.Ceiling > 0 && !s.config.Verdict:
+		s.toldOfCeiling.Do(func() { s.say(report.Explain(event)) })
 	}
 }
 

@@ -63,6 +63,11 @@ type Cgroup struct {
 type VM struct {
 	Size        bundle.Size `json:"size"`
 	OverheadMiB int64       `json:"overheadMiB"`
+	// SpareMiB is how much memory the VM can gain in all. Size includes AddedMiB
+	// of that, but not OfferedMiB, which the guest has yet to take.
+	SpareMiB   int64 `json:"spareMiB,omitempty"`
+	AddedMiB   int64 `json:"addedMiB,omitempty"`
+	OfferedMiB int64 `json:"offeredMiB,omitempty"`
 	// StandIns is how many execs the host's cgroup has been given room for.
 	StandIns int `json:"standIns,omitempty"`
 	// PodResources replaces the container's own limits on the host, in a pod.

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
 // Driver starts the VMs of one VMM. The caller is root, has a mount namespace
@@ -46,8 +47,12 @@ type Machine struct {
 	KernelArgs string `json:"kernelArgs,omitempty"`
 	MemoryMiB  int64  `json:"memoryMiB"`
 	CPUs       int    `json:"cpus"`
-	// Disk is the scratch disk, if there is one.
-	Disk *Disk `json:"disk,omitempty"`
+	// SpareMiB is how much memory may be added while the VM runs, where the VMM can do that.
+	SpareMiB int64 `json:"spareMiB,omitempty"`
+	// A VM has at most one disk: a scratch disk, or the read-only file with
+	// its kernel's modules.
+	Disk    *Disk  `json:"disk,omitempty"`
+	Modules string `json:"modules,omitempty"`
 }
 
 // Disk is the size and the speed limit of a disk. A zero rate is no limit.
@@ -88,6 +93,9 @@ func (c Config) CommandLine(transport protocol.Transport, driverArgs ...string) 
 		// A snapshot's pages stay shared for as long as nothing moves them.
 		"transparent_hugepage=madvise",
 		protocol.TransportVariable + "=" + string(transport),
+	}
+	if c.Modules != "" {
+		args = append(args, guestboot.ModulesVariable+"=1")
 	}
 	return strings.Join(append(append(args, driverArgs...), strings.Fields(c.KernelArgs)...), " ")
 }

@@ -74,17 +74,17 @@ func CompareVersions(a, b string) int {
 
 // addBalloon lets the guest hand the memory that it frees back to the host.
 func (a *api) addBalloon(ctx context.Context) error {
-	return a.put(ctx, "/balloon", `{"amount_mib":0,"deflate_on_oom":false,"free_page_reporting":true}`)
+	return a.send(ctx, http.MethodPut, "/balloon", `{"amount_mib":0,"deflate_on_oom":false,"free_page_reporting":true}`)
 }
 
 func (a *api) loadSnapshot(ctx context.Context) error {
-	return a.put(ctx, "/snapshot/load", fmt.Sprintf(
+	return a.send(ctx, http.MethodPut, "/snapshot/load", fmt.Sprintf(
 		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q},"resume_vm":true}`, vmm.StateFile, vmm.MemoryFile))
 }
 
-func (a *api) put(ctx context.Context, path, body string) error {
+func (a *api) send(ctx context.Context, method, path, body string) error {
 	const maxAnswer = 1024
-	request, err := http.NewRequestWithContext(ctx, http.MethodPut, "http://localhost"+path, strings.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, strings.NewReader(body))
 	if err != nil {
 		return err
 	}
@@ -98,7 +98,7 @@ func (a *api) put(ctx context.Context, path, body string) error {
 		return nil
 	}
 	answer, _ := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
-	return fmt.Errorf("PUT %s: %s", path, protocol.Printable(string(answer), maxAnswer))
+	return fmt.Errorf("%s %s: %s", method, path, protocol.Printable(string(answer), maxAnswer))
 }
 
 // explain reduces an error of the SDK to Firecracker's own message.

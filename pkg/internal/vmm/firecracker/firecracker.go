@@ -87,6 +87,9 @@ func (d *Driver) start(ctx context.Context, config vmm.Config, files []jailFile,
 	if config.Disk != nil {
 		files = append(files, jailFile{name: diskName, source: config.DiskPath, writable: true})
 	}
+	if config.Modules != "" {
+		files = append(files, jailFile{name: modulesName, source: config.Modules})
+	}
 	jail, err := d.startJail(ctx, config, files)
 	if err != nil {
 		return nil, err
@@ -141,7 +144,8 @@ func (v *vm) boot(ctx context.Context, config vmm.Config) error {
 	_, nicErr := ops.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).
 		WithIfaceID("nic").
 		WithBody(&models.NetworkInterface{IfaceID: new("nic"), HostDevName: new(network.TapName), GuestMac: vmm.GuestMAC}))
-	if err := errors.Join(machineErr, kernelErr, vsockErr, nicErr, v.addDisk(ctx, config.Disk), v.api.addBalloon(ctx)); err != nil {
+	devicesErr := errors.Join(v.addDisk(ctx, config.Machine), v.api.addBalloon(ctx), v.api.addSpareMemory(ctx, config.SpareMiB))
+	if err := errors.Join(machineErr, kernelErr, vsockErr, nicErr, devicesErr); err != nil {
 		return explain("configure the VM", err)
 	}
 	_, err := ops.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
@@ -149,19 +153,19 @@ func (v *vm) boot(ctx context.Context, config vmm.Config) error {
 	return explain("start the VM", err)
 }
 
-func (v *vm) addDisk(ctx context.Context, disk *vmm.Disk) error {
-	if disk == nil {
-		return nil
-	}
+func (v *vm) addDisk(ctx context.Context, machine vmm.Machine) error {
 	perSecond := func(rate int64) *models.TokenBucket {
 		return &models.TokenBucket{Size: &rate, RefillTime: new(int64(1000))}
 	}
-	_, err := v.api.ops.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).
-		WithDriveID(diskName).
-		WithBody(&models.Drive{
-			DriveID: new(diskName), PathOnHost: new(diskName), IsReadOnly: new(false), IsRootDevice: new(false),
-			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(disk.BytesPerSecond), Ops: perSecond(disk.IOPS)},
-		}))
+	drive := &models.Drive{DriveID: new(modulesName), IsReadOnly: new(machine.Disk == nil), IsRootDevice: new(false)}
+	if disk := machine.Disk; disk != nil {
+		drive.DriveID = new(diskName)
+		drive.RateLimiter = &models.RateLimiter{Bandwidth: perSecond(disk.BytesPerSecond), Ops: perSecond(disk.IOPS)}
+	} else if machine.Modules == "" {
+		return nil
+	}
+	drive.PathOnHost = drive.DriveID
+	_, err := v.api.ops.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive))
 	return err
 }
 

@@ -22,10 +22,11 @@ import (
 
 // Names inside the jail. They are the same for every VM, as a snapshot needs.
 const (
-	jailID    = "csbx"
-	apiName   = "api.sock"
-	vsockName = "vsock.sock"
-	diskName  = "scratch"
+	jailID      = "csbx"
+	apiName     = "api.sock"
+	vsockName   = "vsock.sock"
+	diskName    = "scratch"
+	modulesName = "modules"
 )
 
 // jailFile is a file of the host that is mounted into the jail.

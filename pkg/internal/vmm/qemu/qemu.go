@@ -77,7 +77,7 @@ func (d *Driver) start(config vmm.Config, restoring bool) (*vm, error) {
 	v := &vm{ports: map[protocol.Port]*os.File{}}
 	c := &command{Cmd: exec.Command(d.program)}
 	defer c.closeFiles()
-	err := errors.Join(v.addMachine(c, config, restoring), v.addStreams(c), addNIC(c), addDisk(c, config))
+	err := errors.Join(v.addMachine(c, config, restoring), v.addStreams(c), addNIC(c), addDisk(c, config), addModules(c, config))
 	if err == nil {
 		c.Dir = "/"
 		c.SysProcAttr = &syscall.SysProcAttr{
@@ -160,6 +160,15 @@ func addDisk(c *command, config vmm.Config) error {
 			path, config.Disk.BytesPerSecond, config.Disk.IOPS),
 		"-device", "virtio-blk-device,drive=scratch",
 	)
+	return err
+}
+
+func addModules(c *command, config vmm.Config) error {
+	if config.Modules == "" {
+		return nil
+	}
+	path, err := c.open(config.Modules, os.O_RDONLY)
+	c.add("-drive", "id=modules,if=none,format=raw,read-only=on,file.locking=off,file="+path, "-device", "virtio-blk-device,drive=modules")
 	return err
 }
 

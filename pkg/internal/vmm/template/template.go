@@ -40,7 +40,11 @@ type Template struct{ dir string }
 // Find returns the template for a machine on a VMM, in the folder store.
 func Find(store, program string, machine vmm.Machine) (Template, error) {
 	// The runtime is in the key, because it decides devices and kernel arguments.
-	files, err := identify("/proc/self/exe", program, machine.Kernel, machine.Initramfs)
+	paths := []string{"/proc/self/exe", program, machine.Kernel, machine.Initramfs}
+	if machine.Modules != "" {
+		paths = append(paths, machine.Modules)
+	}
+	files, err := identify(paths...)
 	if err != nil {
 		return Template{}, err
 	}
