@@ -81,7 +81,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		})
 	}
 	if err == nil {
-		if err = c.serveRuns(command, request.Limits); err != nil {
+		if err = c.serveRuns(command, request.Spec, request.Limits); err != nil {
 			c.watch.Close()
 		}
 	}

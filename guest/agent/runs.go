@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -45,10 +47,9 @@ func (c *container) emit(event protocol.Event) {
 
 // serveRuns makes a run of the container's command, if that has limits, and
 // takes requests for others.
-func (c *container) serveRuns(command string, limits protocol.Limits) (err error) {
+func (c *container) serveRuns(command string, spec *specs.Spec, limits protocol.Limits) (err error) {
 	c.runs.Watch = c.watch
-	if len(c.disks) > 0 {
-		// It is an engine, and will want limits for containers of its own.
+	if c.managesCgroups(spec) {
 		if err := c.runs.Delegate(); err != nil {
 			return err
 		}
@@ -67,6 +68,15 @@ func (c *container) serveRuns(command string, limits protocol.Limits) (err error
 		go c.door.Serve(c.runs)
 	}
 	return nil
+}
+
+// managesCgroups recognises an engine or a systemd that can make cgroups. Any
+// process in the container's top one, such as an exec, would keep it from
+// giving them limits.
+func (c *container) managesCgroups(spec *specs.Spec) bool {
+	isWritable := func(m specs.Mount) bool { return strings.HasPrefix(m.Type, "cgroup") && !slices.Contains(m.Options, "ro") }
+	return slices.ContainsFunc(spec.Mounts, isWritable) &&
+		(len(c.disks) > 0 || slices.Contains([]string{"systemd", "init", "dockerd"}, filepath.Base(commandOf(spec.Process))))
 }
 
 // commandOf names the program of a process that has not been wrapped yet.

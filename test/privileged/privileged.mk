@@ -1,0 +1,3 @@
+# Jobs that need a whole kernel.
+SETUP += $(CACHE)/roots/ci-trixie
+VM_TESTS += ./test/privileged
