@@ -123,6 +123,7 @@ func checkHost(s *settings.Settings) (results []Result) {
 		run   func() (string, error)
 	}{
 		{"guest files", outcome, func() (string, error) { return preflight.GuestFiles(s) }},
+		{"modules", advice, func() (string, error) { return preflight.Modules(s) }},
 		{"cgroups", outcome, func() (string, error) { return preflight.Cgroups("/sys/fs/cgroup") }},
 		{"tun", outcome, preflight.Tun},
 		{"nftables", outcome, func() (string, error) { return preflight.Nftables(false) }},

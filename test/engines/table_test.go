@@ -65,6 +65,12 @@ var cases = []testCase{
 	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, lab: true},
 	{name: "compose", run: compose, clients: dockerOnly},
 
+	{name: "modules-and-devices", run: modulesAndDevices, clients: dockerLike, csbxOnly: true, long: true},
+	{name: "docker-in-docker", run: dockerInDocker, clients: dockerOnly, csbxOnly: true, long: true},
+	{name: "podman-inside", run: podmanAndBuildahInside, clients: dockerOnly, csbxOnly: true, long: true},
+	{name: "systemd", run: systemdAsInit, clients: dockerOnly, csbxOnly: true, long: true},
+	{name: "memory-ceiling", run: memoryCeiling, clients: dockerOnly, csbxOnly: true, long: true},
+
 	{name: "task", run: task, clients: ctrOnly},
 	{name: "task-oom", run: taskOutOfMemory, clients: ctrOnly},
 	{name: "task-loggers", run: taskLoggers, clients: ctrOnly, long: true},

@@ -75,8 +75,7 @@ func TestSystemdWithABindOfTheCgroups(t *testing.T) {
 		}
 		return state.Stdout == "running\n"
 	})
-	expectOutput(t, b, "cat /proc/1/cgroup; systemd-run -q --unit job -p MemoryMax=32M sleep 1000; cat /sys/fs/cgroup/system.slice/job.service/memory.max",
-		"0::/init.scope\n33554432")
+	expectOutput(t, b, fixture.LimitedService.Script, fixture.LimitedService.Output)
 	b.Must("kill", b.ID, "37") // SIGRTMIN+3 asks it to halt.
 	// This is the status that the kernel gives the init of a namespace that halts.
 	if got := running.Wait(); got.Status != 0 && got.Status != 128+int(unix.SIGINT) {

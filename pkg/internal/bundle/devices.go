@@ -16,9 +16,18 @@ type deviceNumber struct {
 // guestDevices stand for no hardware, so the guest's are as good as the host's.
 var guestDevices = map[deviceNumber]string{
 	{false, 1, 3}: "/dev/null", {false, 1, 5}: "/dev/zero", {false, 1, 7}: "/dev/full",
-	{false, 1, 8}: "/dev/random", {false, 1, 9}: "/dev/urandom", {false, 1, 11}: "/dev/kmsg",
+	{false, 1, 8}: "/dev/random", {false, 1, 9}: "/dev/urandom",
 	{false, 5, 0}: "/dev/tty", {false, 5, 2}: "/dev/ptmx",
 	{false, 10, 200}: "/dev/net/tun", {false, 10, 229}: "/dev/fuse",
+}
+
+// ownDevice returns the guest's node that stands for a bound device of the host's.
+func (p *planner) ownDevice(number deviceNumber) (path string, ok bool) {
+	if number == (deviceNumber{false, 1, 11}) && p.isPrivileged() {
+		return "/dev/kmsg", true // A kubelet in a container wants it.
+	}
+	path, ok = guestDevices[number]
+	return path, ok
 }
 
 func refuseDevice(path string) error {

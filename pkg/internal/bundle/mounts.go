@@ -100,7 +100,7 @@ func (p *planner) planBind(index int, mount *specs.Mount) error {
 	mount.Options = append(p.inheritedOptions(source, mount), mount.Options...)
 	switch {
 	case source.Type == unix.S_IFCHR || source.Type == unix.S_IFBLK:
-		own, ok := guestDevices[deviceNumber{source.Type == unix.S_IFBLK, source.Major, source.Minor}]
+		own, ok := p.ownDevice(deviceNumber{source.Type == unix.S_IFBLK, source.Major, source.Minor})
 		if !ok {
 			return refuseDevice(path)
 		}

@@ -22,6 +22,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
 // Policy reads the settings that otherwise only a new container does.
@@ -75,6 +76,19 @@ func GuestFiles(s *settings.Settings) (string, error) {
 		return "", failure.WithRemedy(fmt.Errorf("the initramfs %s is empty", initramfs), "install csbx again")
 	}
 	return fmt.Sprintf("Linux %s in %s, with %s", release, kernel, initramfs), nil
+}
+
+// Modules looks for the disk with the guest kernel's modules.
+func Modules(s *settings.Settings) (string, error) {
+	_, initramfs, err := s.GuestFiles()
+	if err != nil {
+		return "", err
+	}
+	if modules := settings.ModulesBeside(initramfs); modules != "" {
+		return modules, nil
+	}
+	return "", failure.WithRemedy(fmt.Errorf("there is no %s beside %s, so guests have no iptables, loop devices or Docker", guestboot.ModulesFile, initramfs),
+		"install csbx again, or copy that file there")
 }
 
 var (
