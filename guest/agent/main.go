@@ -104,6 +104,8 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 		s.network.Answer(stream)
 	case header.Kind == protocol.StreamKeep:
 		s.serveKeep(stream)
+	case header.Kind == protocol.StreamSocket:
+		s.sockets.serve(header.Process, stream)
 	case slices.Contains(viewKinds, header.Kind):
 		s.serveView(header.Kind, stream)
 	case slices.Contains(standInKinds, header.Kind):

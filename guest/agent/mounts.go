@@ -65,7 +65,10 @@ func (c *container) mountAll(ctx context.Context, request *protocol.CreateReques
 			return err
 		}
 	}
-	return c.mountDisks(request)
+	if err := c.mountDisks(request); err != nil {
+		return err
+	}
+	return c.mountSockets(request)
 }
 
 // mountTree mounts an export and those below it, and returns the path of the whole.

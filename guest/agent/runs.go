@@ -74,7 +74,9 @@ func (c *container) serveRuns(command string, spec *specs.Spec, limits protocol.
 // process in the container's top one, such as an exec, would keep it from
 // giving them limits.
 func (c *container) managesCgroups(spec *specs.Spec) bool {
-	isWritable := func(m specs.Mount) bool { return strings.HasPrefix(m.Type, "cgroup") && !slices.Contains(m.Options, "ro") }
+	isWritable := func(m specs.Mount) bool {
+		return strings.HasPrefix(m.Type, "cgroup") && !slices.Contains(m.Options, "ro")
+	}
 	return slices.ContainsFunc(spec.Mounts, isWritable) &&
 		(len(c.disks) > 0 || slices.Contains([]string{"systemd", "init", "dockerd"}, filepath.Base(commandOf(spec.Process))))
 }

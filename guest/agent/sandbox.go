@@ -38,6 +38,7 @@ type sandbox struct {
 	storage       storage
 	disks         disk.Disks
 	ceiling       *ceiling.Ceiling
+	sockets       hostSockets
 	warnings      warnings
 	flushing      sync.Mutex
 	// losses counts the flushes that a full disk has failed.

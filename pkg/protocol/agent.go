@@ -97,6 +97,8 @@ type CreateRequest struct {
 	// Disks lists the Binds that stand for the file system in their [DiskImage].
 	// It needs [FeatureDisks].
 	Disks []int `json:"disks,omitempty"`
+	// Sockets are in the order of their mounts. They need [FeatureSockets].
+	Sockets []Socket `json:"sockets,omitempty"`
 	// Joins names the container whose namespace of each type this one shares.
 	Joins        map[specs.LinuxNamespaceType]ContainerID `json:"joins,omitempty"`
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`

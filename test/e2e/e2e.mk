@@ -2,3 +2,5 @@
 SETUP += $(STAGE)/test/e2e/posixsuite
 # The example of the Go API, which they run on the host.
 SETUP += $(STAGE)/pkg/container/example
+# The forwarded sockets are tried with a real agent.
+APT_PACKAGES += openssh-client

@@ -70,6 +70,7 @@ func TestTheLayersLeadOneWay(t *testing.T) {
 		"pkg/internal/plan":       {container, sandbox},
 		"pkg/internal/state":      {container, sandbox},
 		"pkg/internal/monitor":    {sandbox},
+		"pkg/internal/hostsocket": {sandbox},
 		"pkg/internal/fileserver": {sandbox, "pkg/internal/monitor"},
 	}
 	seen := map[string]bool{}

@@ -24,6 +24,10 @@ type Source struct {
 	// Type is the S_IFMT part of the mode.
 	Type         uint32
 	Major, Minor int64
+	// Permissions are the low nine bits of the mode.
+	UID, GID, Permissions uint32
+	// Device is that of the file system that holds the file.
+	Device uint64
 	// Identity is the same for all paths of one file.
 	Identity string
 	// FileSystem, Flags and Capacity are the statfs type, flags and size.
@@ -48,6 +52,7 @@ func inspect(path string) (Source, error) {
 	return Source{
 		Type:  stat.Mode & unix.S_IFMT,
 		Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),
+		UID: stat.Uid, GID: stat.Gid, Permissions: stat.Mode & 0o777, Device: stat.Dev,
 		Identity:   fmt.Sprintf("%x-%x", stat.Dev, stat.Ino),
 		FileSystem: fs.Type, Flags: fs.Flags, Capacity: int64(fs.Blocks) * fs.Bsize,
 	}, nil

@@ -109,9 +109,6 @@ func (p *planner) planBind(index int, mount *specs.Mount) error {
 	case source.Type == unix.S_IFDIR && source.FileSystem == unix.TMPFS_MAGIC && isSharedMemory(mount.Destination, path):
 		p.SharedMemory[index] = protocol.SharedMemory{Key: source.Identity, Size: source.Capacity}
 		return nil
-	case source.Type == unix.S_IFSOCK:
-		p.Notes = append(p.Notes, fmt.Sprintf(
-			"the host socket %s is mounted on %s but refuses connections: forwarding it would open the host to the guest", path, mount.Destination))
 	case source.Type == unix.S_IFIFO:
 		p.Notes = append(p.Notes, fmt.Sprintf("the FIFO %s is mounted on %s, but carries no data across the VM's boundary", path, mount.Destination))
 	}

@@ -23,7 +23,6 @@ var testHost = Host{
 			"/bundle/rootfs": {Type: unix.S_IFDIR},
 			"/host/dir":      {Type: unix.S_IFDIR},
 			"/host/file":     {Type: unix.S_IFREG},
-			"/host/socket":   {Type: unix.S_IFSOCK},
 			"/host/strict":   {Type: unix.S_IFDIR, Flags: unix.ST_RDONLY | unix.ST_NOEXEC},
 			"/host/pod/shm":  {Type: unix.S_IFDIR, FileSystem: unix.TMPFS_MAGIC, Identity: "1-2", Capacity: 64 << 20},
 			"/dev/shm":       {Type: unix.S_IFDIR, FileSystem: unix.TMPFS_MAGIC},
@@ -103,10 +102,9 @@ func TestWhatCannotCrossIsRefusedByName(t *testing.T) {
 
 func TestOrdinaryRunsStartWithANote(t *testing.T) {
 	for note, change := range map[string]func(*specs.Spec){
-		"docker-default":      func(s *specs.Spec) { s.Process.ApparmorProfile = "docker-default" },
-		"containers-default":  func(s *specs.Spec) { s.Process.ApparmorProfile = "containers-default-0.50.1" },
-		"SELinux label":       func(s *specs.Spec) { s.Process.SelinuxLabel = "system_u:system_r:container_t:s0" },
-		"refuses connections": bind("/host/socket", "/s"),
+		"docker-default":     func(s *specs.Spec) { s.Process.ApparmorProfile = "docker-default" },
+		"containers-default": func(s *specs.Spec) { s.Process.ApparmorProfile = "containers-default-0.50.1" },
+		"SELinux label":      func(s *specs.Spec) { s.Process.SelinuxLabel = "system_u:system_r:container_t:s0" },
 		"1 host devices are left out": func(s *specs.Spec) {
 			s.Linux.Devices = []specs.LinuxDevice{kvm}
 			s.Linux.Resources.Devices = []specs.LinuxDeviceCgroup{{Allow: false}, {Allow: true, Access: "rwm"}}

@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"golang.org/x/sys/unix"
@@ -20,6 +21,9 @@ type Host struct {
 	CPUs   int
 	// SelectProfile is [profile.Select], which may read the operator's file.
 	SelectProfile func(pinned, annotation string) (*profile.Profile, error)
+	// RealPath is [filepath.EvalSymlinks], and Glob is [filepath.Glob].
+	RealPath func(path string) (string, error)
+	Glob     func(pattern string) ([]string, error)
 }
 
 // LocalHost describes the host that this process runs on.
@@ -36,7 +40,7 @@ func LocalHost() (Host, error) {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info) // It fails only on a bad pointer.
 	return Host{
-		Host: bundle.LocalHost(), SelectProfile: profile.Select,
+		Host: bundle.LocalHost(), SelectProfile: profile.Select, RealPath: filepath.EvalSymlinks, Glob: filepath.Glob,
 		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: min(cpus.Count(), firecracker.MaxCPUs),
 	}, nil
 }

@@ -56,6 +56,8 @@ type Plan struct {
 	// ReadOnlyRoot shares the root read-only from the start. SealRoot makes it
 	// so once the guest has made its mount points.
 	ReadOnlyRoot, SealRoot bool
+	// Sockets are those of the host that the guest may connect to.
+	Sockets []Socket
 	// WriteBudget bounds what is written to the bind mounts.
 	WriteBudget *WriteBudget
 	// Confinement is the guest's part: overlay, init, filters and rlimits.
@@ -98,6 +100,9 @@ func New(in Input) (*Plan, error) {
 	if in.Pod.Resources == nil {
 		// A kubelet caps a pod as a whole.
 		p.SpareMiB = in.Host.Memory >> 20
+	}
+	if err := p.planSockets(in, chosen != nil); err != nil {
+		return nil, err
 	}
 	if in.Pod.Resources != nil {
 		p.Size = bundle.Pod{Resources: *in.Pod.Resources}.Size(in.capacity())

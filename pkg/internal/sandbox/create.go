@@ -57,6 +57,11 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return GuestError{err}
 	}
 	a.sandbox.log.FromGuest(warnings)
+	for i, socket := range a.place.plan.Sockets {
+		if err := a.sandbox.forwardSocket(ctx, i, socket.Path); err != nil {
+			return fmt.Errorf("forward the host socket %s: %w", socket.Path, err)
+		}
+	}
 	if a.place.plan.SealRoot {
 		return files.Seal(ctx, root)
 	}
@@ -83,6 +88,12 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 	}
 	if request.Disks, err = a.furnishVolumes(); err != nil {
 		return root, err
+	}
+	for _, socket := range wanted.Sockets {
+		if err := a.sandbox.Require(protocol.FeatureSockets); err != nil {
+			return root, err
+		}
+		request.Sockets = append(request.Sockets, socket.Socket)
 	}
 	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
 	add := func(export fileserver.Export) (fileserver.Shared, error) {

@@ -20,17 +20,18 @@ func (s *Sandbox) OpenChanges(ctx context.Context, folder string) (net.Conn, err
 	if err != nil {
 		return nil, err
 	}
-	if err := requestChanges(conn, protocol.KeepRequest{Container: s.ID(), Folder: folder}); err != nil {
+	if err := ask(conn, protocol.Header{Kind: protocol.StreamKeep}, protocol.KeepRequest{Container: s.ID(), Folder: folder}); err != nil {
 		conn.Close()
 		return nil, err
 	}
 	return conn, nil
 }
 
-func requestChanges(conn net.Conn, request protocol.KeepRequest) error {
+// ask begins a stream whose request the guest answers with a [protocol.Error].
+func ask[Request any](conn net.Conn, header protocol.Header, request Request) error {
 	err := errors.Join(
 		conn.SetDeadline(time.Now().Add(callPatience)),
-		protocol.Write(conn, protocol.Header{Kind: protocol.StreamKeep}), protocol.Write(conn, request),
+		protocol.Write(conn, header), protocol.Write(conn, request),
 	)
 	if err != nil {
 		return err

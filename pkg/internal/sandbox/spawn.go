@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/hostsocket"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/standin"
@@ -110,6 +111,8 @@ func RunHelper() {
 		main = monitor.Main
 	case name == standin.ProgramName:
 		main = standin.Main
+	case name == hostsocket.ProgramName:
+		main = hostsocket.Main
 	case name == "/proc/self/exe" && len(os.Args) == 2 && os.Args[1] == monitor.FileServerProgramName:
 		if err := fileserver.Main(); err != nil {
 			fmt.Fprintln(os.Stderr, err)

@@ -9,9 +9,11 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/profile"
@@ -58,6 +60,8 @@ type Settings struct {
 	Profile     string            `toml:"profile"`
 	// AllowEgress is nil when the operator has not restricted the network.
 	AllowEgress []string `toml:"allow_egress"`
+	// ForwardSockets are patterns for the host's sockets that work where they are mounted.
+	ForwardSockets []string `toml:"forward_sockets"`
 	// DiskPaths is nil for the default. See [Settings.DiskMountPoints].
 	DiskPaths []string `toml:"disk_paths"`
 	Debug     bool     `toml:"debug"`
@@ -182,6 +186,20 @@ func (s *Settings) check() error {
 	for _, path := range []string{s.FirecrackerDir, s.Kernel, s.Initramfs, s.DataDir} {
 		if path != "" && !filepath.IsAbs(path) {
 			return fmt.Errorf("the configured path %q is relative; make it absolute", path)
+		}
+	}
+	return checkSockets(s.ForwardSockets)
+}
+
+// checkSockets refuses an entry that no socket's real path could match.
+func checkSockets(patterns []string) error {
+	for _, pattern := range patterns {
+		// Unlike filepath.Match, this one looks at the whole pattern.
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf("forward_sockets has %q, which is not a pattern; put a backslash before a [ that is part of a name", pattern)
+		}
+		if !path.IsAbs(pattern) || pattern != path.Clean(strings.TrimSpace(pattern)) || strings.Contains(pattern, "$") || strings.Contains(pattern, "**") {
+			return fmt.Errorf(`forward_sockets has %q; write a socket's whole path, such as "/run/user/*/agent.sock", with no variable, ** or extra slash`, pattern)
 		}
 	}
 	return nil

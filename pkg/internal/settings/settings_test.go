@@ -52,12 +52,13 @@ max_cpus = 3
 boot_timeout = 30
 profile = "c-run"
 allow_egress = ["example.com:443"]
+forward_sockets = ["/tmp/ssh-*/agent.*"]
 debug = true`,
 			differs: func(s *Settings) {
 				*s = Settings{
 					VMM: QEMU, FirecrackerDir: "/f", Kernel: "/k", KernelArgs: "noxsave", Initramfs: "/i", DataDir: "/d", DefaultMemory: 512 << 20,
 					MaxCPUs: 3, BootTimeout: seconds(30), Profile: "c-run", AllowEgress: []string{"example.com:443"}, Debug: true,
-					bootTimeoutIsSet: true,
+					ForwardSockets: []string{"/tmp/ssh-*/agent.*"}, bootTimeoutIsSet: true,
 				}
 			},
 		},
@@ -114,6 +115,12 @@ func TestLoadRefuses(t *testing.T) {
 		{file: "vmm = qemu", want: "config.toml:1:7: "},
 		{file: "debug = 'yes'", want: "expected true or false"},
 		{file: "allow_egress = 'example.com'", want: "expected a list"},
+		{file: "forward_sockets = '/run/s'", want: "expected a list"},
+		{file: "forward_sockets = ['/run/s', 'unix:///run/s']", want: `has "unix:///run/s"; write a socket's whole path`},
+		{file: "forward_sockets = ['/run/user/$UID/s']", want: "no variable"},
+		{file: "forward_sockets = ['/run/**']", want: "whole path"},
+		{file: "forward_sockets = ['/run/dir/']", want: "whole path"},
+		{file: "forward_sockets = ['/run/*/[s']", want: "not a pattern"},
 		{file: "vmm = 'kvm'", want: `unknown VMM "kvm"`},
 		{file: "default_memory = 512", want: "at least 192 MiB"},
 		{file: "default_memory = 'lots'", want: "is not a size"},

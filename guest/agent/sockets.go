@@ -1,0 +1,112 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// hostSockets are the listeners that stand for sockets of the host.
+type hostSockets struct {
+	mu sync.Mutex
+	// waiting has those whose stream is yet to come.
+	waiting map[socketKey]*net.UnixListener
+}
+
+type socketKey struct {
+	process protocol.ProcessID
+	index   int
+}
+
+func (h *hostSockets) put(key socketKey, listener *net.UnixListener) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.waiting == nil {
+		h.waiting = map[socketKey]*net.UnixListener{}
+	}
+	h.waiting[key] = listener
+}
+
+func (h *hostSockets) take(key socketKey) *net.UnixListener {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	defer delete(h.waiting, key)
+	return h.waiting[key]
+}
+
+// mountSockets adds mounts to the spec, so no index in the request holds after it.
+func (c *container) mountSockets(request *protocol.CreateRequest) error {
+	spec := request.Spec
+	for i, socket := range slices.Backward(request.Sockets) {
+		source, key := path.Join(c.dir, "socket"+strconv.Itoa(i)), socketKey{request.Attachment.Process, i}
+		listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: source})
+		if err != nil {
+			return err
+		}
+		c.sandbox.sockets.put(key, listener)
+		c.onRelease(func() error { c.sandbox.sockets.take(key); listener.Close(); return nil })
+		if err := errors.Join(os.Chown(source, int(socket.UID), int(socket.GID)), os.Chmod(source, os.FileMode(socket.Mode))); err != nil {
+			return err
+		}
+		if socket.Below == "" {
+			spec.Mounts[socket.Mount].Source = source
+			continue
+		}
+		// Right after its folder, so that a later mount hides it as it would the real one.
+		spec.Mounts = slices.Insert(spec.Mounts, socket.Mount+1, specs.Mount{
+			Type: "bind", Source: source, Destination: path.Join(spec.Mounts[socket.Mount].Destination, socket.Below), Options: []string{"bind"},
+		})
+	}
+	return nil
+}
+
+// serve leads a listener's connections to the host, until either is gone.
+func (h *hostSockets) serve(process protocol.ProcessID, stream net.Conn) {
+	defer discard(stream)
+	defer stream.Close()
+	index, err := protocol.Read[int](stream)
+	listener := h.take(socketKey{process, index})
+	if err == nil && listener == nil {
+		err = fmt.Errorf("%w, or has no socket %d", protocol.ErrNotRunning, index)
+	}
+	if protocol.Write(stream, protocol.Answer(err)) != nil || err != nil {
+		return
+	}
+	defer listener.Close()
+	session, err := protocol.GuestSession(stream)
+	if err != nil {
+		return
+	}
+	defer session.Close()
+	go func() {
+		<-session.CloseChan()
+		listener.Close() // From now on the socket refuses connections.
+	}()
+	for slots := make(chan struct{}, protocol.MaxSocketConnections); ; {
+		slots <- struct{}{}
+		conn, err := listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		go func() {
+			defer func() { <-slots }()
+			if err != nil {
+				time.Sleep(time.Second) // Memory or descriptors are short, and no event tells of more.
+			} else if stream, err := session.Open(); err != nil {
+				conn.Close()
+			} else {
+				protocol.JoinSocket(conn, stream)
+			}
+		}()
+	}
+}

@@ -1,0 +1,91 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/hostsocket"
+	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// forwardSocket starts the helper for a socket that the guest has made.
+func (s *Sandbox) forwardSocket(ctx context.Context, index int, path string) error {
+	mount, err := hostsocket.Open(path)
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	conn, err := s.dial(ctx, state.MonitorSocket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	// The answer is read here, so the helper must not have the stream until then.
+	if err := ask(conn, protocol.Header{Kind: protocol.StreamSocket, Process: s.entry.ProcessID}, index); err != nil {
+		return err
+	}
+	stream, err := conn.File()
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	return s.startSocketHelper(path, hostsocket.Files{Mount: mount, Stream: stream})
+}
+
+func (s *Sandbox) startSocketHelper(path string, files hostsocket.Files) (err error) {
+	log := s.log.file
+	if log == nil {
+		if log, err = s.entry.OpenLog(); err != nil {
+			return err
+		}
+		defer log.Close()
+	}
+	var status *os.File
+	if status, files.Status, err = os.Pipe(); err != nil {
+		return err
+	}
+	defer status.Close()
+	defer files.Status.Close()
+	cmd, err := hostsocket.Command(hostsocket.Config{Path: path, User: s.entry.User, LogJSON: s.log.json}, files)
+	if err != nil {
+		return err
+	}
+	cmd.Stderr = log
+	pid, err := s.spawn(cmd, StandIn{Start: (*exec.Cmd).Start}, "")
+	if cmd.Process == nil {
+		return err
+	}
+	files.Status.Close()
+	if err == nil {
+		err = errors.Join(s.joinCgroup(pid), hostsocket.AwaitConfined(status))
+	}
+	if err != nil {
+		_ = cmd.Process.Kill()
+	}
+	go func() { _ = cmd.Wait() }() // For a caller that outlives it.
+	return err
+}
+
+// EndSocketHelpers does not wait for the guest of a pod to let go of them. They
+// are known by their real uid, since the effective one may be a socket's owner.
+func (s *Sandbox) EndSocketHelpers() error {
+	if s.entry.Cgroup.Dirs == nil || s.entry.User == 0 {
+		return nil
+	}
+	pids, err := s.PIDs()
+	for _, pid := range pids {
+		process, gone := hostproc.Identify(pid)
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid)) // It is empty for one that has ended.
+		if gone == nil && strings.Contains(string(status), "\nUid:\t"+strconv.Itoa(s.entry.User)+"\t") {
+			err = errors.Join(err, process.Kill())
+		}
+	}
+	return err
+}
