@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"path/filepath"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -108,49 +107,4 @@ func (s *sandbox) copyIn(request protocol.ViewRequest, in io.Reader, leaveOut fu
 	}
 	leftOut, err := transfer.Inside(root).Receive(in, string(request.Path), string(request.Name), rules)
 	return errors.Join(err, leaveOut(leftOut))
-}
-
-// diff goes through the overlay on the root, and those on the mounts below it.
-func (s *sandbox) diff(id protocol.ContainerID, add func(protocol.Difference) error) error {
-	c, err := s.findSynced(id)
-	if err != nil {
-		return err
-	}
-	if c.overlay == "" {
-		return errors.New("only a profile puts an overlay on the root: this container writes straight to its folder on the host, " +
-			"and csbx has nothing to compare that with; use the engine's own diff, such as `docker diff`")
-	}
-	mounts, err := mountsOf(c.init.PID)
-	if err != nil {
-		return err
-	}
-	if layersAt(mounts, "/") == nil {
-		return errors.New("the container's first process has left its root")
-	}
-	for _, m := range mounts {
-		if m.FSType != "overlay" {
-			continue
-		}
-		if l := layersAt(mounts, m.Mountpoint); l != nil {
-			if err := l.diff(m.Mountpoint, add); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (l *layers) diff(mountPoint string, add func(protocol.Difference) error) error {
-	return l.walk(func(name string, file *os.File) error {
-		difference := protocol.Difference{Kind: protocol.Changed, Path: []byte(filepath.Join(mountPoint, name))}
-		switch existed, err := l.lower.has(name); {
-		case err != nil || file == nil && !existed:
-			return err
-		case file == nil:
-			difference.Kind = protocol.Deleted
-		case !existed:
-			difference.Kind = protocol.Added
-		}
-		return add(difference)
-	})
 }

@@ -91,10 +91,6 @@ func differencesOf(listed []protocol.Difference) ([]Difference, error) {
 			return nil, errors.New("the guest's list of differences is malformed")
 		}
 		kinds[name] = d.Kind
-		// The top of an overlay that lies below the root is in no list.
-		if parent := path.Dir(name); parent != "/" && kinds[parent] == "" {
-			kinds[parent] = protocol.Changed
-		}
 	}
 	differences := make([]Difference, 0, len(kinds))
 	for _, name := range slices.Sorted(maps.Keys(kinds)) {

@@ -13,7 +13,7 @@ func TestTheGuestsViewIsSortedAndStaysText(t *testing.T) {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	differences, err := differencesOf([]protocol.Difference{{Kind: "A", Path: []byte("/work/x\nD /y")}, {Kind: "D", Path: []byte("/a")}})
-	if got, want := fmt.Sprint(differences[0], differences[len(differences)-1], err), `{D /a} {A /work/x\nD /y} <nil>`; got != want {
+	if got, want := fmt.Sprint(differences, err), `[{D /a} {A /work/x\nD /y}] <nil>`; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	for _, bad := range []protocol.Difference{{Kind: "\x1b", Path: []byte("/a")}, {Kind: "A", Path: []byte("a")}} {

@@ -110,13 +110,15 @@ func TestLookingIntoAContainer(t *testing.T) {
 func TestLookingIntoAnOverlay(t *testing.T) {
 	b := fixture.Idle(t)
 	b.Flags = []string{"--profile", "c-build"}
-	b.Volume("/vol")
-	shellIn(t, b.Rootfs, "mkdir -p p/gone p/moved p/remade/sub p/same; cd p; touch edited removed gone/f moved/f remade/f remade/sub/f same/f")
+	b.Volume("/p/same/vol")
+	b.Volume("/p/new/vol")
+	b.Volume("/p/locked/vol")
+	shellIn(t, b.Rootfs, "mkdir -p p/gone p/moved p/remade/sub p/same p/locked; cd p; touch edited removed gone/f moved/f remade/f remade/sub/f same/f")
 	b.Start()
 	expect(t, b.Call("diff", b.ID), fixture.Result{})
 
 	b.Output(`set -e; cd /p; echo new >edited; rm -r removed gone remade; mkdir -p remade/sub; mv moved there; ln -s / link
-		touch /vol/f brief "$(printf 'a\nD b')"; rm brief`)
+		chmod 700 locked; touch same/vol/g brief "$(printf 'a\nD b')"; rm brief`)
 	b.Must("cp", b.Dir+"/config.json", b.ID+":/p/copied")
 	expect(t, b.Call("diff", b.ID), fixture.Result{Stdout: `C /p
 A /p/a\nD b
@@ -124,6 +126,7 @@ A /p/copied
 C /p/edited
 D /p/gone
 A /p/link
+C /p/locked
 D /p/moved
 C /p/remade
 D /p/remade/f
