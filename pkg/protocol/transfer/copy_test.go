@@ -51,7 +51,7 @@ func TestCopiesGoWhereDockersDo(t *testing.T) {
 		follow                                      bool
 	}{
 		{source: "/f", dest: "new", after: "new=2"},
-		{source: "f", dest: "/old", before: "old=0", after: "old=2"},
+		{source: "f", dest: "old", before: "old=0", after: "old=2"},
 		{source: "/f", dest: "in", before: "in/", after: "in/ in/f=2"},
 		{source: "/f", dest: "new/", fault: "not a folder that exists"},
 		{source: "/f", dest: "no/new", fault: "no such file"},
