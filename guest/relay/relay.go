@@ -192,6 +192,8 @@ func (r *relay) deliver(f fileshare.Frame) error {
 		r.finishSync(echo(control.Sync, f.Payload))
 	case fileshare.KindFlush:
 		tell(&r.chores, echo(control.Flush, f.Payload))
+	case fileshare.KindChanged:
+		tell(&r.chores, control.Message{Op: control.Changed, Export: f.Export})
 	case fileshare.KindFull:
 		tell(&r.chores, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
 	default:

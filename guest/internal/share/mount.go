@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -13,6 +14,10 @@ import (
 
 type mount struct {
 	users int
+	// unlock is nil but for a read-only export. It lets the actor's calls through.
+	unlock func() error
+	// changed says that the host has changes that no round of the actor has begun on.
+	changed, acting bool
 	// overlays are the paths of those that lie on it.
 	overlays []string
 	// root is for Flush, which must not wait to open it if the export hangs. It is
@@ -40,6 +45,9 @@ func (r *Relay) Mount(m fileshare.Mount) (path string, err error) {
 
 func newMount(export fileshare.Mount, path string) *mount {
 	m := &mount{opened: make(chan struct{})}
+	if export.ReadOnly {
+		m.unlock = sync.OnceValue(func() error { return makeWritable(path) })
+	}
 	go func() {
 		defer close(m.opened)
 		if !export.ReadOnly {

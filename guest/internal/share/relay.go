@@ -80,6 +80,8 @@ func (r *Relay) listen(onFull func(fileshare.ExportID, int)) {
 			onFull(m.Export, int(m.Value))
 		case control.Prune:
 			r.prune(m.Export)
+		case control.Changed:
+			r.changed(m.Export)
 		default:
 			r.callsMu.Lock()
 			if answer := r.calls[m.Call]; answer != nil {

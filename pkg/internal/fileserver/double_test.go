@@ -22,6 +22,7 @@ type double struct {
 	export fileshare.ExportID
 	unique uint64
 	uid    uint32
+	pid    uint32
 	// passedOver counts the frames that were not the reply awaited.
 	passedOver int
 }
@@ -52,7 +53,7 @@ func cstring(s string) []byte { return append([]byte(s), 0) }
 func (d *double) frame(op wire.Opcode, node uint64, parts ...[]byte) []byte {
 	body := bytes.Join(parts, nil)
 	d.unique++
-	header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: op, Unique: d.unique, Node: node, UID: d.uid}
+	header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: op, Unique: d.unique, Node: node, UID: d.uid, PID: d.pid}
 	return fileshare.Frame{Kind: fileshare.KindMessage, Export: d.export, Payload: append(encode(header), body...)}.Append(nil)
 }
 

@@ -232,6 +232,7 @@ func (h *host) whileStopped(f func()) {
 // sandbox is a host with the real relay and this machine's kernel as its guest.
 type sandbox struct {
 	*host
+	agent    int
 	commands io.Writer
 	answers  *bufio.Scanner
 }
@@ -250,7 +251,7 @@ func startSandbox(t testing.TB, limits string) *sandbox {
 	check(t, cmd.Start())
 	check(t, h.stream.Close())
 	t.Cleanup(func() { check(t, errors.Join(stdin.Close(), cmd.Wait())) })
-	return &sandbox{host: h, commands: stdin, answers: bufio.NewScanner(stdout)}
+	return &sandbox{host: h, agent: cmd.Process.Pid, commands: stdin, answers: bufio.NewScanner(stdout)}
 }
 
 // ask gives the stand-in agent a command.

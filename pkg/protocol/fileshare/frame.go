@@ -47,6 +47,9 @@ const (
 	KindStalled
 	// KindResumed ends a stall.
 	KindResumed
+	// KindChanged says that the host has changed something in a bind mount. It
+	// comes again only after a [CueBegin].
+	KindChanged
 )
 
 // TokenSize is the length of the payload of KindSync and KindFlush.

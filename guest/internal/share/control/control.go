@@ -47,6 +47,8 @@ const (
 	Prune
 	// KeepTime lets the relay step the clock forward to the host's.
 	KeepTime
+	// Changed says that an export has changes for the guest's watchers.
+	Changed
 )
 
 // Message is one packet.

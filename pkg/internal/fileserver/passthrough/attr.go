@@ -33,7 +33,7 @@ func (m inodeNumbers) of(dev, ino uint64) uint64 {
 func (n *node) attr(st *unix.Statx_t) wire.Attr {
 	n.attrsCached = true
 	return wire.Attr{
-		Ino: n.export.numbers.of(n.dev, n.ino), Size: st.Size, Blocks: st.Blocks,
+		Ino: n.guestInode(), Size: st.Size, Blocks: st.Blocks,
 		Atime: st.Atime.Sec, AtimeNsec: st.Atime.Nsec,
 		Mtime: st.Mtime.Sec, MtimeNsec: st.Mtime.Nsec,
 		Ctime: st.Ctime.Sec, CtimeNsec: st.Ctime.Nsec,
@@ -47,7 +47,9 @@ func (n *node) attr(st *unix.Statx_t) wire.Attr {
 // entry gives the guest a reference to the node, which it found in dir. Nil stands
 // for the lobby.
 func (n *node) entry(dir *node, st *unix.Statx_t) wire.EntryOut {
-	n.lookups++
+	if n.lookups++; n.lookups == 1 {
+		n.introduced = n.export.watcher.now()
+	}
 	out := wire.EntryOut{Node: n.id, Attr: n.attr(st)}
 	if dir == nil || n.export.overlaid() {
 		out.EntrySeconds = uint64(forever / time.Second)
@@ -154,7 +156,8 @@ func (e *export) setattr(r *request) error {
 	if err := n.setMetadata(&in); err != nil {
 		return err
 	}
-	st, err := n.settle(false)
+	// inotify reports a change of mtime alone as a write.
+	st, err := n.settle(in.Valid&(wire.SetAtime|wire.SetMtime|wire.SetSize) == wire.SetMtime)
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,9 @@ func (e *export) reset() {
 	for _, n := range e.nodes {
 		n.destroy()
 	}
+	e.endAct()
+	e.used.changes.add(-len(e.changes.byPlace))
+	e.changes = changeLog{}
 	e.nodes, e.inodes, e.handles, e.locks = nil, nil, nil, nil
 	e.mounted, e.lower = false, lowerLayer{}
 	delete(e.exports, e.id)
@@ -89,7 +92,11 @@ func (e *export) lobby(r *request) error {
 		// With no bits for the group, the kernel looks for no ACL.
 		return reply(e, wire.AttrOut{Seconds: uint64(forever / time.Second), Attr: wire.Attr{Ino: wire.RootID, Mode: unix.S_IFDIR | 0o501, Nlink: 1}})
 	case wire.OpLookup:
-		if name, err := r.lastName(); err != nil || name != fileshare.TopName {
+		name, err := r.lastName()
+		if err == nil && name != fileshare.TopName && e.act.isActor(r) {
+			return e.alias(name)
+		}
+		if err != nil || name != fileshare.TopName {
 			return unix.ENOENT
 		}
 		top := e.nodes[topID]
@@ -100,6 +107,12 @@ func (e *export) lobby(r *request) error {
 		top.introduced = e.watcher.now()
 		top.observe(&st)
 		return reply(e, top.entry(nil, &st))
+	case wire.OpGetxattr:
+		return e.cue(r)
+	case wire.OpUnlink, wire.OpRmdir:
+		if name, err := r.lastName(); err == nil && name != fileshare.TopName && e.act.isActor(r) {
+			return nil // an alias
+		}
 	}
 	return unix.EPERM
 }

@@ -17,6 +17,7 @@ func (n *node) displace() {
 	e := n.export
 	e.chores.displaced[n] = time.Now().Add(displacedFor)
 	e.chores.schedule()
+	n.logChange(lostName)
 	if e.overlaid() {
 		e.lower.superseded[n] = struct{}{}
 	}

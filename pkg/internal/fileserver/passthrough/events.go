@@ -150,6 +150,8 @@ func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange)
 		case n.entries[name] != nil:
 			child := n.entries[name]
 			child.changed(own.crossOff(child, event.Mask, true))
+		default:
+			p.logChange(event.Mask & inodeEvents)
 		}
 	}
 }
@@ -165,6 +167,7 @@ func (n *node) changed(mask uint32) {
 	}
 	if mask&inodeEvents != 0 {
 		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
+		n.logChange(mask & inodeEvents)
 	}
 }
 
@@ -172,7 +175,7 @@ func (n *node) changed(mask uint32) {
 func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	e, w := p.dir.export, &l.watcher
 	// Expiring takes the folder's lock, and so waits for a listing in progress.
-	_, known := p.dir.entries[p.name]
+	former, known := p.dir.entries[p.name]
 	if known || p.dir.dataCached {
 		p.expire()
 	}
@@ -184,6 +187,7 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	if old := p.dir.entries[p.name]; old != nil {
 		old.invalidate(old.watchID == 0)
 		if now == old.identity {
+			p.logName(event.Mask, nil, true)
 			return // the guest looked the name up after the change
 		}
 		old.displace()
@@ -204,6 +208,7 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 			}
 		}
 	}
+	p.logName(event.Mask, former, false)
 }
 
 // peek returns the identity of what is at p now: zero if nothing is, or if that

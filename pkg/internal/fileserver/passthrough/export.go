@@ -71,6 +71,8 @@ type export struct {
 	mounts     map[uint64]filesystem
 	numbers    inodeNumbers
 	lower      lowerLayer
+	changes    changeLog
+	act        act
 }
 
 // Add exports a mount tree, and takes over its descriptor. It reports whether

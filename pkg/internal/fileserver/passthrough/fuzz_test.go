@@ -43,6 +43,9 @@ func FuzzRequests(f *testing.F) {
 	lock := func(owner uint64) []byte {
 		return encode(wire.LockIn{Handle: 6, Owner: owner, Lock: wire.Lock{End: 9, Type: unix.F_WRLCK}})
 	}
+	cue := func(name string) []byte {
+		return step(wire.OpGetxattr, 1, encode(wire.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
+	}
 	for _, seed := range [][][]byte{
 		{step(wire.OpWrite, 3, transfer, name), step(wire.OpRead, 3, transfer), step(wire.OpFsync, 3, transfer), step(wire.OpRelease, 3, transfer)},
 		{step(wire.OpCreate, 4, encode(wire.CreateIn{}), name), step(wire.OpUnlink, 4, name), step(wire.OpForget, 7, encode(uint64(1)))},
@@ -56,6 +59,7 @@ func FuzzRequests(f *testing.F) {
 		{step(wire.OpTmpfile, 2, encode(wire.CreateIn{})), step(wire.OpFallocate, 3, encode(wire.FallocateIn{Handle: 6, Length: 9}))},
 		{step(wire.OpLookup, 2, []byte("..\x00")), step(wire.OpUnlink, 2, []byte("../marker\x00"))},
 		{step(wire.OpLookup, 1, []byte("top\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top\x00"))},
+		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(wire.OpLookup, 1, []byte("3\x00")), step(wire.OpUnlink, 2, name)},
 		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(wire.OpStatfs, 2), prelude},
 	} {
 		f.Add(false, bytes.Join(seed, nil))
@@ -136,7 +140,7 @@ func runSteps(root bool, steps []byte) error {
 
 	for len(steps) >= 3 {
 		body := steps[3:min(3+int(steps[2]), len(steps))]
-		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0]), Node: uint64(steps[1])}
+		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0]), Node: uint64(steps[1]), PID: 1}
 		steps = steps[3+len(body):]
 		l.mu.Lock()
 		l.handle(job{Frame: fileshare.Frame{Kind: fileshare.KindMessage, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})
@@ -152,7 +156,7 @@ func runSteps(root bool, steps []byte) error {
 	}
 	u := &s.used
 	left := []int{
-		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(),
+		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(), u.changes.get(),
 		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced),
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {

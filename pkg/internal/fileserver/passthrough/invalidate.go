@@ -26,6 +26,8 @@ type chores struct {
 	writable map[*node]struct{}
 	// displaced holds nodes that the host has taken a name from, each for a time.
 	displaced map[*node]time.Time
+	// emptied holds folders that the guest has forgotten, and that have lost a name.
+	emptied map[*node]struct{}
 	// refreshDue is when the first overlay is to be refreshed.
 	refreshDue time.Time
 	// unwatchedUntil is when the last short timeout ends in the guest.
@@ -38,6 +40,7 @@ func newChores() chores {
 		expired:   map[place]noticeBatch{},
 		writable:  map[*node]struct{}{},
 		displaced: map[*node]time.Time{},
+		emptied:   map[*node]struct{}{},
 	}
 }
 
@@ -174,6 +177,7 @@ func (l *lane) invalidateAll() {
 				place{n, name}.expire()
 			}
 			n.invalidate(true)
+			n.logChange(unix.IN_MODIFY)
 		}
 	}
 }

@@ -198,6 +198,7 @@ func (l *lane) runDue(now time.Time) (barriers []*barrier) {
 		l.chores.due = time.Time{}
 		l.closeWritable()
 		l.closeDisplaced(now)
+		l.collectEmptied()
 		l.repeatInvalidations()
 	}
 	if reached(l.chores.refreshDue, now) {

@@ -30,7 +30,7 @@ type Limits struct {
 // usage counts what Limits and the constants beside it bound. Lanes check and add
 // with no common lock, so each can go past a limit by one request.
 type usage struct {
-	lanes, nodes, links, handles, descriptors, lockRanges, watches counter
+	lanes, nodes, links, handles, descriptors, lockRanges, watches, changes counter
 }
 
 type counter struct{ value atomic.Int64 }
@@ -52,6 +52,10 @@ const (
 	maxSyncJobs    = 16
 	maxHeldFrames  = 1024
 	maxRetrying    = 4096
+	// maxChanges bounds the names that wait for the guest's watchers, and
+	// maxChangePath the path of one.
+	maxChanges    = 1 << 13
+	maxChangePath = 32 << 10
 	// maxHeldBytes is how far a guest that does not wait for replies can get
 	// ahead of its write rate.
 	maxHeldBytes = 8 << 20

@@ -157,6 +157,7 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 		p.set(n)
 		delete(e.chores.displaced, n)
 	}
+	p.markSeen()
 	if n.file == nil {
 		n.adopt(fd, pathOnly)
 	} else {
@@ -196,6 +197,7 @@ func (p place) set(n *node) {
 		p.dir.export.absent++
 		return
 	}
+	p.markSeen()
 	p.dir.export.used.links.add(1)
 	n.links = append(n.links, p)
 	n.file.reconsider()
@@ -213,6 +215,10 @@ func (p place) clear() *node {
 		return nil
 	}
 	p.dir.export.used.links.add(-1)
+	if chores := &p.dir.export.chores; p.dir.lookups == 0 && p.dir.id != topID {
+		chores.emptied[p.dir] = struct{}{}
+		chores.schedule()
+	}
 	// From the end, where destroy takes them.
 	for i, link := range slices.Backward(n.links) {
 		if link == p {
@@ -251,8 +257,18 @@ func (e *export) forget(r *request) {
 
 // collect destroys the node if the guest has no more use for it.
 func (n *node) collect() {
-	if n.lookups == 0 && n.handles == 0 && n.id != topID {
+	if n.lookups == 0 && n.handles == 0 && n.id != topID && !n.leadsToANode() {
 		n.destroy()
+	}
+}
+
+// collectEmptied also takes the folders above, which come into the set as it goes.
+func (l *lane) collectEmptied() {
+	for len(l.chores.emptied) > 0 {
+		for n := range l.chores.emptied {
+			delete(l.chores.emptied, n)
+			n.collect()
+		}
 	}
 }
 
@@ -269,6 +285,8 @@ func (n *node) destroy() {
 	n.unindex()
 	delete(e.chores.volatile, n)
 	delete(e.chores.displaced, n)
+	delete(e.chores.emptied, n)
+	delete(e.changes.nodes, n)
 	delete(e.lower.superseded, n)
 	delete(e.nodes, n.id)
 	e.used.nodes.add(-1)

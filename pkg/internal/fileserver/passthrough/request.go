@@ -138,6 +138,10 @@ func (l *lane) dispatch(e *export, r *request) error {
 	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {
 		return err
 	}
+	// The actor has no handle to write with, but may set off another's write-back.
+	if e.act.isActor(r) && r.Opcode != wire.OpWrite {
+		return e.pretend(r, op)
+	}
 	if op.mutates && e.readOnly {
 		return unix.EROFS
 	}

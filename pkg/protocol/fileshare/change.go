@@ -1,0 +1,67 @@
+package fileshare
+
+import "encoding/binary"
+
+// FUSE raises no inotify event for what the server invalidates. So a thread of
+// the guest, the actor, makes the calls that raise them, and the server only
+// pretends to carry those out. The actor takes its cues by reading these
+// extended attributes of the mount's root, which no container can reach.
+const (
+	// CueBegin makes the calling thread the actor, for the changes so far. It
+	// returns when the guest's caches have dropped what those made stale.
+	CueBegin = "user.begin"
+	// CueNext gives more of the changes, and nothing after the last.
+	CueNext = "user.next"
+	// CueName, with a change's Number after it, announces that the actor is about
+	// to make or remove that name.
+	CueName = "user.name."
+	// CueEnd drops the rest, and makes the thread an ordinary one again.
+	CueEnd = "user.end"
+)
+
+// ChangesSize is the room that an answer to [CueNext] needs.
+const ChangesSize = 64 << 10
+
+// Change is what the host has done to one name.
+type Change struct {
+	Number uint32
+	// Events has the bits of inotify that the actor is to raise.
+	Events uint32
+	// Mode is that of the file, with its type.
+	Mode uint32
+	// Folder, Inode and Former are inode numbers as the guest has them, or zero.
+	// Former is that of a removed file which had the name.
+	Folder, Inode, Former uint64
+	// Path starts at the mount's root. A file that has lost its name has one there.
+	Path string
+}
+
+const changeHeaderSize = 40
+
+// Append appends the encoded change to b.
+func (c Change) Append(b []byte) []byte {
+	for _, word := range [...]uint32{c.Number, c.Events, c.Mode, uint32(len(c.Path))} {
+		b = binary.LittleEndian.AppendUint32(b, word)
+	}
+	for _, number := range [...]uint64{c.Folder, c.Inode, c.Former} {
+		b = binary.LittleEndian.AppendUint64(b, number)
+	}
+	return append(b, c.Path...)
+}
+
+// CutChange decodes the change at the start of b, if all of it is there.
+func CutChange(b []byte) (c Change, rest []byte, ok bool) {
+	if len(b) < changeHeaderSize {
+		return c, nil, false
+	}
+	le := binary.LittleEndian
+	end := changeHeaderSize + int(le.Uint32(b[12:]))
+	if len(b) < end {
+		return c, nil, false
+	}
+	return Change{
+		Number: le.Uint32(b), Events: le.Uint32(b[4:]), Mode: le.Uint32(b[8:]),
+		Folder: le.Uint64(b[16:]), Inode: le.Uint64(b[24:]), Former: le.Uint64(b[32:]),
+		Path: string(b[changeHeaderSize:end]),
+	}, b[end:], true
+}
