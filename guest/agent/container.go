@@ -1,10 +1,13 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"strconv"
 	"sync"
 	"time"
 
@@ -184,9 +187,12 @@ func (c *container) supervise() {
 	} else {
 		exit.EndedBy = c.runs.EndedBy(exit)
 	}
+	s := c.sandbox
+	if owner := s.owner(); owner != c && ending.Signal == int(unix.SIGKILL) && owner.isEnding() {
+		c.init.standIn.emit(protocol.Event{Kind: protocol.EventOwnerStopped, Detail: string(owner.id)})
+	}
 	c.watch.Close()
 
-	s := c.sandbox
 	s.mu.Lock()
 	delete(s.containers, c.id)
 	s.mu.Unlock()
@@ -201,9 +207,23 @@ func (c *container) supervise() {
 	exit.Status = c.flushedStatus(c.init, c.releaseDisks(exit.Status))
 	c.sendChanges()
 	if !isFirst {
+		c.onRelease(func() error { return s.storage.releaseSharedMemory(c.oci.MountSources()) })
 		c.release()
 	}
 	c.init.finish(exit, result)
+}
+
+// isEnding tells whether the first process has begun to exit. That kills whoever
+// shares its pid namespace, and is not over until they have been waited for.
+func (c *container) isEnding() bool {
+	const flagsField, exiting = 6, 0x4 // after the name; PF_EXITING
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", c.init.PID))
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	if err != nil || len(fields) <= flagsField {
+		return true
+	}
+	flags, _ := strconv.ParseUint(string(fields[flagsField]), 10, 64) // The kernel wrote it.
+	return flags&exiting != 0
 }
 
 func waitAtMost(patience time.Duration, wait func()) {

@@ -20,10 +20,12 @@ const (
 )
 
 // storage makes the file systems that the host never sees. Those that
-// containers share are mounted on first use, and last as long as the VM.
+// containers share are mounted on first use.
 type storage struct {
 	mu      sync.Mutex
 	mounted map[string]bool
+	// users counts the mounts of each shared memory.
+	users map[string]int
 }
 
 func (s *storage) mountOnce(source, target, fstype string, flags uintptr, data string) error {
@@ -47,7 +49,30 @@ func (s *storage) mountOnce(source, target, fstype string, flags uintptr, data s
 
 func (s *storage) sharedMemory(memory protocol.SharedMemory) (string, error) {
 	dir := filepath.Join(sharedMemoryDir, memory.Key)
+	s.mu.Lock()
+	if s.users == nil {
+		s.users = map[string]int{}
+	}
+	s.users[dir]++
+	s.mu.Unlock()
 	return dir, s.mountOnce("shm", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, fmt.Sprintf("mode=1777,size=%d", memory.Size))
+}
+
+// releaseSharedMemory takes the sources of an ended container's mounts, and frees
+// the shared memory among them that no other container has.
+func (s *storage) releaseSharedMemory(sources []string) (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, dir := range sources {
+		if s.users[dir] > 1 {
+			s.users[dir]--
+		} else if s.users[dir] == 1 {
+			delete(s.users, dir)
+			delete(s.mounted, dir)
+			err = errors.Join(err, unix.Unmount(dir, unix.MNT_DETACH), os.Remove(dir))
+		}
+	}
+	return err
 }
 
 // overlay is a container's folder on the scratch disk.

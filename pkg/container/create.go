@@ -86,7 +86,7 @@ func (n *creation) decide(context.Context) (err error) {
 		return err
 	}
 	annotations := in.Spec.Annotations // The plan takes the spec over.
-	if n.place, err = sandbox.Find(n.runtime.root, in.Spec); err != nil {
+	if n.place, err = sandbox.Find(n.runtime.root, in.Spec, in.Settings); err != nil {
 		return err
 	}
 	in.Pod, in.Limits = n.place.Pod, n.Limits

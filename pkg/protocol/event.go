@@ -18,6 +18,9 @@ const (
 	// EventDiskFull is for writes that a disk of the host did not take. With no
 	// Detail, they were to the scratch disk, whose place only the host knows.
 	EventDiskFull EventKind = "disk-full"
+	// EventOwnerStopped is for a container that is killed because the one whose
+	// VM it shares has stopped. Detail is that one's id.
+	EventOwnerStopped EventKind = "owner-stopped"
 	// EventCrash is no guard's doing, but is reported as those are.
 	EventCrash EventKind = "crash"
 )

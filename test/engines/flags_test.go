@@ -91,12 +91,11 @@ func outOfMemory(s *session) {
 // refusals covers what cannot cross a VM's boundary.
 func refusals(s *session) {
 	refused := map[string]string{
-		"--network host":            "host.*network|network.*host",
-		"--pid host":                "host.*(pid|PID)|(pid|PID).*host",
-		"--ipc host":                "host.*(ipc|IPC)|(ipc|IPC).*host",
-		"--device /dev/kmsg":        "/dev/kmsg",
-		"--network container:other": "network namespace",
-		"--pid container:other":     "(pid|PID) namespace",
+		"--network host":        "host.*network|network.*host",
+		"--pid host":            "host.*(pid|PID)|(pid|PID).*host",
+		"--ipc host":            "host.*(ipc|IPC)|(ipc|IPC).*host",
+		"--device /dev/kmsg":    "/dev/kmsg",
+		"--pid container:other": "pid namespace.*add --network container:",
 	}
 	s.must("run -d --name other", busybox, "sleep", "1000")
 	for flags, message := range refused {

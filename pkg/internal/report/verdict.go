@@ -55,6 +55,11 @@ var guards = map[protocol.EventKind]guard{
 		remedy:  "free space on that disk",
 		signals: []syscall.Signal{syscall.SIGBUS},
 	},
+	protocol.EventOwnerStopped: {
+		action:  "was killed because container %s, whose VM it shared, has stopped",
+		remedy:  "start that one first, and stop it last",
+		signals: []syscall.Signal{syscall.SIGKILL},
+	},
 	protocol.EventCrash: {},
 	protocol.EventName: {
 		action: "was denied the name %s",

@@ -91,15 +91,16 @@ func (s *Sandbox) Update(ctx context.Context, before, after specs.LinuxResources
 		return err
 	}
 	checked := after
-	if vm.SpareMiB > 0 && s.entry.VM != nil {
+	if vm.SpareMiB > 0 {
 		checked.Memory = before.Memory
 	}
 	if err := vm.Size.CheckUpdate(before, checked); err != nil {
 		return err
 	}
-	if checked.Memory != after.Memory {
-		if err := s.grow(ctx, bundle.NeededMiB(after)); err != nil {
-			return fmt.Errorf("add memory to the VM: %w", err)
+	// A pod's limits were added up when its VM was sized.
+	if vm.PodResources == nil && memoryOf(after) != memoryOf(before) {
+		if err := s.makeRoom(ctx, memoryOf(after)); err != nil {
+			return err
 		}
 	}
 	if err := s.setLimits(ctx, vm.Size, after); err != nil {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"time"
@@ -71,8 +72,12 @@ func (s *Sandbox) releaseExports() error {
 		return nil // The sandbox has ended, and its exports with it.
 	}
 	defer files.Close()
-	if err := files.Release(ctx, string(s.entry.ProcessID)); !errors.Is(err, context.DeadlineExceeded) {
+	switch err := files.Release(ctx, string(s.entry.ProcessID)); {
+	case errors.Is(err, context.DeadlineExceeded):
+		return nil // The request waits in the socket until the server gets to it.
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE), errors.Is(err, io.EOF):
+		return nil // The sandbox is ending, which may be why this member has.
+	default:
 		return err
 	}
-	return nil // The request waits in the socket until the server gets to it.
 }

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -22,14 +21,16 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// Place is where a new container is to run: in a sandbox of its own, or in its pod's.
+// Place is where a new container is to run: in a sandbox of its own, in its
+// pod's, or as a sidecar in another container's.
 type Place struct {
 	// Pod is for the container's plan.
 	Pod plan.Pod
 
 	root state.Root
 	// owner is the first container of the sandbox to join, if there is one.
-	owner *state.Record
+	owner   *state.Record
+	sidecar bool
 
 	// Admit sets the rest.
 	plan     *plan.Plan
@@ -39,7 +40,7 @@ type Place struct {
 }
 
 // Find returns the place that a container's spec names.
-func Find(root state.Root, spec *specs.Spec) (_ *Place, err error) {
+func Find(root state.Root, spec *specs.Spec, operator *settings.Settings) (_ *Place, err error) {
 	p := &Place{root: root}
 	switch pod := bundle.PodOf(spec.Annotations); {
 	case pod.IsSandbox:
@@ -48,9 +49,16 @@ func Find(root state.Root, spec *specs.Spec) (_ *Place, err error) {
 		if p.owner, err = findOwner(root, pod.Sandbox); err != nil {
 			return nil, err
 		}
+		if p.owner.VM.PodResources == nil {
+			return nil, fmt.Errorf("container %s is not the running sandbox of a pod; start the pod first", pod.Sandbox)
+		}
 		p.Pod.Annotations = p.owner.Annotations
+	default:
+		if p.owner, err = findNetworkOwner(root, spec); p.owner != nil {
+			p.sidecar, p.Pod.Annotations = true, inheritance(p.owner, spec.Annotations, operator)
+		}
 	}
-	return p, nil
+	return p, err
 }
 
 // Admit refuses a plan that cannot be carried out here, and otherwise writes
@@ -65,17 +73,12 @@ func (p *Place) Admit(wanted *plan.Plan, operator *settings.Settings, record *st
 
 var processNamespace = regexp.MustCompile(`^/proc/(\d+)/(?:task/\d+/)?ns/\w+$`)
 
-func errForeignNamespace(kind specs.LinuxNamespaceType, path string) error {
-	return fmt.Errorf("the %s namespace %s belongs to a container or process outside of this sandbox, and cannot be used in a VM; "+
-		"connect the containers by a network, or put them in one pod", kind, path)
-}
-
 func (p *Place) admitOwner(record *state.Record) (err error) {
 	wanted, operator := p.plan, p.settings
 	for kind, path := range wanted.Namespaces {
 		// An engine that prepares a network pins it to a file.
 		if kind != specs.NetworkNamespace || processNamespace.MatchString(path) {
-			return errForeignNamespace(kind, path)
+			return p.errForeignNamespace(kind, path)
 		}
 	}
 	if _, err := monitor.NewDriver(operator.VMM, operator.FirecrackerDir); err != nil {
@@ -112,46 +115,49 @@ func (p *Place) admitOwner(record *state.Record) (err error) {
 
 // admitMember is for a VM whose size, scratch disk and egress rules are settled.
 func (p *Place) admitMember(record *state.Record) error {
-	wanted, vm := p.plan, p.owner.VM
-	switch {
-	case wanted.Disk != nil && vm.DiskPath == "":
-		return errors.New("a container of a pod can have a profile only if the pod has one; put the annotation on the pod")
-	case wanted.Ceiling == nil && p.owner.Ceiling != nil:
-		return fmt.Errorf("the pod runs under the profile %s, and this container has none; use the pod's runtime", p.owner.Profile)
-	case wanted.Egress.Filtered && (!vm.Egress.Filtered || !slices.Equal(wanted.Egress.Allow, vm.Egress.Allow)):
-		return errors.New("egress rules hold for a whole pod, and this container's differ from the pod's; put the annotation on the pod")
+	wanted, vm, check := p.plan, p.owner.VM, checkPodMember
+	if p.sidecar {
+		check = checkSidecar
+	}
+	if err := check(wanted, p.owner); err != nil {
+		return err
 	}
 	p.joins = map[specs.LinuxNamespaceType]protocol.ContainerID{}
 	for kind, path := range wanted.Namespaces {
 		if p.joins[kind] = protocol.ContainerID(p.holderOf(kind, path)); p.joins[kind] == "" {
-			return errForeignNamespace(kind, path)
+			return p.errForeignNamespace(kind, path)
 		}
 	}
 	if p.joins[specs.NetworkNamespace] == "" {
 		return fmt.Errorf("a container of a pod must join the pod's network namespace; name /proc/%d/ns/net", p.owner.StandIn.PID)
 	}
 	record.VMOwner, record.User = p.owner.ID, p.owner.User
+	if p.sidecar {
+		return nil // Its memory is seen to under the owner's lock.
+	}
 	return vm.Size.Check(specs.LinuxResources{Memory: wanted.Resources.Memory})
 }
 
-// holderOf returns the container of the pod that a namespace's path stands for.
-func (p *Place) holderOf(kind specs.LinuxNamespaceType, path string) string {
-	match := processNamespace.FindStringSubmatch(path)
-	if match == nil {
-		if kind == specs.NetworkNamespace && bundle.SameFile(path, p.owner.VM.NetworkNamespace) {
-			return p.owner.ID
-		}
-		return ""
+func checkPodMember(wanted *plan.Plan, owner *state.Record) error {
+	switch vm := owner.VM; {
+	case wanted.Disk != nil && vm.DiskPath == "":
+		return errors.New("a container of a pod can have a profile only if the pod has one; put the annotation on the pod")
+	case wanted.Ceiling == nil && owner.Ceiling != nil:
+		return fmt.Errorf("the pod runs under the profile %s, and this container has none; use the pod's runtime", owner.Profile)
+	case wanted.Egress.Filtered && (!vm.Egress.Filtered || !slices.Equal(wanted.Egress.Allow, vm.Egress.Allow)):
+		return errors.New("egress rules hold for a whole pod, and this container's differ from the pod's; put the annotation on the pod")
 	}
-	if match[1] == strconv.Itoa(p.owner.StandIn.PID) {
+	return nil
+}
+
+// holderOf returns the container of the sandbox that a namespace's path stands for.
+func (p *Place) holderOf(kind specs.LinuxNamespaceType, path string) string {
+	if holderIn([]state.Record{*p.owner}, kind, path) != nil {
 		return p.owner.ID
 	}
 	// A debug container joins the pid namespace of the one that it looks at.
-	records, _ := p.root.List(func(error) {}) // One that cannot be read holds nothing.
-	for _, other := range records {
-		if other.VMOwner == p.owner.ID && strconv.Itoa(other.StandIn.PID) == match[1] && other.CurrentStatus() != specs.StateStopped {
-			return other.ID
-		}
+	if other := holderIn(living(p.root), kind, path); other != nil && other.VMOwner == p.owner.ID {
+		return other.ID
 	}
 	return ""
 }

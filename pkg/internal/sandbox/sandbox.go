@@ -2,14 +2,15 @@
 // sandbox is one VM with its host processes.
 //
 // The first container of a sandbox owns the VM, and has the monitor as its
-// stand-in. The other containers of its pod are members. No other package
-// knows which of the two a container is.
+// stand-in. The other containers of its pod, and its sidecars, are members. No
+// other package knows which of the two a container is.
 package sandbox
 
 import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -61,11 +62,13 @@ func (s *Sandbox) Require(feature protocol.Feature) error {
 func findOwner(root state.Root, id string) (*state.Record, error) {
 	owner, err := root.Load(id)
 	if err != nil {
-		return nil, fmt.Errorf("find the pod's sandbox %s: %w", id, err)
+		return nil, fmt.Errorf("find the sandbox of container %s: %w", id, err)
 	}
 	defer owner.Close()
-	if owner.VM == nil || owner.VM.PodResources == nil || owner.CurrentStatus() != specs.StateRunning {
-		return nil, fmt.Errorf("container %s is not the running sandbox of a pod; start the pod first", id)
+	// One that is paused still has a VM that runs.
+	notStarted := []specs.ContainerState{specs.StateCreating, specs.StateCreated, specs.StateStopped}
+	if owner.VM == nil || slices.Contains(notStarted, owner.CurrentStatus()) {
+		return nil, fmt.Errorf("container %s is not the running sandbox of a pod or a sidecar; start it first", id)
 	}
 	return &owner.Record, nil
 }

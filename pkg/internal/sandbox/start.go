@@ -72,6 +72,12 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 
 func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) error {
 	standIn.Files.Journal = journal
+	if a.place.sidecar {
+		if err := a.sandbox.makeRoom(ctx, memoryOf(a.sandbox.entry.Resources)); err != nil {
+			return err
+		}
+		standIn.Start = beside(a.place.owner, standIn.Start)
+	}
 	pid, err := a.sandbox.startStandIn(ctx, standIn)
 	if err != nil {
 		return err

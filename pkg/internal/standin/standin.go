@@ -55,6 +55,8 @@ type StandIn struct {
 	signals  chan os.Signal
 	// result is that of the process, once it has ended, if it is a run.
 	result *protocol.RunResult
+	// ownerStopped is said even where no verdict is asked for.
+	ownerStopped *protocol.Event
 
 	toldOfLoss, toldOfCeiling sync.Once
 
@@ -154,6 +156,8 @@ func (s *StandIn) Conclude(exit protocol.Exit, lost error) int {
 		s.recorder.Exit(exit)
 		if verdict := s.recorder.Verdict(); s.config.Verdict && verdict != "" {
 			s.say(verdict)
+		} else if s.ownerStopped != nil {
+			s.say(report.Explain(*s.ownerStopped))
 		}
 	}
 	return exit.Status

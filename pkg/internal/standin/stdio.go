@@ -110,6 +110,9 @@ func (s *StandIn) record(event protocol.Event) {
 	case event.Kind == protocol.EventOOM && event.Ceiling > 0 && !s.config.Verdict:
 		s.toldOfCeiling.Do(func() { s.say(report.Explain(event)) })
 	}
+	if event.Kind == protocol.EventOwnerStopped {
+		s.ownerStopped = &event
+	}
 }
 
 func (s *StandIn) sendSize() {

@@ -1,0 +1,118 @@
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/plan"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+func wantRefusal(t *testing.T, name string, err error, want string) {
+	t.Helper()
+	if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+		t.Errorf("%s: got %v, want %q", name, err, want)
+	}
+}
+
+func TestASidecarKeepsToItsOwner(t *testing.T) {
+	list := func(entries ...string) state.Egress { return state.Egress{Filtered: true, Allow: entries} }
+	for name, c := range map[string]struct {
+		ownerProfile, profile string
+		ownerEgress, egress   state.Egress
+		released              bool
+		want                  string
+	}{
+		"both plain":            {},
+		"a released sandbox":    {released: true, want: "lacks the feature sidecars"},
+		"the same profile":      {ownerProfile: "ci.toml", profile: "ci.toml"},
+		"a narrower profile":    {ownerProfile: "c-build", profile: "c-run"},
+		"a wider profile":       {ownerProfile: "c-build", profile: "c-debug", want: "could widen"},
+		"no profile":            {ownerProfile: "ci.toml", want: "with none could widen"},
+		"a file for a built-in": {ownerProfile: "c-debug", profile: "ci.toml", want: "could widen"},
+		"a built-in for a file": {ownerProfile: "ci.toml", profile: "c-run", want: "could widen"},
+		"only its own profile":  {profile: "c-run", want: "only if the container that it joins has a profile"},
+		"no list":               {ownerEgress: list("a.test")},
+		"a longer list":         {ownerEgress: list("a.test"), egress: list("a.test", "b.test")},
+		"a shorter list":        {ownerEgress: list("a.test"), egress: list(), want: "may reach more"},
+		"only its own list":     {egress: list("a.test"), want: "may reach more"},
+	} {
+		owner := &state.Record{ID: "x", Profile: c.ownerProfile, VM: &state.VM{Egress: c.ownerEgress, Features: protocol.AllFeatures()}}
+		if c.released {
+			owner.VM.Features = protocol.Features{}
+		}
+		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, Egress: plan.Egress(c.egress)}, owner), c.want)
+	}
+}
+
+func TestASidecarInheritsWhatNobodyChose(t *testing.T) {
+	owner := &state.Record{Profile: "c-build", VM: &state.VM{Egress: state.Egress{Filtered: true, Allow: []string{"a.test", "b.test"}}}}
+	onlyProfile := map[string]string{profile.Annotation: "c-build"}
+	for name, c := range map[string]struct {
+		own, want map[string]string
+		operator  settings.Settings
+	}{
+		"nothing":             {want: map[string]string{profile.Annotation: "c-build", egressAnnotation: "a.test,b.test"}},
+		"an empty list":       {own: map[string]string{egressAnnotation: ""}, want: onlyProfile},
+		"the operator's list": {operator: settings.Settings{AllowEgress: []string{}}, want: onlyProfile},
+		"a pinned profile":    {operator: settings.Settings{Profile: "c-run"}},
+	} {
+		if got := inheritance(owner, c.own, &c.operator); !maps.Equal(got, c.want) {
+			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
+	}
+}
+
+func TestLimitsMustFitTheVMTogether(t *testing.T) {
+	for _, c := range []struct {
+		spareMiB, othersMiB, wantedMiB int64
+		want                           string
+	}{{0, 256, 0, ""}, {0, 256, 121, ""}, {0, 256, 122, "room for 121 MiB"}, {0, 4096, 1, "room for 0 MiB"}, {1024, 256, 1024, ""}} {
+		vm := &state.VM{Size: bundle.Size{MemoryMiB: 512}, SpareMiB: c.spareMiB}
+		wantRefusal(t, fmt.Sprint(c), checkRoom(vm, c.othersMiB<<20, c.wantedMiB<<20), c.want)
+	}
+}
+
+func TestASidecarFindsItsOwner(t *testing.T) {
+	self, selfErr := hostproc.Identify(os.Getpid())
+	parent, parentErr := hostproc.Identify(os.Getppid())
+	if err := cmp.Or(selfErr, parentErr); err != nil {
+		t.Fatal(err)
+	}
+	root, pinned, left := state.Root(t.TempDir()), t.TempDir(), t.TempDir()
+	for _, record := range []state.Record{
+		{ID: "owner", StandIn: self, Status: "paused", VM: &state.VM{NetworkNamespace: pinned}},
+		{ID: "sidecar", StandIn: parent, Status: specs.StateRunning, VMOwner: "owner"},
+		{ID: "stopped", StandIn: hostproc.Process{PID: 1}, Status: specs.StateRunning, VM: &state.VM{NetworkNamespace: left}},
+	} {
+		record.Process = &specs.Process{}
+		entry, err := root.Claim(record)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer entry.Close()
+		if err := entry.Save(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for path, want := range map[string]bool{
+		fmt.Sprintf("/proc/%d/ns/net", self.PID): true, fmt.Sprintf("/proc/%d/ns/net", parent.PID): true, pinned: true,
+		"/proc/1/ns/net": parent.PID == 1, left: false, "": false,
+	} {
+		spec := &specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.NetworkNamespace, Path: path}}}}
+		if place, err := Find(root, spec, &settings.Settings{}); err != nil || place.sidecar != want || want && place.owner.ID != "owner" {
+			t.Errorf("%q: got %+v and %v", path, place, err)
+		}
+	}
+}
