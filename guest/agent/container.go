@@ -50,6 +50,9 @@ type container struct {
 	ended   chan struct{}
 	// execStandIns has that of each exec that has not been concluded.
 	execStandIns sync.Map
+	// leaving has, for the sandbox's first container, the others that can no
+	// longer be found and have yet to hand their exits over.
+	leaving sync.Map
 
 	// mu guards the fields below. It is held for reading while an exec is
 	// launched, so that none starts after stopping is set.
@@ -188,19 +191,27 @@ func (c *container) supervise() {
 		exit.EndedBy = c.runs.EndedBy(exit)
 	}
 	s := c.sandbox
-	if owner := s.owner(); owner != c && ending.Signal == int(unix.SIGKILL) && owner.isEnding() {
-		c.init.standIn.emit(protocol.Event{Kind: protocol.EventOwnerStopped, Detail: string(owner.id)})
+	owner := s.owner()
+	isFirst := owner == c
+	if !isFirst {
+		owner.leaving.Store(c.ended, true)
+		defer owner.leaving.Delete(c.ended)
+		if ending.Signal == int(unix.SIGKILL) && owner.isEnding() {
+			c.init.standIn.emit(protocol.Event{Kind: protocol.EventOwnerStopped, Detail: string(owner.id)})
+		}
 	}
 	c.watch.Close()
 
 	s.mu.Lock()
 	delete(s.containers, c.id)
 	s.mu.Unlock()
-	isFirst := s.owner() == c
 	if isFirst {
 		for _, other := range s.all() {
 			other.killAll()
 			c.execs.Go(func() { <-other.ended })
+		}
+		for ended := range c.leaving.Range {
+			c.execs.Go(func() { <-ended.(chan struct{}) })
 		}
 	}
 	waitAtMost(handOverPatience, func() { c.execs.Wait(); c.runs.Wait() })
