@@ -30,9 +30,7 @@ func sidecar(s *session) {
 		{"pidof httpd | wc -w", "1"},
 		{"test -e /www || echo own root", "own root"},
 	})
-	if s.client != "nerdctl" { // It refuses to join a container that has joined another.
-		s.runFacts("--network container:main", []fact{{fetchLocally, "served"}})
-	}
+	s.runFacts("--network container:main", []fact{{fetchLocally, "served"}})
 	s.must("update -m 96m --memory-swap 96m main")
 	if s.viaShim && s.client == "docker" {
 		s.wantMatch("the sidecar's limit", s.must("stats --no-stream --format {{.MemUsage}} main"), "/ 96MiB")
@@ -48,6 +46,8 @@ func sidecar(s *session) {
 	s.must("start web")
 	s.must("start main")
 	s.waitFor("after a restart of both", "served\n", func() string { return s.try("exec main " + fetchLocally).Stdout })
+	s.must("kill main")
+	s.must("rm -f main") // Podman removes no container that another depends on.
 }
 
 func sidecarRefusals(s *session) {
