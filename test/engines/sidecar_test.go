@@ -30,7 +30,9 @@ func sidecar(s *session) {
 		{"pidof httpd | wc -w", "1"},
 		{"test -e /www || echo own root", "own root"},
 	})
-	s.runFacts("--network container:main", []fact{{fetchLocally, "served"}})
+	if s.client != "nerdctl" { // It cannot join a container that has joined another, on runc either.
+		s.runFacts("--network container:main", []fact{{fetchLocally, "served"}})
+	}
 	s.must("update -m 96m --memory-swap 96m main")
 	if s.viaShim && s.client == "docker" {
 		s.wantMatch("the sidecar's limit", s.must("stats --no-stream --format {{.MemUsage}} main"), "/ 96MiB")
