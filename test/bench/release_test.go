@@ -31,6 +31,18 @@ func againstRelease(name string, today, release []float64) {
 	atMost(name+", today / released", row(name+", today of released, by round", "%", percents)/100, slowdown)
 }
 
+func BenchmarkReleaseStart(b *testing.B) {
+	heading(b, "A warm start to exit of `true`, against the last release")
+	measures, samples := []func() float64{runTrue(b, csbx("")), runTrue(b, released(b))}, make([][]float64, 2)
+	for round := range runs(21) {
+		for turn := range measures {
+			i := (round + turn) % len(measures) // Each goes first as often.
+			samples[i] = append(samples[i], measures[i]()/1000)
+		}
+	}
+	againstRelease("start", samples[0], samples[1])
+}
+
 func BenchmarkReleaseBuild(b *testing.B) {
 	heading(b, "Building libyaml, against the last release")
 	profile := []string{"--profile", "c-build"}

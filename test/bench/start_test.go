@@ -145,7 +145,7 @@ func BenchmarkMemory(b *testing.B) {
 		row(name, "MiB", parts[name])
 	}
 	if total := row("the whole sandbox", "MiB", totals); fixture.OnFirecracker() {
-		atMost("MiB for a sandbox", total, 48)
+		atMost("MiB for a sandbox", total, 40)
 	}
 }
 
