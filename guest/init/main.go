@@ -90,6 +90,10 @@ func startAgent() (int, error) {
 	if err := syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: openFiles}); err != nil {
 		return 0, err
 	}
+	// The kernel's default scales with memory, where an engine's service has none.
+	if err := unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}); err != nil {
+		return 0, err
+	}
 	return syscall.ForkExec(fmt.Sprintf("/proc/self/fd/%d", fd), []string{agentPath}, &syscall.ProcAttr{
 		Env:   os.Environ(),
 		Files: []uintptr{0, 1, 2},

@@ -49,7 +49,8 @@ func dockerInDocker(s *session) {
 	s.want("NAT", s.sh("docker run --rm --network jobs inner wget -qO- "+peer), "outside")
 
 	s.must("kill main")
-	s.must("start main")
+	s.must("rename main killed")
+	s.must("run -d --name main --privileged --volumes-from killed", ci, "dockerd")
 	s.follow(fixture.InnerDocker[:1])
 	s.want("the image after a kill", s.sh("docker run --rm inner cat /index.html"), "built")
 }
