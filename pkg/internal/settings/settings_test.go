@@ -183,9 +183,6 @@ func TestEveryKeyIsDocumented(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if own, err := os.ReadFile("../../../docs/sockets.md"); err == nil {
-		page = append(page, own...)
-	}
 	for field := range reflect.TypeFor[Settings]().Fields() {
 		if key := field.Tag.Get("toml"); field.IsExported() && key != "-" && !strings.Contains(string(page), "| `"+key+"` |") {
 			t.Errorf("docs/configuration.md has no row for %s", key)
