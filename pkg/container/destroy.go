@@ -71,7 +71,7 @@ func (c *Container) delete(ctx context.Context, force bool) error {
 // destroy removes whatever there is of a container. It serves both a failed
 // creation and deletion. The state goes last, so that it can be tried again.
 func (c *Container) destroy() error {
-	if err := errors.Join(c.sandbox.EndSocketHelpers(), c.sandbox.Leave()); err != nil {
+	if err := c.sandbox.Leave(); err != nil {
 		return fmt.Errorf("remove container %s: %w", c.entry.ID, err)
 	}
 	if err := c.entry.Remove(); err != nil {

@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/csbx/csbx/guest/internal/ceiling"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -36,23 +35,9 @@ func (c *Watch) checkCounters() {
 	}
 }
 
-// withCeiling marks a kill that came not of any container's limit, but of the VM's size.
-func (w *Watcher) withCeiling(event protocol.Event, record string) protocol.Event {
-	if event.Kind != protocol.EventOOM {
-		return event
-	}
-	hits := counter(filepath.Join(ceiling.Cgroup, "memory.events.local"), "oom")
-	if hits > w.ceilingHits || strings.HasPrefix(kernelMessage(record), "Out of memory") {
-		w.ceilingHits, event.Ceiling = hits, ceiling.Bytes()
-	}
-	return event
-}
-
-func (c *Watch) counter(file, key string) int { return counter(c.file(file), key) }
-
 // counter returns a value from a cgroup file of "key value" lines, or zero.
-func counter(path, key string) int {
-	data, _ := os.ReadFile(path)
+func (c *Watch) counter(file, key string) int {
+	data, _ := os.ReadFile(c.file(file))
 	for line := range strings.Lines(string(data)) {
 		if value, ok := strings.CutPrefix(line, key+" "); ok {
 			n, _ := strconv.Atoi(strings.TrimSpace(value))

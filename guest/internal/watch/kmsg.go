@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/ceiling"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -30,7 +31,12 @@ func (w *Watcher) openKernelLog() error {
 	kernelMessages() // Now, so that a snapshot has them.
 	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
 		if event, ok := parseKernelRecord(string(record)); ok {
-			w.route(w.withCeiling(event, string(record)))
+			if event.Kind == protocol.EventOOM && w.atCeiling {
+				event.Ceiling = ceiling.Bytes()
+			}
+			w.route(event)
+		} else if reason, ok := strings.CutPrefix(kernelMessage(string(record)), "oom-kill:"); ok {
+			w.atCeiling = isCeiling(reason)
 		} else if device := failedDevice(string(record)); device != "" {
 			w.failDevice(device)
 		} else if cgroup, ok := strings.CutPrefix(kernelMessage(string(record)), refusedFork); ok {
@@ -59,6 +65,13 @@ func kernelMessage(record string) string {
 		return ""
 	}
 	return message
+}
+
+// isCeiling tells from the kernel's reason for a kill whether the memory of the
+// whole VM ran out, and not that of a container or a run.
+func isCeiling(reason string) bool {
+	scope, _, _ := strings.Cut(reason, ",task_memcg=")
+	return strings.HasSuffix(scope, ",global_oom") || strings.HasSuffix(scope, ",oom_memcg="+strings.TrimPrefix(ceiling.Cgroup, cgroupRoot))
 }
 
 // failedDevice returns the device on which the block layer reports a failed

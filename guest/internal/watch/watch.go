@@ -60,8 +60,8 @@ type Watcher struct {
 	lineage      lineage
 	denials      map[int]*denial
 	explanations map[*explanation]bool
-	// ceilingHits is how often the containers together had run out of memory, at the last kill.
-	ceilingHits int
+	// atCeiling is the kernel's last word on why it kills. In a burst of kills it gives no more.
+	atCeiling bool
 }
 
 // Watch is the watch on one container or run.

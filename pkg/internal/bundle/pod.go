@@ -51,7 +51,7 @@ func (p Pod) Size(host Capacity) Size {
 	const stepMiB = 32
 	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
 	if limit := memoryLimit(p.Resources); limit > 0 {
-		size.MemoryMiB = max(smallestMiB, (neededMiB(min(limit, host.Memory))+stepMiB-1)/stepMiB*stepMiB)
+		size.MemoryMiB = max(smallestMiB, (NeededMiB(min(limit, host.Memory))+stepMiB-1)/stepMiB*stepMiB)
 	}
 	if cpus := CPULimit(p.Resources); cpus > 0 {
 		size.CPUs = min(size.CPUs, cpus)

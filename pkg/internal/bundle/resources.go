@@ -44,7 +44,7 @@ func SizeFor(resources specs.LinuxResources, host Capacity) (Size, error) {
 	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
 	resources, err := Fold(resources)
 	if limit := memoryLimit(resources); limit > 0 {
-		size.MemoryMiB = max(smallestMiB, roundUp(neededMiB(min(limit, host.Memory))))
+		size.MemoryMiB = max(smallestMiB, roundUp(NeededMiB(min(limit, host.Memory))))
 	}
 	return size, err
 }
@@ -73,15 +73,8 @@ func (s Size) GuestCPUs(host *unix.CPUSet) string {
 	return strings.Join(list, ",")
 }
 
-// NeededMiB returns the smallest VM for a memory limit, or zero for no limit.
-func NeededMiB(resources specs.LinuxResources) int64 {
-	if limit := memoryLimit(resources); limit > 0 {
-		return neededMiB(limit)
-	}
-	return 0
-}
-
-func neededMiB(limit int64) int64 {
+// NeededMiB returns the smallest VM for a memory limit.
+func NeededMiB(limit int64) int64 {
 	limitMiB := (limit-1)>>20 + 1
 	return limitMiB + limitMiB/guestShare + guestBaseMiB
 }
@@ -105,7 +98,7 @@ func (s Size) Check(resources specs.LinuxResources) error {
 // have been created with one that is larger than the host.
 func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
 	const instead = "a VM cannot get more, so create the container anew"
-	if limit := memoryLimit(after); limit != memoryLimit(before) && limit > 0 && neededMiB(limit) > s.MemoryMiB {
+	if limit := memoryLimit(after); limit != memoryLimit(before) && limit > 0 && NeededMiB(limit) > s.MemoryMiB {
 		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB, "+
 			"which cannot grow: that takes Firecracker, and no profile or pod; create the container anew", limit>>20, s.MemoryMiB)
 	}

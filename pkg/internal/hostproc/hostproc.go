@@ -32,6 +32,12 @@ func Identify(pid int) (Process, error) {
 	return Process{PID: pid, StartTime: stat.StartTime, Boot: BootID()}, err
 }
 
+// RunsAs tells whether a process has this real uid.
+func RunsAs(pid, user int) bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid)) // It is empty for one that has ended.
+	return strings.Contains(string(status), fmt.Sprintf("\nUid:\t%d\t", user))
+}
+
 // open returns a pidfd, or nil if the process is gone.
 func (p Process) open() *os.File {
 	if p.PID <= 0 {

@@ -223,7 +223,8 @@ func pidsIn(cgroup cgroups.Manager) ([]int, error) {
 }
 
 // removeCgroup also ends the stand-ins of execs, which may be stuck on output
-// that nobody reads. Other users' processes are not csbx's, and are left alone.
+// that nobody reads, and the helpers of sockets. Other users' processes are not
+// csbx's, and are left alone.
 func (s *Sandbox) removeCgroup() error {
 	if s.entry.Cgroup.Dirs == nil {
 		return nil
@@ -233,9 +234,8 @@ func (s *Sandbox) removeCgroup() error {
 		return err
 	}
 	for _, pid := range pids {
-		var owner unix.Stat_t
 		process, err := hostproc.Identify(pid)
-		if err == nil && unix.Stat(fmt.Sprintf("/proc/%d", pid), &owner) == nil && s.entry.User != 0 && int(owner.Uid) == s.entry.User {
+		if err == nil && s.entry.User != 0 && hostproc.RunsAs(pid, s.entry.User) {
 			if err := process.Kill(); err != nil {
 				return err
 			}

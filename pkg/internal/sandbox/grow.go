@@ -3,11 +3,9 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -56,10 +54,7 @@ func (s *Sandbox) vmmPID() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	i := slices.IndexFunc(pids, func(pid int) bool {
-		var process unix.Stat_t
-		return unix.Stat(fmt.Sprint("/proc/", pid), &process) == nil && int(process.Uid) == s.entry.User+1
-	})
+	i := slices.IndexFunc(pids, func(pid int) bool { return hostproc.RunsAs(pid, s.entry.User+1) })
 	if i < 0 {
 		return 0, protocol.ErrNotRunning
 	}

@@ -21,7 +21,7 @@ func (s *Sandbox) makeRoom(ctx context.Context, limit int64) error {
 		if err := checkRoom(owner.entry.VM, others, limit); err != nil && (others > 0 || owner != s) {
 			return err
 		}
-		if err := owner.grow(ctx, neededMiB(others+limit)); err != nil {
+		if err := owner.grow(ctx, bundle.NeededMiB(others+limit)); err != nil {
 			return fmt.Errorf("add memory to the VM: %w", err)
 		}
 		return nil
@@ -43,10 +43,6 @@ func (s *Sandbox) makeRoom(ctx context.Context, limit int64) error {
 		}
 		return fit(Of(owner, s.log))
 	})
-}
-
-func neededMiB(limit int64) int64 {
-	return bundle.NeededMiB(specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: &limit}})
 }
 
 // othersMemory adds up the memory limits in a sandbox, but for one container's.
@@ -72,7 +68,7 @@ func memoryOf(resources specs.LinuxResources) int64 {
 // other containers, however it grows: one would be killed below its own.
 func checkRoom(vm *state.VM, others, wanted int64) error {
 	most := vm.Size.MemoryMiB + vm.SpareMiB - vm.AddedMiB
-	fits := func(mib int64) bool { return neededMiB(others+mib<<20) <= most }
+	fits := func(mib int64) bool { return bundle.NeededMiB(others+mib<<20) <= most }
 	wantedMiB := (wanted + 1<<20 - 1) >> 20
 	if wanted == 0 || fits(wantedMiB) {
 		return nil

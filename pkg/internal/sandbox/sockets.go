@@ -3,13 +3,9 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
-	"strconv"
-	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/hostsocket"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -70,22 +66,5 @@ func (s *Sandbox) startSocketHelper(path string, files hostsocket.Files) (err er
 		_ = cmd.Process.Kill()
 	}
 	go func() { _ = cmd.Wait() }() // For a caller that outlives it.
-	return err
-}
-
-// EndSocketHelpers does not wait for the guest of a pod to let go of them. They
-// are known by their real uid, since the effective one may be a socket's owner.
-func (s *Sandbox) EndSocketHelpers() error {
-	if s.entry.Cgroup.Dirs == nil || s.entry.User == 0 {
-		return nil
-	}
-	pids, err := s.PIDs()
-	for _, pid := range pids {
-		process, gone := hostproc.Identify(pid)
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid)) // It is empty for one that has ended.
-		if gone == nil && strings.Contains(string(status), "\nUid:\t"+strconv.Itoa(s.entry.User)+"\t") {
-			err = errors.Join(err, process.Kill())
-		}
-	}
 	return err
 }
