@@ -24,6 +24,7 @@ var doCommand = &cli.Command{
 	Flags: append([]cli.Flag{
 		&cli.StringSliceFlag{Name: "volume", Aliases: []string{"v"}, KeepSpace: true, Usage: "mount `HOST:GUEST[:ro]`; repeat it for more"},
 		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, KeepSpace: true, Usage: "set the variable `NAME=VALUE`; repeat it for more"},
+		&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "let it connect to `HOST[:PORT]`, from this host's network; repeat it for more"},
 		&cli.StringFlag{Name: "name", Usage: "call the container `ID`, for exec and report (default: a random one)"},
 		&cli.StringFlag{Name: "profile", Usage: "confine it by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
 		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: who called sudo)"},
@@ -38,6 +39,7 @@ var doCommand = &cli.Command{
 		options := globalOptions(c)
 		pinned := options.Profile
 		options.Profile = cmp.Or(c.String("profile"), pinned)
+		options.AllowEgress, options.HostEgress = append(options.AllowEgress, c.StringSlice("allow-egress")...), true
 		runtime, err := newRuntimeWith(options)
 		switch {
 		case err != nil:

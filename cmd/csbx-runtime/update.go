@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 
 	"github.com/docker/go-units"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -15,11 +16,12 @@ import (
 
 var updateCommand = &cli.Command{
 	Name:        "update",
-	Usage:       "change the limits of a container, within the size of its VM",
+	Usage:       "change the limits of a container, within the size of its VM, or narrow its egress list",
 	ArgsUsage:   "ID",
 	Description: "Example: csbx-runtime update --memory 200m --pids-limit 50 job1",
 	Flags: []cli.Flag{
 		&cli.StringFlag{Name: "resources", Aliases: []string{"r"}, Usage: "read all limits from the JSON `FILE`, or - for stdin"},
+		&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "narrow the sandbox's egress list to `HOST[:PORT]`, repeated for more, or with '' to nothing"},
 		&cli.StringFlag{Name: "memory", Usage: "limit memory to `SIZE`, or -1 for no limit"},
 		&cli.StringFlag{Name: "memory-reservation", Usage: "protect `SIZE` of memory from reclaim"},
 		&cli.StringFlag{Name: "memory-swap", Usage: "limit memory and swap together to `SIZE`"},
@@ -47,6 +49,15 @@ var updateCommand = &cli.Command{
 		resources, err := readResources(c)
 		if err != nil {
 			return err
+		}
+		if c.IsSet("allow-egress") {
+			allow := c.StringSlice("allow-egress")
+			if slices.Equal(allow, []string{""}) {
+				allow = nil
+			}
+			if err := target.NarrowEgress(c.Context, allow); err != nil || len(c.LocalFlagNames()) == 1 {
+				return err
+			}
 		}
 		return target.Update(c.Context, *resources)
 	}),

@@ -38,11 +38,9 @@ type CommandBundle struct {
 }
 
 // EnterCommandBundle makes a bundle that only the calling thread can see, and
-// locks the goroutine to that thread. The caller goes on to exec the runtime.
+// locks the goroutine to that thread. The caller goes on to exec the runtime,
+// with [Options.HostEgress] if the command is to reach what its list allows.
 func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
-	if r.options.AllowEgress != nil {
-		return nil, errors.New("do has no network for --allow-egress to open; use an engine, or mount what is needed with -v")
-	}
 	if os.Geteuid() != 0 {
 		return nil, errors.New("only root can start a VM's jail; use sudo")
 	}
@@ -82,6 +80,9 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 	if b.Profile == "" {
 		b.Profile = profile.Build
 	}
+	if c.Online, err = opensEgress(s.AllowEgress, b.Profile); err != nil {
+		return nil, err
+	}
 	homes := []string{os.Getenv("HOME")}
 	if account, err := user.LookupId(fmt.Sprint(invokingUser().UID)); err == nil {
 		homes = append(homes, account.HomeDir)
@@ -90,6 +91,15 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 		c.Folder, b.Withheld = "", cwd
 	}
 	return b, c.Enter(b.Dir)
+}
+
+// opensEgress reports whether the operator's list or the profile's has an entry.
+func opensEgress(allowed []string, profileName string) (bool, error) {
+	if len(allowed) > 0 || !profile.IsPath(profileName) {
+		return len(allowed) > 0, nil
+	}
+	chosen, err := profile.Load(profileName)
+	return err == nil && len(chosen.Egress) > 0, err
 }
 
 // invokingUser returns the user who called sudo, or root.

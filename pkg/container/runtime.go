@@ -16,6 +16,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 
+	"github.com/csbx/csbx/pkg/internal/network/checker"
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/state"
@@ -43,8 +44,11 @@ type Options struct {
 	// Profile is a name or a file, which annotations can only narrow.
 	Profile     string
 	AllowEgress []string
-	WarmStart   *bool
-	Debug       bool
+	// HostEgress gives a container whose egress list is not empty no engine's
+	// network. Its TCP connections are made from this process's network instead.
+	HostEgress bool
+	WarmStart  *bool
+	Debug      bool
 	// Log takes the messages of the runtime and its monitors, as JSON if LogJSON
 	// is set. Without it, those about a container go to a file among its state,
 	// and the rest to stderr.
@@ -54,10 +58,14 @@ type Options struct {
 
 // Settings returns the configuration in force under these options.
 func (o Options) Settings() (*settings.Settings, error) {
-	return settings.Load(settings.Flags{
+	s, err := settings.Load(settings.Flags{
 		File: o.ConfigFile, VMM: settings.VMM(o.VMM), Profile: o.Profile,
 		AllowEgress: o.AllowEgress, WarmStart: o.WarmStart, Debug: o.Debug,
 	}, os.Getenv)
+	if err == nil {
+		s.HostEgress = o.HostEgress
+	}
+	return s, err
 }
 
 // Runtime makes and finds containers. It is safe for concurrent use.
@@ -103,6 +111,7 @@ var errNoHelper = errors.New("this program cannot act as a stand-in; begin its m
 // was started as one. Otherwise it returns at once.
 func RunHelper() {
 	sandbox.RunHelper()
+	checker.RunIfChecker()
 	runWarden()
 	helperReady.Store(true)
 }

@@ -25,6 +25,12 @@ func (c *Container) Update(ctx context.Context, update specs.LinuxResources) err
 	})
 }
 
+// NarrowEgress replaces the egress list of the container's sandbox with one that
+// allows no more, and cuts the connections that it denies. No entries deny all.
+func (c *Container) NarrowEgress(ctx context.Context, allow []string) error {
+	return c.sandbox.NarrowEgress(ctx, allow)
+}
+
 // ReadResources parses the limits of an update.
 func ReadResources(name string, r io.Reader) (*specs.LinuxResources, error) {
 	return bundle.Decode[specs.LinuxResources](name, r)

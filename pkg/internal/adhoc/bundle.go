@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -22,6 +23,15 @@ const (
 // toolchainPaths are all that the container sees of the host's system. On
 // most hosts, all but /usr and those in /etc are symlinks into /usr.
 var toolchainPaths = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc/alternatives", "/etc/ld.so.cache"}
+
+// certificatePaths are where distributions keep the CAs that they trust. The
+// folders above some of them hold private keys too.
+var certificatePaths = []string{
+	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ca-certificates/extracted", "/var/lib/ca-certificates",
+	"/etc/pki/ca-trust/extracted", "/etc/pki/tls/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt",
+}
+
+const resolvConf = "/etc/resolv.conf"
 
 // localSettings is an /etc that lies within the toolchain.
 const localSettings = "/usr/local/etc"
@@ -55,7 +65,16 @@ func (c *Command) Enter(dir string) error {
 	if err := c.makeRoot(root); err != nil {
 		return fmt.Errorf("make the container's root: %w", err)
 	}
-	toolchain, err := linkToolchain(root)
+	paths := toolchainPaths
+	if c.Online {
+		paths = slices.Concat(paths, certificatePaths)
+		// A host with no such file asks localhost, and so then does the container.
+		host, _ := os.ReadFile(resolvConf)
+		if err := os.WriteFile(root+resolvConf, nameServers(string(host)), 0o644); err != nil {
+			return err
+		}
+	}
+	toolchain, err := linkToolchain(root, paths)
 	if err != nil {
 		return fmt.Errorf("share the host's toolchain: %w", err)
 	}
@@ -93,11 +112,26 @@ func (c *Command) makeRoot(root string) error {
 	return nil
 }
 
-// linkToolchain copies the toolchain's symlinks and files into root, and
-// returns read-only mounts for its folders.
-func linkToolchain(root string) (mounts []specs.Mount, err error) {
-	for _, path := range toolchainPaths {
+// nameServers returns only those lines of a resolv.conf. A search list would
+// tell of the host's network, and make denied names of allowed ones.
+func nameServers(conf string) (kept []byte) {
+	for line := range strings.Lines(conf) {
+		// An address with a zone names an interface that the guest lacks.
+		if fields := strings.Fields(line); len(fields) >= 2 && fields[0] == "nameserver" && !strings.Contains(fields[1], "%") {
+			kept = fmt.Appendln(kept, fields[0], fields[1])
+		}
+	}
+	return kept
+}
+
+// linkToolchain copies the symlinks and files among paths into root, and
+// returns read-only mounts for the folders.
+func linkToolchain(root string, paths []string) (mounts []specs.Mount, err error) {
+	for _, path := range paths {
 		info, err := os.Lstat(path)
+		if err == nil {
+			err = os.MkdirAll(root+filepath.Dir(path), 0o755)
+		}
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
 			continue

@@ -23,6 +23,8 @@ type Command struct {
 	Volumes  []specs.Mount
 	User     specs.User
 	Terminal bool
+	// Online adds the host's name servers and CA certificates.
+	Online bool
 }
 
 // ParseVolume reads HOST:GUEST[:ro|:rw]. A relative HOST starts at cwd.

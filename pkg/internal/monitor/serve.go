@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	// streamStart is the one kind of stream that the monitor answers itself.
-	streamStart protocol.StreamKind = "start"
+	// These are the kinds of stream that the monitor answers itself.
+	streamStart  protocol.StreamKind = "start"
+	streamNarrow protocol.StreamKind = "narrow"
 
 	// maxGuestStreams bounds the streams that a guest can have open.
 	maxGuestStreams = 64
@@ -55,10 +56,14 @@ func (m *monitor) serveHost(listener net.Listener) {
 		}
 		go func() {
 			defer conn.Close()
-			if header, err := protocol.Read[protocol.Header](conn); err == nil && header.Kind == streamStart {
+			switch header, err := protocol.Read[protocol.Header](conn); {
+			case err != nil:
+			case header.Kind == streamStart:
 				m.joinNetwork(conn)
 				armWallClock()
-			} else if err == nil {
+			case header.Kind == streamNarrow:
+				_ = protocol.Write(conn, resultOf(m.narrow(conn.(*net.UnixConn)))) // The caller sees the failure.
+			default:
 				m.leadToGuest(conn, header)
 			}
 		}()

@@ -77,9 +77,11 @@ func mountWorkDir(dir string) error {
 
 func (m *monitor) openNetwork(vmmUser int) (err error) {
 	config := network.Config{
-		VMMUser:    vmmUser,
-		OpenStream: m.openStream,
-		OnDenied:   m.recorder.Event,
+		VMMUser:     vmmUser,
+		CheckerUser: m.config.User,
+		OnLost:      m.lose,
+		OpenStream:  m.openStream,
+		OnDenied:    m.recorder.Event,
 		Configure: func(ctx context.Context, wanted protocol.Network) error {
 			_, err := call(ctx, m, protocol.ConfigureNetwork, wanted)
 			return err
@@ -89,6 +91,9 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 		if config.Policy, err = egress.Parse(m.config.Egress.Allow); err != nil {
 			return err
 		}
+	}
+	if m.config.Egress.FromHost {
+		config.Uplink = fmt.Sprintf("/proc/%d/ns/net", m.config.Creator)
 	}
 	m.network, err = network.Open(config)
 	return err

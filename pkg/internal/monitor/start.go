@@ -46,6 +46,8 @@ type Config struct {
 	ConsolePath string
 
 	Egress Egress
+	// Creator is the pid of the process that calls [Pending.Configure], which sets it.
+	Creator int
 	// WallClock is the first container's limit, which the guest enforces.
 	WallClock time.Duration
 
@@ -58,6 +60,8 @@ type Config struct {
 type Egress struct {
 	Filtered bool
 	Allow    []string
+	// FromHost has connections made from the creator's own network.
+	FromHost bool
 }
 
 // Files are what a monitor inherits, besides the container's stdio.
@@ -132,6 +136,7 @@ func Prepare(files Files, newNetwork bool) (*Pending, error) {
 // Configure sets a started monitor to work.
 func (p *Pending) Configure(config Config) error {
 	p.Cmd.ExtraFiles[0].Close()
+	config.Creator = os.Getpid()
 	return json.NewEncoder(p.setUp).Encode(config)
 }
 

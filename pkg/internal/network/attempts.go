@@ -21,7 +21,7 @@ const (
 // ServeAttempts reads a [protocol.StreamAttempts] to its end, and closes it.
 func (n *Network) ServeAttempts(stream net.Conn) {
 	defer stream.Close()
-	for n.config.Policy != nil {
+	for n.rules.policy() != nil {
 		attempt, err := protocol.Read[protocol.Attempt](stream)
 		to := attempt.Destination
 		if err != nil || !to.IsValid() || to.Addr().Zone() != "" {
@@ -29,7 +29,7 @@ func (n *Network) ServeAttempts(stream net.Conn) {
 		}
 		n.denials.learn(destination(to), attempt.Asker)
 		// With no interface there is no packet for the rules to see.
-		if len(*n.links.Load()) == 0 && !n.config.Policy.Lists(to) && !n.isResolver(to) {
+		if len(*n.links.Load()) == 0 && !n.rules.policy().Lists(to) && !n.isResolver(to) {
 			n.denials.deny(destination(to))
 		}
 	}

@@ -13,7 +13,7 @@ import (
 func TestDeniedAddressesNameTheirProcess(t *testing.T) {
 	var events []protocol.Event
 	n := &Network{
-		config:  Config{Policy: must(egress.Parse([]string{"192.0.2.9:80"}))},
+		rules:   &ruleset{grants: egress.NewGrants(must(egress.Parse([]string{"192.0.2.9:80"})))},
 		denials: &denials{report: func(event protocol.Event) { events = append(events, event) }},
 	}
 	n.resolvers.Store(&[]netip.Addr{netip.MustParseAddr("192.0.2.53")})

@@ -3,7 +3,6 @@ package network
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"github.com/csbx/csbx/pkg/internal/network/nft"
@@ -67,8 +66,8 @@ func (n *Network) watchDenials(tap int) error {
 		// In this order, a process cannot end before its denial is known.
 		n.denials.deny(packet.to)
 		for _, l := range *n.links.Load() {
-			if slices.ContainsFunc(l.Addresses, func(own netip.Prefix) bool { return own.Addr() == packet.from }) {
-				n.refuser.refuse(packet, tap, l.MAC)
+			if l.has(packet.from) {
+				n.refuser.send(packet.refusal(), tap, l.MAC)
 			}
 		}
 	})

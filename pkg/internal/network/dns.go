@@ -1,10 +1,8 @@
 package network
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -17,9 +15,6 @@ import (
 )
 
 const (
-	// upstreamTimeout is below the C library's five seconds, so that a client
-	// hears of a failure and moves on to its next resolver.
-	upstreamTimeout = 4 * time.Second
 	// streamTimeout bounds a whole exchange with the guest.
 	streamTimeout = time.Minute
 	// maxResolvers is above the three that C libraries use.
@@ -76,10 +71,10 @@ func (n *Network) serveDNS(stream net.Conn) error {
 	}
 	server := netip.AddrPortFrom(request.Resolver, protocol.DNSPort)
 	var result outcome
-	if n.config.Policy == nil {
-		result.answer, err = relay(server, query, request.TCP)
+	if policy := n.rules.policy(); policy == nil {
+		result.answer, err = n.relay(server, query, request.TCP)
 	} else {
-		names := nameFilter{n.config.Policy, func(q *dns.Msg) (*dns.Msg, error) { return ask(server, q) }, n.rules.open}
+		names := nameFilter{policy, func(q *dns.Msg) (*dns.Msg, error) { return n.ask(server, q) }, n.rules.open}
 		result, err = names.answer(query, request.TCP)
 	}
 	if err != nil {
@@ -100,8 +95,8 @@ func (n *Network) serveDNS(stream net.Conn) error {
 }
 
 // relay passes a query on as it is, and answers for a resolver that does not.
-func relay(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
-	answer, err := exchange(server, query, tcp)
+func (n *Network) relay(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
+	answer, err := n.exchange(server, query, tcp)
 	if err == nil {
 		return answer, nil
 	}
@@ -113,14 +108,14 @@ func relay(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
 }
 
 // ask puts a query to a resolver, over TCP if the answer is too long for UDP.
-func ask(server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
+func (n *Network) ask(server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
 	packed, err := query.Pack()
 	if err != nil {
 		return nil, err
 	}
 	var reply dns.Msg
 	for _, tcp := range []bool{false, true} {
-		answer, err := exchange(server, packed, tcp)
+		answer, err := n.exchange(server, packed, tcp)
 		if err != nil {
 			return nil, err
 		}
@@ -129,39 +124,4 @@ func ask(server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
 		}
 	}
 	return nil, fmt.Errorf("resolver %s cut its answer short", server)
-}
-
-func exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
-	const idSize = 2
-	if len(query) < idSize {
-		return nil, errors.New("the query is cut short")
-	}
-	transport := "udp"
-	if tcp {
-		transport = "tcp"
-	}
-	dialer := net.Dialer{Deadline: time.Now().Add(upstreamTimeout)}
-	conn, err := dialer.Dial(transport, server.String())
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	if err := conn.SetDeadline(dialer.Deadline); err != nil {
-		return nil, err
-	}
-	if tcp {
-		if err := protocol.WriteDNS(conn, query); err != nil {
-			return nil, err
-		}
-		return protocol.ReadDNS(conn)
-	}
-	if _, err := conn.Write(query); err != nil {
-		return nil, err
-	}
-	for answer := make([]byte, math.MaxUint16); ; {
-		size, err := conn.Read(answer)
-		if err != nil || size >= idSize && binary.BigEndian.Uint16(answer) == binary.BigEndian.Uint16(query) {
-			return answer[:size], err
-		}
-	}
 }

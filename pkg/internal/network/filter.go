@@ -2,8 +2,6 @@ package network
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -19,25 +17,50 @@ import (
 //
 //	from-guest -> the finisher -> finished -> check4, check6 -> route
 //	                                  \_____________\_____________\____> deny
+//
+// A packet for the checker goes from check4, check6 or route to the front.
 const (
 	finishedChain = "finished"
 	checkChain    = "check"
 	routeChain    = "route"
 	denyChain     = "deny"
 
+	fromFrontChain = "from-front"
+
 	// resolvedSet holds the addresses of allowed names, each with a port or
-	// egress.AnyPort. They stay, as connections outlive a record's lifetime.
+	// egress.AnyPort.
 	resolvedSet = "resolved"
-	maxResolved = 1 << 16
 )
 
-func declareFilter(batch *nft.Batch) {
+func declareFilter(batch *nft.Batch, front int) {
+	if front != 0 {
+		batch.AddHook(wireTable, fromFrontChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: toFront, Drop: true})
+	}
 	batch.AddHook(wireTable, finishedChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: finisherOut, Drop: true})
 	batch.AddChain(wireTable, routeChain)
 	batch.AddChain(wireTable, denyChain)
 	for _, f := range families {
 		batch.AddChain(wireTable, checkChain+f.suffix)
-		batch.AddSet(wireTable, resolvedSet+f.suffix, nft.Key{f.destination, destinationPort}, maxResolved)
+		batch.AddSet(wireTable, resolvedSet+f.suffix, nft.Key{f.destination, destinationPort}, egress.MaxResolved)
+	}
+}
+
+// filter adds all of a policy's rules but those of the links. It needs r.mu.
+func (r *ruleset) filter(batch *nft.Batch, grants *egress.Grants, tap int, found layout) {
+	if r.hasFilter {
+		for _, f := range families {
+			batch.EmptySet(wireTable, resolvedSet+f.suffix)
+		}
+	} else {
+		declareFilter(batch, r.front)
+	}
+	for to := range grants.Opened() {
+		addResolved(batch, to)
+	}
+	batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.finisher))
+	filterOutbound(batch, grants.Policy(), found, r.front)
+	if r.front != 0 {
+		answerFromFront(batch, tap, found)
 	}
 }
 
@@ -48,44 +71,71 @@ type peer struct {
 	echo byte
 }
 
-// allowedHosts returns a match for each way in which far can be an allowed
-// host. Those of anyPort have yet to be limited to the ports that it stands for.
-func allowedHosts(policy *egress.Policy, f family, far peer) (onePort, anyPort []nft.Expr) {
+func (p peer) portIs(port egress.Port) nft.Expr { return p.port.Is(nft.Short(uint16(port))...) }
+
+func (p peer) portIsNot(ports ...egress.Port) (all nft.Expr) {
+	for _, port := range ports {
+		all = nft.All(all, p.port.IsNot(nft.Short(uint16(port))...))
+	}
+	return all
+}
+
+// resolved returns the matches for an address that a name has opened for the
+// packet's port, and for one that it has opened for [egress.AnyPort].
+func (p peer) resolved(f family) (onePort, anyPort nft.Expr) {
 	set := resolvedSet + f.suffix
-	onePort = []nft.Expr{nft.Key{far.address, far.port}.In(set)}
-	anyPort = []nft.Expr{nft.Key{far.address, nft.Constant(nft.Short(uint16(egress.AnyPort))...)}.In(set)}
+	return nft.Key{p.address, p.port}.In(set), nft.Key{p.address, nft.Constant(nft.Short(uint16(egress.AnyPort))...)}.In(set)
+}
+
+// allowedFlows returns a match for each kind of packet that the policy allows
+// with no further check.
+func allowedFlows(policy *egress.Policy, f family, far peer) []nft.Expr {
+	onePort, anyPort := far.resolved(f)
+	unchecked, notDNS := far.portIsNot(egress.CheckedPorts...), far.portIsNot(egress.DNSPort)
+	hosts := []nft.Expr{nft.All(onePort, unchecked), nft.All(anyPort, unchecked, notDNS)}
+	flows := []nft.Expr{nft.All(f.isICMP(far.echo), anyPort)}
 	for _, r := range policy.Ranges() {
 		switch {
 		case familyOf(r.Prefix.Addr()).suffix != f.suffix:
 		case r.Port == egress.AnyPort:
-			anyPort = append(anyPort, far.address.Within(r.Prefix))
+			hosts = append(hosts, nft.All(far.address.Within(r.Prefix), notDNS))
+			flows = append(flows, nft.All(f.isICMP(far.echo), far.address.Within(r.Prefix)))
 		default:
-			onePort = append(onePort, nft.All(far.address.Within(r.Prefix), far.port.Is(nft.Short(uint16(r.Port))...)))
+			hosts = append(hosts, nft.All(far.address.Within(r.Prefix), far.portIs(r.Port)))
 		}
 	}
-	return onePort, anyPort
-}
-
-// allowedFlows returns a match for each kind of packet that the policy allows.
-func allowedFlows(policy *egress.Policy, f family, far peer) []nft.Expr {
-	onePort, anyPort := allowedHosts(policy, f, far)
-	var flows []nft.Expr
 	for _, transport := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
-		carries := nft.All(f.is(), f.nextHeader.Is(transport))
-		for _, host := range onePort {
-			flows = append(flows, nft.All(carries, host))
+		for _, host := range hosts {
+			flows = append(flows, nft.All(f.is(), f.nextHeader.Is(transport), host))
 		}
-		for _, host := range anyPort {
-			flows = append(flows, nft.All(carries, host, far.port.IsNot(nft.Short(uint16(egress.DNSPort))...)))
-		}
-	}
-	for _, host := range anyPort {
-		flows = append(flows, nft.All(f.isICMP(far.echo), host))
 	}
 	return flows
 }
 
-func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout) {
+// checkedFlows returns a match for each kind of packet whose connection must state a name.
+func checkedFlows(f family, far peer) (flows []nft.Expr) {
+	onePort, anyPort := far.resolved(f)
+	for _, port := range egress.CheckedPorts {
+		flows = append(flows, nft.All(f.is(), far.portIs(port), onePort), nft.All(f.is(), far.portIs(port), anyPort))
+	}
+	return flows
+}
+
+// toChecker holds only for TCP, which is all that the checker carries.
+func toChecker(f family, front int) nft.Expr {
+	return nft.All(f.nextHeader.Is(unix.IPPROTO_TCP), destinationMAC.Set(frontMAC[:]...), nft.Forward(front))
+}
+
+func answerFromFront(batch *nft.Batch, tap int, found layout) {
+	for _, l := range found.links {
+		for _, own := range l.Addresses {
+			f := familyOf(own.Addr())
+			batch.AddRule(wireTable, fromFrontChain, f.is(), f.destination.Is(own.Addr().AsSlice()...), destinationMAC.Set(l.MAC[:]...), nft.Forward(tap))
+		}
+	}
+}
+
+func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, front int) {
 	for _, l := range found.links {
 		for _, own := range l.Addresses {
 			f := familyOf(own.Addr())
@@ -96,15 +146,21 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout) {
 	batch.AddRule(wireTable, finishedChain, nft.Goto(denyChain))
 
 	for _, f := range families {
-		for _, flow := range allowedFlows(policy, f, peer{f.destination, destinationPort, f.echoRequest}) {
+		far := peer{f.destination, destinationPort, f.echoRequest}
+		for _, flow := range allowedFlows(policy, f, far) {
 			batch.AddRule(wireTable, checkChain+f.suffix, flow, nft.Goto(routeChain))
+		}
+		if front != 0 {
+			for _, flow := range checkedFlows(f, far) {
+				batch.AddRule(wireTable, checkChain+f.suffix, flow, toChecker(f, front))
+			}
 		}
 		batch.AddRule(wireTable, checkChain+f.suffix, nft.Goto(denyChain))
 	}
 
 	for _, route := range byPreference(found.routes) {
 		f := familyOf(route.Destination.Addr())
-		batch.AddRule(wireTable, routeChain, f.is(), f.destination.Within(route.Destination), routeAction(f, route, found))
+		batch.AddRule(wireTable, routeChain, f.is(), f.destination.Within(route.Destination), routeAction(f, route, found, front))
 	}
 	batch.AddRule(wireTable, routeChain, nft.Goto(denyChain))
 
@@ -123,9 +179,11 @@ func byPreference(routes []protocol.Route) []protocol.Route {
 	})
 }
 
-func routeAction(f family, route protocol.Route, found layout) nft.Expr {
+func routeAction(f family, route protocol.Route, found layout, front int) nft.Expr {
 	over, ok := found.linkWhere(func(l link) bool { return l.Name == route.Interface })
 	switch {
+	case ok && over.index == front:
+		return toChecker(f, front)
 	case ok && !route.Gateway.IsValid():
 		return nft.Route(over.index, f.destination)
 	case ok && route.Gateway.Is4() == route.Destination.Addr().Is4():
@@ -146,22 +204,61 @@ func filterInbound(batch *nft.Batch, policy *egress.Policy, chain string, tap in
 	}
 }
 
-// open lets the guest reach ports at the addresses of an allowed name.
-func (r *ruleset) open(addresses []netip.Addr, ports []egress.Port) error {
+// policy returns the one in force, or nil where nothing is filtered.
+func (r *ruleset) policy() *egress.Policy {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.installs == 0 || len(addresses) == 0 {
-		return nil // With no interface there is nothing to open.
+	if r.grants == nil {
+		return nil
 	}
+	return r.grants.Policy()
+}
+
+// reach is [egress.Grants.Reach], under a policy.
+func (r *ruleset) reach(to netip.AddrPort, name egress.Name) []netip.Addr {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.grants.Reach(to, name)
+}
+
+// open lets the guest reach the addresses of a name, as far as the policy that
+// is in force by now allows.
+func (r *ruleset) open(name egress.Name, addresses []netip.Addr) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	batch := &nft.Batch{}
 	for _, address := range addresses {
-		for _, port := range ports {
-			batch.AddElement(wireTable, resolvedSet+familyOf(address).suffix, address.AsSlice(), nft.Short(uint16(port)))
+		opened, err := r.grants.Learn(name, address)
+		if err != nil {
+			return err
+		}
+		for _, to := range opened {
+			addResolved(batch, to)
 		}
 	}
-	err := r.commit(batch)
-	if errors.Is(err, unix.ENFILE) {
-		return fmt.Errorf("allowed names have resolved to more than the limit of %d addresses and ports", maxResolved)
+	if !r.hasFilter || len(addresses) == 0 {
+		return nil // With no interface there is nothing to open.
 	}
-	return err
+	return r.commit(batch)
+}
+
+func addResolved(batch *nft.Batch, to netip.AddrPort) {
+	batch.AddElement(wireTable, resolvedSet+familyOf(to.Addr()).suffix, to.Addr().AsSlice(), nft.Short(to.Port()))
+}
+
+// narrow puts policy in force, with the addresses whose names it still allows.
+func (r *ruleset) narrow(policy *egress.Policy, tap int, found layout) (err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	grants := egress.NewGrants(policy)
+	if r.grants != nil {
+		if grants, err = r.grants.Under(policy); err != nil {
+			return err
+		}
+	}
+	if r.installs == 0 {
+		r.grants = grants
+		return nil
+	}
+	return r.replace(grants, tap, found)
 }

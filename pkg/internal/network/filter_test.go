@@ -73,20 +73,20 @@ func TestAllowedNames(t *testing.T) {
 	if !isolated(t) {
 		return
 	}
-	s := newSandbox(t, must(egress.Parse([]string{"one.test:80", "*.any.test"})))
+	s := newSandbox(t, must(egress.Parse([]string{"one.test:82", "*.any.test"})))
 	s.plugInternet()
 	records := []string{"one.test. A 203.0.113.1", "one.test. AAAA 2001:db8::1", "a.any.test. A 203.0.113.2", "secret.test. A 203.0.113.3"}
 	for i := range 100 {
 		records = append(records, fmt.Sprint("many.any.test. A 198.51.100.", i))
 	}
 	s.world.serveDNS("10.0.0.1:53", zone(records...))
-	s.world.echo(":80")
+	s.world.echo(":82")
 	s.world.echo(":81")
 	resolver := protocol.NameQuery{Resolver: netip.MustParseAddr("10.0.0.1")}
 	s.join(JoinOptions{Resolvers: []netip.Addr{resolver.Resolver}})
 	capture := s.world.packetSocket("world0")
 
-	s.isDenied("203.0.113.1:80")
+	s.isDenied("203.0.113.1:82")
 	for range 2 {
 		if reply, err := s.query(resolver, "Secret.test.", dns.TypeA); err != nil || reply.Rcode != dns.RcodeNameError {
 			t.Errorf("a denied name gave %v, %v", reply, err)
@@ -106,7 +106,7 @@ func TestAllowedNames(t *testing.T) {
 	// New rules must keep what has been resolved.
 	s.plug(1)
 	check(t, s.Sync(t.Context()))
-	for _, address := range []string{"203.0.113.1:80", "[2001:db8::1]:80", "203.0.113.2:80", "203.0.113.2:81"} {
+	for _, address := range []string{"203.0.113.1:82", "[2001:db8::1]:82", "203.0.113.2:82", "203.0.113.2:81"} {
 		s.guest.reaches(t, "tcp", address, 100)
 	}
 	for _, address := range []string{"203.0.113.1:81", "[2001:db8::1]:81", "203.0.113.2:53", "203.0.113.3:80"} {

@@ -34,15 +34,24 @@ func makeFinisher() (int, error) {
 	if err := stopChecksumOffload(finisherIn); err != nil {
 		return 0, err
 	}
-	for _, name := range []string{finisherIn, finisherOut} {
-		end := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}
-		// This only spares it an address, and fails where there is no IPv6.
-		_ = netlink.LinkSetIP6AddrGenMode(end, nl.IN6_ADDR_GEN_MODE_NONE)
-		if err := netlink.LinkSetUp(end); err != nil {
-			return 0, fmt.Errorf("bring up %s: %w", name, err)
-		}
+	if _, err := raise(finisherOut); err != nil {
+		return 0, err
 	}
-	return pair.Index, nil
+	return raise(finisherIn)
+}
+
+// raise brings up a device of csbx's own, and returns its index.
+func raise(name string) (int, error) {
+	device, err := netlink.LinkByName(name)
+	if err == nil {
+		// This only spares it an address, and fails where there is no IPv6.
+		_ = netlink.LinkSetIP6AddrGenMode(device, nl.IN6_ADDR_GEN_MODE_NONE)
+		err = netlink.LinkSetUp(device)
+	}
+	if err != nil {
+		return 0, fmt.Errorf("bring up %s: %w", name, err)
+	}
+	return device.Attrs().Index, nil
 }
 
 // stopChecksumOffload turns off segmentation too, which depends on it.

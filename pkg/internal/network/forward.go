@@ -29,13 +29,7 @@ const (
 // for a port-forward, with no word to the OCI runtime. The guest tries both
 // versions of IP, so one will do here.
 func (n *Network) forwardPorts() error {
-	config := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error {
-		var result error
-		err := socket.Control(func(fd uintptr) { result = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1) })
-		return errors.Join(err, result)
-	}}
-	config.SetMultipathTCP(false)
-	listener, err := config.Listen(context.Background(), "tcp4", netip.AddrPortFrom(ipv4.loopback, 0).String())
+	listener, err := listenTransparently(ipv4.loopback)
 	if err != nil {
 		return err
 	}
@@ -53,8 +47,23 @@ func (n *Network) forwardPorts() error {
 	if err := n.rules.commit(batch); err != nil {
 		return errors.New("nftables refused a tproxy rule: " + describe(err))
 	}
-	go n.acceptForwards(listener.(*net.TCPListener))
+	go n.acceptForwards(listener)
 	return nil
+}
+
+// listenTransparently returns a listener, at a free port, for [nft.Divert].
+func listenTransparently(address netip.Addr) (*net.TCPListener, error) {
+	config := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error {
+		var result error
+		err := socket.Control(func(fd uintptr) { result = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1) })
+		return errors.Join(err, result)
+	}}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), "tcp"+familyOf(address).suffix, netip.AddrPortFrom(address, 0).String())
+	if err != nil {
+		return nil, err
+	}
+	return listener.(*net.TCPListener), nil
 }
 
 func portOf(address net.Addr) uint16 {

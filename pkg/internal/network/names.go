@@ -24,8 +24,8 @@ type nameFilter struct {
 	policy *egress.Policy
 	// ask puts a query to the resolver.
 	ask func(*dns.Msg) (*dns.Msg, error)
-	// open lets the guest reach ports at addresses.
-	open func([]netip.Addr, []egress.Port) error
+	// open lets the guest reach the addresses of a name.
+	open func(egress.Name, []netip.Addr) error
 }
 
 // outcome is how a query ends.
@@ -67,8 +67,7 @@ func (f nameFilter) decide(query *dns.Msg) (reply *dns.Msg, denied string) {
 	if err != nil {
 		return replyTo(query, dns.RcodeNameError), question.Name
 	}
-	ports := f.policy.Ports(name)
-	if len(ports) == 0 {
+	if len(f.policy.Ports(name)) == 0 {
 		// Any other failure would stop a client short in its search list.
 		return replyTo(query, dns.RcodeNameError), string(name)
 	}
@@ -96,7 +95,7 @@ func (f nameFilter) decide(query *dns.Msg) (reply *dns.Msg, denied string) {
 		record.Header().Name = question.Name
 		reply.Answer = append(reply.Answer, record)
 	}
-	if err := f.open(accepted, ports); err != nil {
+	if err := f.open(name, accepted); err != nil {
 		logrus.WithError(err).Debugf("cannot open the addresses of %s", name)
 		return replyTo(query, dns.RcodeServerFailure), fmt.Sprintf("%s (%v)", name, err)
 	}

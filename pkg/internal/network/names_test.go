@@ -26,8 +26,9 @@ type recorder struct {
 }
 
 func (r *recorder) filter() nameFilter {
+	policy := must(egress.Parse([]string{"one.test:443", "*.many.test", "10.0.0.1:22"}))
 	return nameFilter{
-		policy: must(egress.Parse([]string{"one.test:443", "*.many.test", "10.0.0.1:22"})),
+		policy: policy,
 		ask: func(query *dns.Msg) (*dns.Msg, error) {
 			r.asked = append(r.asked, query)
 			if r.records == nil {
@@ -39,9 +40,9 @@ func (r *recorder) filter() nameFilter {
 			}
 			return reply, nil
 		},
-		open: func(addresses []netip.Addr, ports []egress.Port) error {
+		open: func(name egress.Name, addresses []netip.Addr) error {
 			for _, address := range addresses {
-				r.opened = append(r.opened, fmt.Sprint(address, ports))
+				r.opened = append(r.opened, fmt.Sprint(address, policy.Ports(name)))
 			}
 			return r.failure
 		},

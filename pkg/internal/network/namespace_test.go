@@ -13,10 +13,17 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/network/checker"
 )
 
 // patience bounds every wait. Nothing should come near it.
 const patience = 30 * time.Second
+
+func TestMain(m *testing.M) {
+	checker.RunIfChecker()
+	os.Exit(m.Run())
+}
 
 const isolatedVariable = "CSBX_TEST_ISOLATED"
 

@@ -3,7 +3,8 @@
 //
 // The guest gets a copy of each interface, and nftables rules carry packets
 // between the VM's tap and the originals. Under an egress policy the same
-// rules filter, out of the reach of the guest's root.
+// rules filter, out of the reach of the guest's root, and lead to the checker
+// the connections that must state a name.
 package network
 
 import (
@@ -21,7 +22,9 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/vishvananda/netlink"
 
+	"github.com/csbx/csbx/pkg/internal/network/checker"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/network/resolver"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -29,14 +32,21 @@ import (
 type Config struct {
 	// VMMUser is the uid that may open the tap by name.
 	VMMUser int
-	// Policy is nil where nothing is filtered.
+	// CheckerUser is the uid of the checker, if the policy needs one.
+	CheckerUser int
+	// Policy is the first one, and nil where nothing is filtered.
 	Policy *egress.Policy
+	// Uplink is the path of a network namespace from which the checker makes
+	// all of the guest's connections, in place of an engine's interfaces.
+	Uplink string
 	// OpenStream opens a stream to the guest, and sends its header.
 	OpenStream func(protocol.StreamKind) (net.Conn, error)
 	// Configure gives the guest the whole state of its network.
 	Configure func(context.Context, protocol.Network) error
 	// OnDenied is told of each denied name and address, once. Calls may overlap.
 	OnDenied func(protocol.Event)
+	// OnLost is told why the checker has ended or must be ended.
+	OnLost func(error)
 }
 
 // JoinOptions is what is known of a sandbox only when it starts.
@@ -53,6 +63,11 @@ type Network struct {
 	rules   *ruleset
 	denials *denials
 	refuser refuser
+	// front and checker are nil where the first policy needed no checker.
+	front   *front
+	checker *checker.Checker
+	// exchange puts a query to a resolver.
+	exchange func(server netip.AddrPort, query []byte, tcp bool) ([]byte, error)
 	// resolvers are those that the guest may ask through [Network.ServeDNS].
 	resolvers atomic.Pointer[[]netip.Addr]
 	// links are the guest's interfaces, for those who must not wait for mu.
@@ -62,6 +77,8 @@ type Network struct {
 	mu      sync.Mutex
 	options JoinOptions
 	joined  bool
+	// tap is the tap's index, once there are rules.
+	tap int
 	// watching says that denied packets are being read.
 	watching bool
 	// ruled is what the rules were made for, and sent what the guest has.
@@ -84,17 +101,29 @@ func Open(config Config) (*Network, error) {
 	if err := makeTap(config.VMMUser); err != nil {
 		return nil, errors.Join(fmt.Errorf("make tap %s: %w", TapName, err), lock.Close())
 	}
-	n := &Network{config: config, rules: &ruleset{policy: config.Policy}, denials: &denials{report: config.OnDenied}}
+	n := &Network{config: config, rules: &ruleset{}, denials: &denials{report: config.OnDenied}, exchange: resolver.Exchange}
 	n.held = []io.Closer{lock, n.rules}
 	n.resolvers.Store(new([]netip.Addr))
 	n.links.Store(new([]link))
 	if config.Policy != nil {
-		if n.refuser, err = newRefuser(); err != nil {
+		if err := n.openFilter(); err != nil {
 			return nil, errors.Join(err, n.Close())
 		}
-		n.held = append(n.held, n.refuser)
 	}
 	return n, nil
+}
+
+// openFilter does the part of filtering that needs root.
+func (n *Network) openFilter() (err error) {
+	n.rules.grants = egress.NewGrants(n.config.Policy)
+	if n.refuser.File, err = RefusalSocket(); err != nil {
+		return err
+	}
+	n.held = append(n.held, n.refuser)
+	if n.config.Policy.NeedsChecker() || n.config.Uplink != "" {
+		return n.startChecker()
+	}
+	return nil
 }
 
 // Join gives the guest the namespace's interfaces, and follows their changes
@@ -112,7 +141,7 @@ func (n *Network) Join(ctx context.Context, options JoinOptions) error {
 		return err
 	}
 	n.held = append(n.held, changes)
-	found, err := survey()
+	found, err := n.survey()
 	if err != nil {
 		return err
 	}
@@ -140,7 +169,7 @@ func (n *Network) Sync(ctx context.Context) error {
 	if !n.joined {
 		return nil
 	}
-	found, err := survey()
+	found, err := n.survey()
 	if err != nil {
 		return err
 	}
@@ -160,7 +189,7 @@ func (n *Network) apply(ctx context.Context, found layout) error {
 	}
 	n.ruled = found
 
-	wanted := protocol.Network{Routes: found.routes, Filtered: n.config.Policy != nil}
+	wanted := protocol.Network{Routes: found.routes, Filtered: n.rules.policy() != nil}
 	for _, l := range found.links {
 		wanted.Interfaces = append(wanted.Interfaces, l.Interface)
 	}
@@ -194,21 +223,30 @@ func (n *Network) connect(found layout) error {
 	if err != nil {
 		return fmt.Errorf("find tap %s: %w", TapName, err)
 	}
-	if n.config.Policy != nil && !n.watching {
-		if n.rules.finisher, err = makeFinisher(); err != nil {
-			return err
-		}
-		if err := n.watchDenials(tap.Attrs().Index); err != nil {
+	n.tap = tap.Attrs().Index
+	if n.rules.policy() != nil {
+		if err := n.prepareFilter(); err != nil {
 			return err
 		}
 	}
-	if err := n.rules.install(tap.Attrs().Index, found); err != nil {
+	if err := n.rules.install(n.tap, found); err != nil {
 		return err
 	}
 	if err := netlink.LinkSetUp(tap); err != nil {
 		return fmt.Errorf("bring up tap %s: %w", TapName, err)
 	}
 	return nil
+}
+
+// prepareFilter makes, once, what the rules of a policy lead to.
+func (n *Network) prepareFilter() (err error) {
+	if n.watching {
+		return nil
+	}
+	if n.rules.finisher, err = makeFinisher(); err != nil {
+		return err
+	}
+	return n.watchDenials(n.tap)
 }
 
 // Close removes the devices and the rules. A monitor may just exit instead, and

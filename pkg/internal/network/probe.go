@@ -14,18 +14,28 @@ type Use struct {
 	Name          string
 	Modules       []string
 	Filtered, Pod bool
+	// Checked stands for a list that needs the checker.
+	Checked bool
 }
 
 // Uses begins with the plain kind.
 var Uses = []Use{
 	{Name: "a network", Modules: []string{"nf_tables", "nft_fwd_netdev", "nft_dup_netdev"}},
 	{Name: "an egress list", Modules: []string{"nft_limit", "nft_log", "nfnetlink_log"}, Filtered: true},
+	{Name: "a name in an egress list", Modules: []string{"nft_tproxy"}, Checked: true},
 	{Name: "a pod", Modules: []string{"nft_tproxy"}, Pod: true},
 }
 
 // Try installs a sandbox's own rules, for a made-up interface, in the thread's
 // network namespace, which must be one that is thrown away.
 func (u Use) Try() error {
+	if u.Checked {
+		f, err := makeFront()
+		if err != nil {
+			return err
+		}
+		return f.Close()
+	}
 	n, err := u.open()
 	if err != nil {
 		return err

@@ -47,6 +47,10 @@ func TestUsesNameTheModulesOfTheirRules(t *testing.T) {
 		return
 	}
 	for _, use := range Uses {
+		if use.Checked {
+			check(t, use.Try()) // Its rules are in a namespace of their own.
+			continue
+		}
 		n := must(use.open())
 		needed := map[string]bool{}
 		for _, name := range installedExpressions() {

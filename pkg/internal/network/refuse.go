@@ -46,32 +46,51 @@ func parseDenied(whole []byte) (deniedPacket, bool) {
 	return p, true
 }
 
-// refusal returns the IP packet that makes the sender give up: a reset for a
-// new TCP connection, or else ICMP's "administratively prohibited".
+const tcpHeaderSize = 20
+
+// refusal returns the IP packet that makes the sender give up: a reset for
+// TCP, or else ICMP's "administratively prohibited".
 func (p deniedPacket) refusal() []byte {
-	const tcpHeaderSize, hopLimit = 20, 64
-	addresses := append(netip.AddrPort(p.to).Addr().AsSlice(), p.from.AsSlice()...)
-	var transport byte
-	var body []byte
-	checksumAt := 2
-	switch {
-	case p.transport == unix.IPPROTO_TCP && len(p.body) >= tcpHeaderSize && p.body[13]&(tcpSYN|tcpACK) == tcpSYN:
-		transport, body, checksumAt = unix.IPPROTO_TCP, make([]byte, tcpHeaderSize), 16
-		copy(body, slices.Concat(p.body[2:4], p.body[0:2]))
-		binary.BigEndian.PutUint32(body[8:], binary.BigEndian.Uint32(p.body[4:])+1)
-		body[12], body[13] = tcpHeaderSize/4<<4, tcpRST|tcpACK
+	denied := netip.AddrPort(p.to)
+	switch isTCP := p.transport == unix.IPPROTO_TCP && len(p.body) >= tcpHeaderSize; {
+	case isTCP && p.body[13]&tcpRST == 0:
+		sender := netip.AddrPortFrom(p.from, binary.BigEndian.Uint16(p.body))
+		if p.body[13]&tcpACK != 0 {
+			return tcpPacket(denied, sender, tcpRST, binary.BigEndian.Uint32(p.body[8:]), 0)
+		}
+		return tcpPacket(denied, sender, tcpRST|tcpACK, 0, binary.BigEndian.Uint32(p.body[4:])+1)
 	case p.from.Is4():
-		transport, body = unix.IPPROTO_ICMP, append([]byte{3, 13, 0, 0, 0, 0, 0, 0}, p.whole...)
-	default:
-		transport, body = unix.IPPROTO_ICMPV6, append([]byte{1, 1, 0, 0, 0, 0, 0, 0}, p.whole...)
+		return ipPacket(denied.Addr(), p.from, unix.IPPROTO_ICMP, append([]byte{3, 13, 0, 0, 0, 0, 0, 0}, p.whole...))
 	}
-	size := uint16(len(body))
+	return ipPacket(denied.Addr(), p.from, unix.IPPROTO_ICMPV6, append([]byte{1, 1, 0, 0, 0, 0, 0, 0}, p.whole...))
+}
+
+// prod returns a SYN, which the guest's end of an open connection answers with
+// an acknowledgement, and otherwise ignores (RFC 5961).
+func prod(open protocol.Connection) []byte { return tcpPacket(open.Remote, open.Local, tcpSYN, 0, 0) }
+
+func tcpPacket(from, to netip.AddrPort, flags byte, sequence, acknowledged uint32) []byte {
+	header := make([]byte, tcpHeaderSize)
+	copy(header, slices.Concat(nft.Short(from.Port()), nft.Short(to.Port())))
+	binary.BigEndian.PutUint32(header[4:], sequence)
+	binary.BigEndian.PutUint32(header[8:], acknowledged)
+	header[12], header[13] = tcpHeaderSize/4<<4, flags
+	return ipPacket(from.Addr(), to.Addr(), unix.IPPROTO_TCP, header)
+}
+
+// ipPacket also fills in the checksum of body, which is TCP or ICMP.
+func ipPacket(from, to netip.Addr, transport byte, body []byte) []byte {
+	const hopLimit = 64
+	addresses, size, checksumAt := append(from.AsSlice(), to.AsSlice()...), uint16(len(body)), 2
+	if transport == unix.IPPROTO_TCP {
+		checksumAt = 16
+	}
 	var pseudoHeader []byte
 	if transport != unix.IPPROTO_ICMP {
 		pseudoHeader = slices.Concat(addresses, []byte{0, transport}, nft.Short(size))
 	}
 	copy(body[checksumAt:], checksum(append(pseudoHeader, body...)))
-	if !p.from.Is4() {
+	if !to.Is4() {
 		return slices.Concat([]byte{0x60, 0, 0, 0}, nft.Short(size), []byte{transport, hopLimit}, addresses, body)
 	}
 	header := slices.Concat([]byte{0x45, 0}, nft.Short(20+size), []byte{0, 0, 0, 0, hopLimit, transport, 0, 0}, addresses)
@@ -97,22 +116,25 @@ type refuser struct {
 	*os.File
 }
 
-// newRefuser needs CAP_NET_RAW. Its socket receives nothing.
-func newRefuser() (refuser, error) {
+// RefusalSocket returns a socket of the thread's network namespace, which
+// receives nothing. It needs CAP_NET_RAW.
+func RefusalSocket() (*os.File, error) {
 	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return refuser{}, fmt.Errorf("make a packet socket to refuse denied connections: %w", err)
+		return nil, fmt.Errorf("make a packet socket to refuse denied connections: %w", err)
 	}
-	return refuser{os.NewFile(uintptr(fd), "refusals")}, nil
+	return os.NewFile(uintptr(fd), "refusals"), nil
 }
 
-// refuse sends only to the tap, and drops what the guest is too slow to take.
-func (r refuser) refuse(p deniedPacket, tap int, sender protocol.MAC) {
-	to := &unix.SockaddrLinklayer{
-		Ifindex: tap, Protocol: binary.NativeEndian.Uint16(familyOf(p.from).etherType), Halen: uint8(len(sender)),
+// send sends an IP packet to the tap, or drops it if the guest is too slow to take it.
+func (r refuser) send(packet []byte, tap int, receiver protocol.MAC) {
+	version := ipv6
+	if packet[0]>>4 == 4 {
+		version = ipv4
 	}
-	copy(to.Addr[:], sender[:])
+	to := &unix.SockaddrLinklayer{Ifindex: tap, Protocol: binary.NativeEndian.Uint16(version.etherType), Halen: uint8(len(receiver))}
+	copy(to.Addr[:], receiver[:])
 	if socket, err := r.SyscallConn(); err == nil {
-		_ = socket.Control(func(fd uintptr) { _ = unix.Sendto(int(fd), p.refusal(), unix.MSG_DONTWAIT, to) })
+		_ = socket.Control(func(fd uintptr) { _ = unix.Sendto(int(fd), packet, unix.MSG_DONTWAIT, to) })
 	}
 }

@@ -40,12 +40,16 @@ const (
 // ruleset is the sandbox's nftables rules. They end with its connection to
 // netfilter, so also when the monitor is killed.
 type ruleset struct {
-	policy *egress.Policy
-	// finisher is the index of finisherIn, under a policy.
-	finisher int
+	// finisher is the index of finisherIn, under a policy, and front that of
+	// toFront, if there is a checker.
+	finisher, front int
 
 	mu   sync.Mutex
 	conn *nft.Conn
+	// grants is nil where nothing is filtered.
+	grants *egress.Grants
+	// hasFilter says that the chains and sets for a policy are there.
+	hasFilter bool
 	// installs counts the layouts that have been installed.
 	installs int
 	// linkChains are the chains of the last one, which both tables have.
@@ -62,33 +66,37 @@ func (r *ruleset) commit(batch *nft.Batch) (err error) {
 	return r.conn.Commit(batch)
 }
 
-// install replaces the rules in one step, and keeps what the sets hold.
+// install replaces the rules in one step.
 func (r *ruleset) install(tap int, found layout) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	return r.replace(r.grants, tap, found)
+}
+
+// replace needs r.mu.
+func (r *ruleset) replace(grants *egress.Grants, tap int, found layout) error {
 	batch := &nft.Batch{}
 	if r.installs == 0 {
 		declare(batch)
-		if r.policy != nil {
-			declareFilter(batch)
-		}
 	} else {
 		batch.Flush(wireTable)
 		batch.Flush(stackTable)
 	}
 	rememberOwnFlows(batch)
-	if r.policy != nil {
-		batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.finisher))
-		filterOutbound(batch, r.policy, found)
+	if grants != nil {
+		r.filter(batch, grants, tap, found)
 	}
 	var chains []string
 	for _, l := range found.links {
+		if l.index == r.front {
+			continue
+		}
 		// Kernels differ on whether a chain outlives its device, so none is reused.
 		chain := fmt.Sprintf("from-%d-%d", l.index, r.installs)
 		chains = append(chains, chain)
 		keepOwnTraffic(batch, chain, l, tap)
-		if r.policy != nil {
-			filterInbound(batch, r.policy, chain, tap)
+		if grants != nil {
+			filterInbound(batch, grants.Policy(), chain, tap)
 		} else {
 			bridge(batch, chain, l, tap)
 		}
@@ -98,7 +106,7 @@ func (r *ruleset) install(tap int, found layout) error {
 			describe(err))
 	}
 	r.removeChains(r.linkChains)
-	r.linkChains = chains
+	r.linkChains, r.grants, r.hasFilter = chains, grants, grants != nil
 	r.installs++
 	return nil
 }

@@ -38,17 +38,23 @@ type sandbox struct {
 	configures int
 }
 
-func newSandbox(t *testing.T, policy *egress.Policy) *sandbox {
+func newSandbox(t *testing.T, policy *egress.Policy, edits ...func(*sandbox, *Config)) *sandbox {
 	t.Helper()
 	s := &sandbox{t: t, world: newNamespace(t), host: currentNamespace(), guest: newNamespace(t), denied: make(chan protocol.Event, 1000)}
 	a, b := net.Pipe()
 	s.hostEnd, s.guestEnd = must(protocol.HostSession(a)), must(protocol.GuestSession(b))
-	s.Network = must(Open(Config{
-		Policy:     policy,
-		OpenStream: func(protocol.StreamKind) (net.Conn, error) { return s.hostEnd.Open() },
-		Configure:  s.configureGuest,
-		OnDenied:   func(event protocol.Event) { s.denied <- event },
-	}))
+	config := Config{
+		CheckerUser: 65534,
+		OnLost:      func(err error) { panic(err) },
+		Policy:      policy,
+		OpenStream:  func(protocol.StreamKind) (net.Conn, error) { return s.hostEnd.Open() },
+		Configure:   s.configureGuest,
+		OnDenied:    func(event protocol.Event) { s.denied <- event },
+	}
+	for _, edit := range edits {
+		edit(s, &config)
+	}
+	s.Network = must(Open(config))
 	go func() {
 		for {
 			go s.ServeDNS(must(s.hostEnd.Accept()))
@@ -88,6 +94,9 @@ func (s *sandbox) configureGuest(_ context.Context, wanted protocol.Network) err
 				fmt.Sprintf("link set %s addrgenmode none arp %s", i.Name, map[bool]string{true: "off", false: "on"}[wanted.Filtered]),
 				fmt.Sprintf("link set %s up", i.Name))
 		}
+		if wanted.Filtered {
+			commands = append(commands, fmt.Sprintf("link set %s arp off", i.Name))
+		}
 		for _, address := range i.Addresses {
 			commands = append(commands, fmt.Sprintf("address replace %s dev %s %s", address, i.Name, map[bool]string{true: "nodad"}[address.Addr().Is6()]))
 		}
@@ -95,6 +104,8 @@ func (s *sandbox) configureGuest(_ context.Context, wanted protocol.Network) err
 	for _, route := range wanted.Routes {
 		if route.Gateway.IsValid() {
 			commands = append(commands, fmt.Sprintf("route replace %s via %s dev %s", route.Destination, route.Gateway, route.Interface))
+		} else if route.Destination.Bits() == 0 {
+			commands = append(commands, fmt.Sprintf("route replace %s dev %s", route.Destination, route.Interface))
 		}
 	}
 	s.guest.ip(s.t, commands...)

@@ -19,6 +19,10 @@ type link struct {
 	protocol.Interface
 }
 
+func (l link) has(address netip.Addr) bool {
+	return slices.ContainsFunc(l.Addresses, func(own netip.Prefix) bool { return own.Addr() == address })
+}
+
 // layout is what the engine has put in the namespace.
 type layout struct {
 	links  []link
@@ -35,7 +39,10 @@ func (l layout) linkWhere(match func(link) bool) (link, bool) {
 }
 
 // survey reads the namespace, again if it changes meanwhile.
-func survey() (layout, error) {
+func (n *Network) survey() (layout, error) {
+	if n.config.Uplink != "" {
+		return n.front.layout(), nil
+	}
 	for tries := 1; ; tries++ {
 		found, err := surveyOnce()
 		if err == nil {

@@ -102,9 +102,13 @@ func TryLinks() error {
 }
 
 // isOwnLink tells csbx's devices from the engine's.
-func isOwnLink(name string) bool { return name == TapName || name == finisherIn || name == finisherOut }
+func isOwnLink(name string) bool {
+	return name == TapName || name == finisherIn || name == finisherOut || name == toFront
+}
 
-func removeOwnLinks() error { return errors.Join(removeLink(TapName), removeLink(finisherIn)) }
+func removeOwnLinks() error {
+	return errors.Join(removeLink(TapName), removeLink(finisherIn), removeLink(toFront))
+}
 
 func removeLink(name string) error {
 	link, err := netlink.LinkByName(name)

@@ -23,6 +23,8 @@ const (
 type Egress struct {
 	Filtered bool
 	Allow    []string
+	// FromHost has its connections made from the caller's own network.
+	FromHost bool
 }
 
 // annotations returns those that are meant for csbx, the pod's included.
@@ -75,5 +77,6 @@ func choosePolicy(in Input) (*profile.Profile, Egress, error) {
 	if err != nil {
 		return nil, Egress{}, fmt.Errorf("annotation %s: %w", annotationEgress, err)
 	}
-	return chosen, Egress{Filtered: true, Allow: rules.Strings()}, nil
+	allowed = rules.Strings()
+	return chosen, Egress{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil
 }

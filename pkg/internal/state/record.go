@@ -2,6 +2,7 @@
 package state
 
 import (
+	"slices"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -72,7 +73,9 @@ type VM struct {
 	StandIns int `json:"standIns,omitempty"`
 	// PodResources replaces the container's own limits on the host, in a pod.
 	PodResources *specs.LinuxResources `json:"podResources,omitempty"`
-	Egress       Egress                `json:"egress"`
+	// Egress is the list in force, and FirstEgress the one that an update has replaced.
+	Egress      Egress  `json:"egress"`
+	FirstEgress *Egress `json:"firstEgress,omitempty"`
 	// NetworkNamespace is the path of one that an engine made, if it did.
 	NetworkNamespace string `json:"networkNamespace,omitempty"`
 	// ResolvConf is the file that the engine mounts on /etc/resolv.conf.
@@ -86,6 +89,14 @@ type VM struct {
 type Egress struct {
 	Filtered bool     `json:"filtered,omitempty"`
 	Allow    []string `json:"allow,omitempty"`
+	FromHost bool     `json:"fromHost,omitempty"`
+}
+
+// HasList reports whether allow is the VM's list, or was before it was narrowed.
+// A container that asks for either may join, and gets the one in force.
+func (vm *VM) HasList(allow []string) bool {
+	is := func(e *Egress) bool { return e != nil && e.Filtered && slices.Equal(e.Allow, allow) }
+	return is(&vm.Egress) || is(vm.FirstEgress)
 }
 
 // CurrentStatus is the saved one for as long as the process that it rests on lives.

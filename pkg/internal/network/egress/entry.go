@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -18,6 +19,13 @@ const (
 	// can reach by itself would carry the names that the policy denies.
 	DNSPort Port = 53
 )
+
+// CheckedPorts are those at which a connection that only a name allows must
+// state that name: HTTP's and HTTPS's.
+var CheckedPorts = []Port{80, 443}
+
+// IsChecked reports whether p is among [CheckedPorts].
+func (p Port) IsChecked() bool { return slices.Contains(CheckedPorts, p) }
 
 func (p Port) covers(other Port) bool {
 	return p == other || p == AnyPort && other != DNSPort

@@ -36,11 +36,12 @@ func Parse(entries []string) (*Policy, error) {
 	return policy, nil
 }
 
-// Narrow returns the policy of entries, provided that p allows all of it.
+// Narrow returns the policy of entries, provided that p allows all of it. A nil
+// p stands for no list, and allows all.
 func (p *Policy) Narrow(entries []string) (*Policy, error) {
 	narrowed, err := Parse(entries)
-	if err != nil {
-		return nil, err
+	if err != nil || p == nil {
+		return narrowed, err
 	}
 	for _, wanted := range narrowed.entries {
 		if !slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) }) {
@@ -48,7 +49,7 @@ func (p *Policy) Narrow(entries []string) (*Policy, error) {
 			if len(p.entries) > 0 {
 				allowed = strings.Join(p.Strings(), ", ")
 			}
-			return nil, fmt.Errorf("egress entry %q would widen the operator's list, which allows %s", wanted, allowed)
+			return nil, fmt.Errorf("egress entry %q would widen the list in force, which allows %s", wanted, allowed)
 		}
 	}
 	return narrowed, nil
@@ -61,6 +62,11 @@ func (p *Policy) Strings() []string {
 		texts[i] = e.String()
 	}
 	return texts
+}
+
+// NeedsChecker reports whether a name is allowed at one of [CheckedPorts].
+func (p *Policy) NeedsChecker() bool {
+	return slices.ContainsFunc(p.entries, func(e entry) bool { return e.name != "" && slices.ContainsFunc(CheckedPorts, e.port.covers) })
 }
 
 // Range is a block of addresses that is open from the start.

@@ -113,6 +113,11 @@ func (b *Batch) AddElement(table Table, set string, values ...[]byte) {
 		nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, nested(unix.NFTA_LIST_ELEM, data(unix.NFTA_SET_ELEM_KEY, key))))
 }
 
+// EmptySet removes all keys from a set.
+func (b *Batch) EmptySet(table Table, set string) {
+	b.add(table, unix.NFT_MSG_DELSETELEM, 0, text(unix.NFTA_SET_ELEM_LIST_SET, set))
+}
+
 func (b *Batch) encode() []byte {
 	mark := func(kind uint16) []byte { return message(kind, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES) }
 	return slices.Concat(mark(unix.NFNL_MSG_BATCH_BEGIN), slices.Concat(b.messages...), mark(unix.NFNL_MSG_BATCH_END))

@@ -1,0 +1,66 @@
+package monitor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// Narrow has the monitor with this pid put a narrower egress list in force. conn
+// is a connection to its socket.
+func Narrow(conn *net.UnixConn, pid int, allow []string) error {
+	var refusals *os.File
+	err := network.Enter(fmt.Sprintf("/proc/%d/ns/net", pid), func() (err error) {
+		refusals, err = network.RefusalSocket()
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	defer refusals.Close()
+	if err := protocol.Write(conn, protocol.Header{Kind: streamNarrow}); err != nil {
+		return err
+	}
+	if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(int(refusals.Fd())), nil); err != nil {
+		return err
+	}
+	// A full list is too long for a message of the protocol.
+	if err := json.NewEncoder(conn).Encode(allow); err != nil {
+		return err
+	}
+	result, err := protocol.Read[setUpResult](conn)
+	if err != nil {
+		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
+	}
+	return result.err()
+}
+
+// narrow is the monitor's side of [Narrow].
+func (m *monitor) narrow(conn *net.UnixConn) error {
+	control := make([]byte, unix.CmsgSpace(4))
+	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return err
+	}
+	var fds []int
+	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
+	}
+	if len(fds) != 1 {
+		return errors.New("the monitor did not get a socket for refusals")
+	}
+	refusals := os.NewFile(uintptr(fds[0]), "refusals")
+	var allow []string
+	if err := json.NewDecoder(conn).Decode(&allow); err != nil {
+		return errors.Join(err, refusals.Close())
+	}
+	return m.network.Narrow(context.Background(), allow, refusals)
+}

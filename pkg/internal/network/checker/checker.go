@@ -1,0 +1,178 @@
+// Package checker is the confined process that carries a guest's connections,
+// once they have stated an allowed name. It parses what the guest sends, and
+// its parent, which knows the policy, decides.
+package checker
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/yamux"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+const (
+	programName = "csbx-checker"
+	// The listeners follow the link among a checker's descriptors.
+	linkFD = 3
+
+	maxLastWords = 2048
+	// maxQuestions bounds those that are being answered; further ones wait.
+	maxQuestions = 64
+	linkPatience = 2 * time.Minute
+)
+
+// Question asks whether a connection of the guest's may go on.
+type Question struct {
+	From, To netip.AddrPort
+	// Name is what the connection has stated, if anything.
+	Name string
+	// Report says that a denial is the connection's doing.
+	Report bool
+}
+
+// order is the first message of a stream that the parent opens. With no
+// Resolver it asks for a review, and the answer is an empty order.
+type order struct {
+	// Resolver is to get the DNS message that follows.
+	Resolver netip.AddrPort
+	TCP      bool
+}
+
+// Config is what a checker is started with.
+type Config struct {
+	// Listeners take the guest's connections, each of which has the address that
+	// the guest dialled for its local one. They stay the caller's to close.
+	Listeners []*os.File
+	// User is its uid and gid.
+	User int
+	// Judge returns the addresses that a connection may be led to, best first.
+	// It must take the question for hostile. Calls overlap.
+	Judge func(Question) []netip.Addr
+}
+
+// Checker is a checker's process, as its parent sees it.
+type Checker struct {
+	link *yamux.Session
+	wait func() error
+}
+
+// Start starts a checker, which dials from the calling thread's network
+// namespace. The program must begin with [RunIfChecker].
+func Start(config Config) (*Checker, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socketpair", err)
+	}
+	ours, theirs := os.NewFile(uintptr(pair[0]), "checker"), os.NewFile(uintptr(pair[1]), "parent")
+	defer theirs.Close()
+	words, output, err := os.Pipe()
+	if err != nil {
+		return nil, errors.Join(err, ours.Close())
+	}
+	defer output.Close()
+	cmd := &exec.Cmd{
+		Path: "/proc/self/exe", Args: []string{programName, strconv.Itoa(config.User), strconv.Itoa(len(config.Listeners))},
+		// Without the last, Go keeps the host's cgroup files open.
+		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=96MiB", "MALLOC_ARENA_MAX=1", "GODEBUG=containermaxprocs=0"},
+		Stdin: output, Stdout: output, Stderr: output, ExtraFiles: append([]*os.File{theirs}, config.Listeners...),
+		SysProcAttr: &syscall.SysProcAttr{
+			Setsid: true, Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		},
+	}
+	c := &Checker{wait: sync.OnceValue(func() error {
+		defer words.Close()
+		last, _ := io.ReadAll(io.LimitReader(words, maxLastWords))
+		_, _ = io.Copy(io.Discard, words)
+		if err := cmd.Wait(); err != nil {
+			return fmt.Errorf("the egress checker died (%w): %q", err, strings.TrimSpace(string(last)))
+		}
+		return errors.New("the egress checker has ended")
+	})}
+	if c.link, err = protocol.HostSession(ours); err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("start the egress checker: %w", err), ours.Close(), words.Close())
+	}
+	go c.answer(config.Judge)
+	return c, nil
+}
+
+func (c *Checker) answer(judge func(Question) []netip.Addr) {
+	slots := make(chan struct{}, maxQuestions)
+	for {
+		slots <- struct{}{}
+		stream, err := c.link.Accept()
+		if err != nil {
+			return
+		}
+		go func() {
+			defer func() { <-slots }()
+			if question, err := protocol.Read[Question](stream); err == nil {
+				_ = protocol.Write(stream, judge(question)) // No answer is a denial.
+			}
+			// A stream is forgotten only when both sides have closed it.
+			stream.Close()
+			_, _ = io.Copy(io.Discard, stream)
+		}()
+	}
+}
+
+// open returns a stream of the link, on which message has been sent.
+func open[Message Question | order](link *yamux.Session, message Message) (net.Conn, error) {
+	stream, err := link.Open()
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(stream.SetDeadline(time.Now().Add(linkPatience)), protocol.Write(stream, message)); err != nil {
+		stream.Close()
+		return nil, err
+	}
+	return stream, nil
+}
+
+// Review has each connection judged anew, and returns when those that are now
+// denied have been reset. Only a checker that is confined answers.
+func (c *Checker) Review() error {
+	stream, err := open(c.link, order{})
+	if err == nil {
+		defer stream.Close()
+		_, err = protocol.Read[order](stream)
+	}
+	if err != nil {
+		return fmt.Errorf("the egress checker does not answer: %w", err)
+	}
+	return nil
+}
+
+// Exchange puts a query to a name server from the checker's network namespace.
+func (c *Checker) Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
+	stream, err := open(c.link, order{Resolver: server, TCP: tcp})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	if err := protocol.WriteDNS(stream, query); err != nil {
+		return nil, err
+	}
+	return protocol.ReadDNS(stream)
+}
+
+// Wait returns why the checker has ended.
+func (c *Checker) Wait() error { return c.wait() }
+
+// Close ends the checker, and its connections.
+func (c *Checker) Close() error { return c.link.Close() }
