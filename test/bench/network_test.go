@@ -14,18 +14,24 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// upload returns the speed at which a container sends to the test's own
-// network namespace, over a veth pair.
-func upload(b *testing.B, s subject) float64 {
-	const mib = 128
-	namespace := b.TempDir() + "/net"
+// plug returns a namespace for a container, from which a veth pair leads to
+// the test's own, at 192.0.2.1.
+func plug(b *testing.B) (namespace string, unplug func()) {
+	namespace = b.TempDir() + "/net"
 	onHost(b, `touch "$1"; unshare --net="$1" sh -ec '
 		ip link add eth0 type veth peer name bench netns "$0"; ip addr add 192.0.2.2/24 dev eth0; ip link set eth0 up' $PPID
 		ip addr add 192.0.2.1/24 dev bench; ip link set bench up`, namespace)
-	defer func() {
+	return namespace, func() {
 		onHost(b, `ip link del bench`)
 		fixture.Check(b, unix.Unmount(namespace, unix.MNT_DETACH))
-	}()
+	}
+}
+
+// upload returns the speed at which a container sends to the test's own network namespace.
+func upload(b *testing.B, s subject) float64 {
+	const mib = 128
+	namespace, unplug := plug(b)
+	defer unplug()
 	listener, err := net.Listen("tcp", "192.0.2.1:5001")
 	fixture.Check(b, err)
 	defer listener.Close()

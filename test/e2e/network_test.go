@@ -80,6 +80,14 @@ func (n netns) ip(commands ...string) (output string) {
 	return output
 }
 
+// run returns what a program prints in the namespace.
+func (n netns) run(program string, args ...string) string {
+	n.t.Helper()
+	var output []byte
+	n.do(func() (err error) { output, err = exec.Command(program, args...).Output(); return err })
+	return string(output)
+}
+
 // serveNames runs a resolver on UDP.
 func (n netns) serveNames(address string, handler dns.HandlerFunc) {
 	n.do(func() error {
@@ -92,41 +100,58 @@ func (n netns) serveNames(address string, handler dns.HandlerFunc) {
 	})
 }
 
-// testHosts is the zone of the world's resolver.
-func testHosts(w dns.ResponseWriter, query *dns.Msg) {
-	reply := new(dns.Msg).SetReply(query)
-	for _, text := range []string{"web.test. A 203.0.113.1", "web6.test. AAAA 2001:db8::1", "secret.test. A 203.0.113.2"} {
-		record, _ := dns.NewRR(text)
-		if header, question := record.Header(), query.Question[0]; header.Name == question.Name && header.Rrtype == question.Qtype {
-			reply.Answer = append(reply.Answer, record)
+// zone answers from records in the form of a zone file.
+func zone(records ...string) dns.HandlerFunc {
+	return func(w dns.ResponseWriter, query *dns.Msg) {
+		reply := new(dns.Msg).SetReply(query)
+		for _, text := range records {
+			record, _ := dns.NewRR(text)
+			if header, question := record.Header(), query.Question[0]; header.Name == question.Name && header.Rrtype == question.Qtype {
+				reply.Answer = append(reply.Answer, record)
+			}
 		}
+		_ = w.WriteMsg(reply)
 	}
-	_ = w.WriteMsg(reply)
+}
+
+// testHosts is the zone of the world's resolver.
+var testHosts = zone("web.test. A 203.0.113.1", "web6.test. AAAA 2001:db8::1", "secret.test. A 203.0.113.2")
+
+// sayHello serves HTTP.
+func (n netns) sayHello(addresses ...string) {
+	hello := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "hello\n") })
+	for _, address := range addresses {
+		n.do(func() error {
+			listener, err := net.Listen(map[bool]string{false: "tcp4", true: "tcp6"}[address[0] == '['], address)
+			if err == nil {
+				n.t.Cleanup(func() { listener.Close() })
+				go func() { _ = http.Serve(listener, hello) }()
+			}
+			return err
+		})
+	}
 }
 
 // wiring is a container's namespace, filled as CNI does, and a world around it.
 type wiring struct{ container, world netns }
 
-// wire gives the bundle network 0. Behind its gateway are the hosts 1 and 2 of
-// 203.0.113.0/24 and 2001:db8::/64. The world says "hello" on ports 80 and 81.
+// wire is wireOnly, with a world that says "hello" on ports 80 and 81.
 func wire(t *testing.T, b *fixture.Bundle, resolver string) wiring {
+	t.Helper()
+	w := wireOnly(t, b, resolver)
+	w.world.sayHello("0.0.0.0:80", "0.0.0.0:81", "[::]:80", "[::]:81")
+	return w
+}
+
+// wireOnly gives the bundle network 0. Behind its gateway are the hosts 1 and 2
+// of 203.0.113.0/24 and 2001:db8::/64.
+func wireOnly(t *testing.T, b *fixture.Bundle, resolver string) wiring {
 	t.Helper()
 	w := wiring{newNetns(t), newNetns(t)}
 	w.plug(0)
 	w.container.ip("route add default via 10.0.0.1", "route add default via fd00::1")
 	w.world.ip("address add 203.0.113.1 dev lo", "address add 203.0.113.2 dev lo",
 		"address add 2001:db8::1 dev lo nodad", "address add 2001:db8::2 dev lo nodad")
-	hello := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "hello\n") })
-	for _, address := range []string{"0.0.0.0:80", "0.0.0.0:81", "[::]:80", "[::]:81"} {
-		w.world.do(func() error {
-			listener, err := net.Listen(map[bool]string{false: "tcp4", true: "tcp6"}[address[0] == '['], address)
-			if err == nil {
-				t.Cleanup(func() { listener.Close() })
-				go func() { _ = http.Serve(listener, hello) }()
-			}
-			return err
-		})
-	}
 	b.Join(specs.NetworkNamespace, w.container.path())
 	resolvConf := filepath.Join(b.Dir, "resolv.conf")
 	fixture.WriteFile(t, resolvConf, "nameserver "+resolver+"\n", 0o644)

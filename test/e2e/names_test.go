@@ -1,0 +1,153 @@
+package e2e
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"kernel.org/pub/linux/libs/security/libcap/cap"
+
+	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// clients starts a script. The other site's name leads to the shared address,
+// as root can always arrange.
+const clients = `cd /tmp; export HOME=/tmp PATH=/usr/bin:/bin
+	echo 203.0.113.1 other.test >>/etc/hosts
+`
+
+// Each curl makes all of its attempts in one process, which is slow to start.
+const (
+	curlScript = `for v in 4 6; do
+		case $v in 4) at=203.0.113.1 ;; 6) at=[2001:db8::1] ;; esac
+		set -- -$v -sfg -w '%{exitcode} %{num_connects}\n'
+		curl "$@" https://one.test/page -: "$@" --resolve other.test:443:$at https://other.test/page -: "$@" -k https://$at/page \
+			-: "$@" -H Host: http://one.test/page -: "$@" -H 'Host: other.test' http://one.test/page \
+			-: "$@" http://one.test/page http://one.test/page -: "$@" -H 'Host: other.test' http://one.test/page
+	done
+`
+	// The last is sent on the connection before it, and again on a new one.
+	curlOutput = "hello\n0 1\n35 1\n35 1\n22 1\n22 1\nhello\n0 1\nhello\n0 0\n22 1\n"
+
+	toolsScript = `git clone -q https://one.test/repo && cat repo/page
+	git ls-remote https://other.test/repo 2>/dev/null || echo git was refused
+
+	mkdir -p apt/lists/partial; printf 'deb [trusted=yes] http://%s.test/ ./\n' one other >apt/sources.list
+	apt-get -o Dir::Etc=/tmp/apt -o Dir::State=/tmp/apt -o Dir::Cache=/tmp/apt -o Dir::State::status=/dev/null -o APT::Sandbox::User=root \
+		-o Acquire::Retries=0 update 2>/dev/null | grep -m1 -o '403  Forbidden'
+	cat apt/lists/*Packages | head -1; ls apt/lists | grep other
+
+	python3 -m pip download --isolated --no-deps --no-cache-dir --disable-pip-version-check --retries 0 --timeout 600 \
+		--cert /etc/ssl/certs/ca-certificates.crt -i https://other.test/simple --extra-index-url https://one.test/simple demo >pip.log 2>&1
+	grep -o 'Could not fetch URL https://other' pip.log; ls *.whl || cat pip.log
+`
+	toolsOutput = "hello\ngit was refused\n403  Forbidden\nPackage: demo\nCould not fetch URL https://other\ndemo-1-py3-none-any.whl\n"
+)
+
+// withHostsPrograms makes a busybox bundle privileged, and gives it the host's /usr.
+func withHostsPrograms(t *testing.T, b *fixture.Bundle) {
+	b.Bind("/usr", "/usr", "ro")
+	b.Bind("/etc/alternatives", "/etc/alternatives", "ro")
+	for _, name := range []string{"lib", "lib64"} {
+		fixture.Check(t, os.Symlink("usr/"+name, filepath.Join(b.Rootfs, name)))
+	}
+	for value := range cap.Value(cap.CHECKPOINT_RESTORE + 1) {
+		b.Grant(strings.ToUpper(value.String()))
+	}
+	b.Spec.Linux.Seccomp, b.Spec.Linux.MaskedPaths, b.Spec.Linux.ReadonlyPaths = nil, nil, nil
+	b.Spec.Linux.Resources.Devices = []specs.LinuxDeviceCgroup{{Allow: true, Access: "rwm"}}
+}
+
+// awaitCut starts two connections that only wait, and ends when both have been cut.
+const awaitCut = `(curl -sN https://one.test/wait; echo cut $?) & (curl -sN telnet://one.test:22 </dev/null; echo cut) & wait`
+
+// closeTheDoor empties the list of a sandbox that may reach one.test.
+func closeTheDoor(t *testing.T, b *fixture.Bundle) {
+	if t.Failed() {
+		t.FailNow() // The waits below would be in vain.
+	}
+	waiting := b.Detach("exec", "--detach", b.ID, "sh", "-c", awaitCut)
+	waiting.AwaitOutput("waiting")
+	waiting.AwaitOutput("greeting")
+	if got := b.Call("update", "--allow-egress", "other.test", b.ID); got.Status != 1 || !strings.Contains(got.Stderr, `"other.test" would widen`) {
+		t.Errorf("a wider list gave %v", got)
+	}
+	b.Must("update", "--allow-egress", "one.test:443", b.ID)
+	waiting.AwaitOutput("cut\n")
+	if printed := fixture.ReadFile(t, waiting.StdoutPath); strings.Count(printed, "cut") != 1 {
+		t.Errorf("a connection that is still allowed was cut: %s", printed)
+	}
+	b.Must("update", "--allow-egress", "", b.ID)
+	if got := waiting.Wait(); !strings.HasSuffix(got.Stdout, "cut 56\n") {
+		t.Errorf("got %v, want curl's status for a reset", got)
+	}
+	expect(t, b.Exec(`curl -s -w '%{exitcode}\n' https://one.test/page -: -s -w '%{exitcode}\n' --resolve one.test:443:203.0.113.1 https://one.test/page || true`),
+		fixture.Result{Stdout: "6\n7\n"})
+}
+
+func TestEgressIsBoundToTheName(t *testing.T) {
+	b := fixture.Idle(t)
+	withHostsPrograms(t, b)
+	b.Flags = []string{"--allow-egress", "one.test"}
+	w := wireOnly(t, b, "10.0.0.1")
+	w.world.serveNames("10.0.0.1:53", sitesZone)
+	s := serveSites(t, w.world)
+	b.Bind(s.certificates, "/etc/ssl/certs", "ro")
+	b.Start()
+
+	expect(t, b.Exec(clients+curlScript+toolsScript), fixture.Result{Stdout: curlOutput + curlOutput + toolsOutput})
+	closeTheDoor(t, b)
+	s.expectOnlyOne(t)
+	expectEvents(t, b,
+		protocol.Event{Kind: protocol.EventName, Detail: "other.test", Command: "curl"},
+		protocol.Event{Kind: protocol.EventAddress, Detail: "[2001:db8::1]:443", Command: "curl"})
+	b.Must("delete", "--force", b.ID)
+	if links := w.container.ip("link"); strings.Contains(links, "csbx") {
+		t.Errorf("a device outlived its sandbox:\n%s", links)
+	}
+}
+
+// The host is a namespace of the test's, with files of the test's in /etc.
+func TestEgressOfDo(t *testing.T) {
+	b, host := fixture.Idle(t), newNetns(t)
+	host.ip("address add 203.0.113.1 dev lo", "address add 2001:db8::1 dev lo nodad", "address add 10.0.0.1 dev lo")
+	host.serveNames("127.0.0.53:53", sitesZone)
+	host.sayHello("10.0.0.1:80", "127.0.0.1:80")
+	s := serveSites(t, host)
+	fixture.WriteFile(t, b.Dir+"/resolv.conf", "search secret.test\nnameserver 127.0.0.53\n", 0o644)
+	fixture.WriteFile(t, b.Dir+"/online.toml", "extends = 'c-build'\n[network]\nallow = ['one.test']\n", 0o644)
+	describeHost := func() string {
+		return host.ip("link", "address", "rule", "route show table all") + host.run("nft", "list", "ruleset")
+	}
+	before := describeHost()
+
+	var output bytes.Buffer
+	cmd := b.Command("do", "--detach", "--name", b.ID, "--user", "0", "--profile", "online.toml", "--allow-egress", "near.test", "sleep", "86400")
+	cmd.Path, cmd.Args = "/usr/bin/unshare", append([]string{"unshare", "--mount", "sh", "-ec",
+		`mount --bind resolv.conf /etc/resolv.conf; mount --bind "$0" /etc/ssl/certs; exec "$@"`, s.certificates}, cmd.Args...)
+	cmd.Stdout, cmd.Stderr = &output, &output
+	host.do(func() error { _ = cmd.Run(); return nil })
+	if output.String() != b.ID+"\n" {
+		t.Fatalf("do printed %q", &output)
+	}
+
+	script, want := clients+curlScript, curlOutput+curlOutput
+	if fixture.Stress() {
+		script, want = script+toolsScript, want+toolsOutput
+	}
+	expect(t, b.Exec(script+`cat /etc/resolv.conf; touch /etc/ssl/certs/mine 2>/dev/null || echo read-only
+		for host in near.test 10.0.0.1 127.0.0.1; do curl -s http://$host/; echo $?; done`),
+		fixture.Result{Stdout: want + "nameserver 127.0.0.53\nread-only\n6\n7\n7\n"})
+	if during := describeHost(); during != before {
+		t.Errorf("the host's network has changed from\n%s\nto\n%s", before, during)
+	}
+	closeTheDoor(t, b)
+	s.expectOnlyOne(t)
+	expectEvents(t, b,
+		protocol.Event{Kind: protocol.EventName, Detail: "other.test", Command: "curl"},
+		protocol.Event{Kind: protocol.EventAddress, Detail: "10.0.0.1:80", Command: "curl"})
+}
