@@ -74,7 +74,9 @@ func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
 	b.Must("update", "--memory", "80m", "--memory-swap", "81m", "--cpu-quota", "90000", "--pids-limit", "50", b.ID)
 	expectLimits("83886080 1048576 90000 100000 100 50", "190000")
 	expect(t, updateUnified(b, `"memory.max":"96M","cpu.max":"80000","cpu.weight":"10000","pids.max":"max"`), fixture.Result{})
-	expectRefusal(t, updateUnified(b, `"memory.max":"8G"`), "does not fit")
+	if !fixture.OnFirecracker() { // There the VM would grow.
+		expectRefusal(t, updateUnified(b, `"memory.max":"8G"`), "does not fit")
+	}
 	expectRefusal(t, updateUnified(b, `"cpu.max":"half"`), "malformed cpu.max")
 	expectLimits("100663296 1048576 80000 100000 10000 max", "180000")
 	if got := hostLimit(t, pid, "cpu.weight", "cpu.shares"); got != "10000" && got != "262144" {

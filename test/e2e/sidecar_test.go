@@ -85,11 +85,8 @@ func TestSidecars(t *testing.T) {
 	})
 	t.Run("limits that the VM was not sized for", func(t *testing.T) {
 		got := withMemory(sidecarOf(t, x, owner.PID, "awk '/MemTotal/ { print ($2 > 608 * 1024) }' /proc/meminfo", "net"), 256).Run()
-		if fixture.OnFirecracker() {
-			expect(t, got, fixture.Result{Stdout: "1\n"})
-		} else {
-			expectRefusal(t, got, "room for 25 MiB")
-		}
+		// Only on Firecracker does it grow.
+		expect(t, got, fixture.Result{Stdout: map[bool]string{true: "1\n", false: "0\n"}[fixture.OnFirecracker()]})
 	})
 	t.Run("refusals", func(t *testing.T) {
 		expectRefusal(t, sidecarOf(t, x, owner.PID, "true", "pid").Run(), "add --network container:"+x.ID)

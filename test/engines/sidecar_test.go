@@ -62,8 +62,7 @@ func sidecarRefusals(s *session) {
 	refused("--network container:plain", "run both containers on csbx")
 
 	s.startServer("confined", "--runtime csbx-c-build")
-	refused("--network container:confined", "room for [0-9]+ MiB")
-	s.startIdle("--network container:confined --privileged -m 64m")
+	s.startIdle("--network container:confined --privileged")
 	s.want("the page", s.sh(fetchLocally), "served")
 	s.want("a denied call", s.try("exec main unshare -n true").Code, 159)
 	// It gets the namespace on the host's side of the VM.

@@ -41,6 +41,8 @@ type Plan struct {
 	bundle.Plan
 	// Profile is a name for reports and messages.
 	Profile string
+	// ProfileOrigin is what a sidecar's profile is compared with.
+	ProfileOrigin profile.Origin
 
 	// Size, Disk and Egress are what the container needs of its VM.
 	Size   bundle.Size
@@ -126,7 +128,7 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 		// So that `make -j$(nproc)` stays within the profile's limits.
 		p.Size.CPUs = min(p.Size.CPUs, quota)
 	}
-	p.Profile = chosen.Name
+	p.Profile, p.ProfileOrigin = chosen.Name, chosen.Origin
 	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
 	p.LoadsModules, p.SpareMiB = false, 0
 	p.ReadOnlyRoot, p.SealRoot = true, false

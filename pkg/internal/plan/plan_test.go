@@ -47,7 +47,7 @@ func policiesOf(p Plan) policies {
 	if p.Ceiling != nil {
 		brief.memoryCeiling = *p.Ceiling.Memory.Limit
 	}
-	p.Plan, p.Confinement, p.Ceiling, p.Egress.Allow = bundle.Plan{}, nil, nil, nil
+	p.Plan, p.Confinement, p.Ceiling, p.Egress.Allow, p.ProfileOrigin = bundle.Plan{}, nil, nil, nil, nil
 	brief.Plan = p
 	return brief
 }

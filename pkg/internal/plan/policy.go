@@ -16,7 +16,8 @@ import (
 const (
 	annotationPrefix  = "io.csbx."
 	annotationProfile = profile.Annotation
-	annotationEgress  = annotationPrefix + "egress.allow"
+	// EgressAnnotation lists all that a container may reach.
+	EgressAnnotation = annotationPrefix + "egress.allow"
 )
 
 // Egress restricts a VM's packets to Allow, if it is Filtered.
@@ -29,7 +30,7 @@ type Egress struct {
 
 // annotations returns those that are meant for csbx, the pod's included.
 func (in Input) annotations() (map[string]string, error) {
-	known, ours := []string{annotationProfile, annotationEgress}, map[string]string{}
+	known, ours := []string{annotationProfile, EgressAnnotation}, map[string]string{}
 	for _, from := range []map[string]string{in.Pod.Annotations, in.Spec.Annotations} {
 		for key, value := range from {
 			if slices.Contains(known, key) {
@@ -64,7 +65,7 @@ func choosePolicy(in Input) (*profile.Profile, Egress, error) {
 		return nil, Egress{}, err
 	}
 	restricted := operator.AllowEgress != nil || operator.Profile != ""
-	wanted, annotated := annotations[annotationEgress]
+	wanted, annotated := annotations[EgressAnnotation]
 	entries := strings.FieldsFunc(wanted, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 	switch {
 	case annotated && restricted:
@@ -75,7 +76,7 @@ func choosePolicy(in Input) (*profile.Profile, Egress, error) {
 		return nil, Egress{}, nil
 	}
 	if err != nil {
-		return nil, Egress{}, fmt.Errorf("annotation %s: %w", annotationEgress, err)
+		return nil, Egress{}, fmt.Errorf("annotation %s: %w", EgressAnnotation, err)
 	}
 	allowed = rules.Strings()
 	return chosen, Egress{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil

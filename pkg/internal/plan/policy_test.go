@@ -21,16 +21,16 @@ func TestAnnotationsOnlyNarrow(t *testing.T) {
 		"an empty list":        {operator: settings.Settings{AllowEgress: []string{}}, want: []string{}},
 		"a pinned profile":     {operator: settings.Settings{Profile: "c-run"}, want: []string{}},
 		"an annotated profile": {annotations: annotations{annotationProfile: "c-run"}, want: []string{}},
-		"an annotated list":    {annotations: annotations{annotationEgress: "a.example:443, b.example"}, want: listed},
-		"an empty annotation":  {annotations: annotations{annotationEgress: ""}, want: []string{}},
+		"an annotated list":    {annotations: annotations{EgressAnnotation: "a.example:443, b.example"}, want: listed},
+		"an empty annotation":  {annotations: annotations{EgressAnnotation: ""}, want: []string{}},
 		"a narrower list": {
-			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{annotationEgress: "b.example:22"}, want: []string{"b.example:22"},
+			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{EgressAnnotation: "b.example:22"}, want: []string{"b.example:22"},
 		},
 		"a wider list": {
-			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{annotationEgress: "a.example"}, refusal: annotationEgress,
+			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{EgressAnnotation: "a.example"}, refusal: EgressAnnotation,
 		},
 		"a list under a pinned profile": {
-			operator: settings.Settings{Profile: "c-run"}, annotations: annotations{annotationEgress: "a.example"}, refusal: annotationEgress,
+			operator: settings.Settings{Profile: "c-run"}, annotations: annotations{EgressAnnotation: "a.example"}, refusal: EgressAnnotation,
 		},
 		"a wider profile": {
 			operator: settings.Settings{Profile: "c-run"}, annotations: annotations{annotationProfile: "c-debug"}, refusal: "c-debug",

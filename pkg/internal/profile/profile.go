@@ -3,6 +3,7 @@
 package profile
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -41,6 +42,8 @@ const unlimited = math.MaxInt64
 type Profile struct {
 	// Name is a built-in profile's name, or a file's base name.
 	Name string
+	// Origin tells it from others of that name.
+	Origin Origin
 	// Text is the file that the profile was loaded from.
 	Text []byte
 	Disk Disk
@@ -51,6 +54,20 @@ type Profile struct {
 	builtin string
 	limits  limits
 	rules   rules
+}
+
+// Origin lists the profiles that a profile is the intersection of: a built-in one
+// by its name, and a file by its digest.
+type Origin []string
+
+// Within tells whether a profile is known to allow nothing that outer does not.
+func (o Origin) Within(outer Origin) bool {
+	return !slices.ContainsFunc(outer, func(bound string) bool {
+		return !slices.ContainsFunc(o, func(part string) bool {
+			rank := slices.Index(Names(), part)
+			return part == bound || rank >= 0 && rank < slices.Index(Names(), bound)
+		})
+	})
 }
 
 // Disk bounds the overlay, and separately the writes to read-write mounts.
@@ -130,7 +147,7 @@ func builtin(name string) (*Profile, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.Name, p.builtin = name, name
+	p.Name, p.builtin, p.Origin = name, name, Origin{name}
 	return p, nil
 }
 
@@ -150,7 +167,7 @@ func parse(path string, data []byte) (*Profile, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.Name = filepath.Base(path)
+	p.Name, p.Origin = filepath.Base(path), Origin{fmt.Sprintf("sha256:%x", sha256.Sum256(data))}
 	if call, reason := p.forbiddenCall(); call != "" {
 		return nil, f.fault(string(call), reason)
 	}
@@ -162,6 +179,7 @@ func (p *Profile) within(ceiling *Profile) *Profile {
 	a, b := p.limits, ceiling.limits
 	return &Profile{
 		Name:    p.Name,
+		Origin:  slices.Concat(p.Origin, ceiling.Origin),
 		builtin: p.builtin,
 		Egress:  ceiling.Egress,
 		Disk: Disk{

@@ -92,7 +92,7 @@ func (p *Place) admitOwner(record *state.Record) (err error) {
 		p.machine.Modules = settings.ModulesBeside(p.machine.Initramfs)
 	}
 	vm := &state.VM{
-		Size: wanted.Size, OverheadMiB: firecracker.OverheadMiB, PodResources: p.Pod.Resources,
+		Size: wanted.Size, OverheadMiB: firecracker.OverheadMiB, PodResources: p.Pod.Resources, ProfileOrigin: wanted.ProfileOrigin,
 		Egress: state.Egress(wanted.Egress), NetworkNamespace: wanted.Namespaces[specs.NetworkNamespace],
 	}
 	if operator.VMM == settings.QEMU {

@@ -12,15 +12,17 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// makeRoom fits the VM to a memory limit of this container's, beside those of
-// the others. The caller holds this container's lock.
+// makeRoom grows the VM, as far as it can, to hold a memory limit of this
+// container's beside those of the others. As on a host, the limits may add up to
+// more than there is. The caller holds this container's lock.
 func (s *Sandbox) makeRoom(ctx context.Context, limit int64) error {
 	fit := func(owner *Sandbox) error {
-		others := othersMemory(s.entry.Root, owner.entry.ID, s.entry.ID)
-		// Alone, a container may have a limit that is larger than the host.
-		if err := checkRoom(owner.entry.VM, others, limit); err != nil && (others > 0 || owner != s) {
-			return err
+		// An owner may have a limit that is larger than the host.
+		if vm := owner.entry.VM; owner != s && bundle.NeededMiB(limit) > vm.Size.MemoryMiB+vm.SpareMiB-vm.AddedMiB {
+			return fmt.Errorf("a memory limit of %d MiB does not fit the VM of container %s, which has %d MiB; set a lower one, or give that container a higher one",
+				limit>>20, owner.entry.ID, vm.Size.MemoryMiB)
 		}
+		others := othersMemory(s.entry.Root, owner.entry.ID, s.entry.ID)
 		if err := owner.grow(ctx, bundle.NeededMiB(others+limit)); err != nil {
 			return fmt.Errorf("add memory to the VM: %w", err)
 		}
@@ -62,21 +64,4 @@ func memoryOf(resources specs.LinuxResources) int64 {
 		return 0
 	}
 	return min(max(*resources.Memory.Limit, 0), 1<<50)
-}
-
-// checkRoom refuses a memory limit that a VM cannot honour beside those of its
-// other containers, however it grows: one would be killed below its own.
-func checkRoom(vm *state.VM, others, wanted int64) error {
-	most := vm.Size.MemoryMiB + vm.SpareMiB - vm.AddedMiB
-	fits := func(mib int64) bool { return bundle.NeededMiB(others+mib<<20) <= most }
-	wantedMiB := (wanted + 1<<20 - 1) >> 20
-	if wanted == 0 || fits(wantedMiB) {
-		return nil
-	}
-	left := max(most-others>>20, 0)
-	for left > 0 && !fits(left) {
-		left--
-	}
-	return fmt.Errorf("a memory limit of %d MiB does not fit the shared VM of at most %d MiB, which has room for %d MiB beside its other containers' limits; "+
-		"set a lower limit, or start the first container with a higher one and then lower that with an update", wantedMiB, most, left)
 }

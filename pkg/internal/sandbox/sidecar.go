@@ -27,8 +27,6 @@ import (
 // A sidecar is a member that no pod has planned for. It names its sandbox only
 // by the network namespace that it joins.
 
-const egressAnnotation = "io.csbx.egress.allow"
-
 // findNetworkOwner returns the owner of the sandbox whose network namespace a
 // spec joins, or nil.
 func findNetworkOwner(root state.Root, spec *specs.Spec) (*state.Record, error) {
@@ -99,8 +97,8 @@ func inheritance(owner *state.Record, own map[string]string, operator *settings.
 		inherited[profile.Annotation] = owner.Profile
 	}
 	// An empty list of its own must not give way to this one.
-	if _, has := own[egressAnnotation]; !has && owner.VM.Egress.Filtered && operator.AllowEgress == nil {
-		inherited[egressAnnotation] = strings.Join(owner.VM.Egress.Allow, ",")
+	if _, has := own[plan.EgressAnnotation]; !has && owner.VM.Egress.Filtered && operator.AllowEgress == nil {
+		inherited[plan.EgressAnnotation] = strings.Join(owner.VM.Egress.Allow, ",")
 	}
 	return inherited
 }
@@ -114,19 +112,13 @@ func checkSidecar(wanted *plan.Plan, owner *state.Record) error {
 	switch {
 	case owner.Profile == "" && wanted.Profile != "":
 		return fmt.Errorf("a sidecar can have the profile %s only if the container that it joins has a profile; run both with the same runtime", wanted.Profile)
-	case !profileWithin(wanted.Profile, owner.Profile):
+	case !wanted.ProfileOrigin.Within(owner.VM.ProfileOrigin):
 		return fmt.Errorf("container %s runs under the profile %s, which a sidecar with %s could widen; run both with the same runtime and profile",
 			owner.ID, owner.Profile, cmp.Or(wanted.Profile, "none"))
 	case wanted.Egress.Filtered && !egressWithin(owner.VM.Egress, wanted.Egress.Allow):
 		return fmt.Errorf("egress rules hold for a whole VM, and container %s may reach more than this sidecar may; give that container the list", owner.ID)
 	}
 	return nil
-}
-
-// profileWithin knows only of the built-in profiles which is the narrower.
-func profileWithin(inner, outer string) bool {
-	rank := slices.Index(profile.Names(), inner)
-	return inner == outer || rank >= 0 && rank < slices.Index(profile.Names(), outer)
 }
 
 func egressWithin(inner state.Egress, outer []string) bool {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/plan"
 	"github.com/csbx/csbx/pkg/internal/profile"
@@ -34,25 +33,28 @@ func TestASidecarKeepsToItsOwner(t *testing.T) {
 		released              bool
 		want                  string
 	}{
-		"both plain":            {},
-		"a released sandbox":    {released: true, want: "lacks the feature sidecars"},
-		"the same profile":      {ownerProfile: "ci.toml", profile: "ci.toml"},
-		"a narrower profile":    {ownerProfile: "c-build", profile: "c-run"},
-		"a wider profile":       {ownerProfile: "c-build", profile: "c-debug", want: "could widen"},
-		"no profile":            {ownerProfile: "ci.toml", want: "with none could widen"},
-		"a file for a built-in": {ownerProfile: "c-debug", profile: "ci.toml", want: "could widen"},
-		"a built-in for a file": {ownerProfile: "ci.toml", profile: "c-run", want: "could widen"},
-		"only its own profile":  {profile: "c-run", want: "only if the container that it joins has a profile"},
-		"no list":               {ownerEgress: list("a.test")},
-		"a longer list":         {ownerEgress: list("a.test"), egress: list("a.test", "b.test")},
-		"a shorter list":        {ownerEgress: list("a.test"), egress: list(), want: "may reach more"},
-		"only its own list":     {egress: list("a.test"), want: "may reach more"},
+		"both plain":                 {},
+		"a released sandbox":         {released: true, want: "lacks the feature sidecars"},
+		"the same profile":           {ownerProfile: "ci.toml", profile: "ci.toml"},
+		"a narrower profile":         {ownerProfile: "c-build", profile: "c-run"},
+		"a wider profile":            {ownerProfile: "c-build", profile: "c-debug", want: "could widen"},
+		"no profile":                 {ownerProfile: "ci.toml", want: "with none could widen"},
+		"a file for a built-in":      {ownerProfile: "c-debug", profile: "ci.toml", want: "could widen"},
+		"a built-in for a file":      {ownerProfile: "ci.toml", profile: "c-run", want: "could widen"},
+		"a built-in within the file": {ownerProfile: "ci.toml", profile: "c-run ci.toml"},
+		"without the owner's file":   {ownerProfile: "c-run ci.toml", profile: "c-run", want: "could widen"},
+		"only its own profile":       {profile: "c-run", want: "only if the container that it joins has a profile"},
+		"no list":                    {ownerEgress: list("a.test")},
+		"a longer list":              {ownerEgress: list("a.test"), egress: list("a.test", "b.test")},
+		"a shorter list":             {ownerEgress: list("a.test"), egress: list(), want: "may reach more"},
+		"only its own list":          {egress: list("a.test"), want: "may reach more"},
 	} {
 		owner := &state.Record{ID: "x", Profile: c.ownerProfile, VM: &state.VM{Egress: c.ownerEgress, Features: protocol.AllFeatures()}}
+		owner.VM.ProfileOrigin = strings.Fields(c.ownerProfile)
 		if c.released {
 			owner.VM.Features = protocol.Features{}
 		}
-		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, Egress: plan.Egress(c.egress)}, owner), c.want)
+		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, ProfileOrigin: strings.Fields(c.profile), Egress: plan.Egress(c.egress)}, owner), c.want)
 	}
 }
 
@@ -63,24 +65,14 @@ func TestASidecarInheritsWhatNobodyChose(t *testing.T) {
 		own, want map[string]string
 		operator  settings.Settings
 	}{
-		"nothing":             {want: map[string]string{profile.Annotation: "c-build", egressAnnotation: "a.test,b.test"}},
-		"an empty list":       {own: map[string]string{egressAnnotation: ""}, want: onlyProfile},
+		"nothing":             {want: map[string]string{profile.Annotation: "c-build", plan.EgressAnnotation: "a.test,b.test"}},
+		"an empty list":       {own: map[string]string{plan.EgressAnnotation: ""}, want: onlyProfile},
 		"the operator's list": {operator: settings.Settings{AllowEgress: []string{}}, want: onlyProfile},
 		"a pinned profile":    {operator: settings.Settings{Profile: "c-run"}},
 	} {
 		if got := inheritance(owner, c.own, &c.operator); !maps.Equal(got, c.want) {
 			t.Errorf("%s: got %v, want %v", name, got, c.want)
 		}
-	}
-}
-
-func TestLimitsMustFitTheVMTogether(t *testing.T) {
-	for _, c := range []struct {
-		spareMiB, othersMiB, wantedMiB int64
-		want                           string
-	}{{0, 256, 0, ""}, {0, 256, 121, ""}, {0, 256, 122, "room for 121 MiB"}, {0, 4096, 1, "room for 0 MiB"}, {1024, 256, 1024, ""}} {
-		vm := &state.VM{Size: bundle.Size{MemoryMiB: 512}, SpareMiB: c.spareMiB}
-		wantRefusal(t, fmt.Sprint(c), checkRoom(vm, c.othersMiB<<20, c.wantedMiB<<20), c.want)
 	}
 }
 

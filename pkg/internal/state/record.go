@@ -69,6 +69,8 @@ type VM struct {
 	SpareMiB   int64 `json:"spareMiB,omitempty"`
 	AddedMiB   int64 `json:"addedMiB,omitempty"`
 	OfferedMiB int64 `json:"offeredMiB,omitempty"`
+	// ProfileOrigin is that of the owner's profile, which bounds its sidecars'.
+	ProfileOrigin []string `json:"profileOrigin,omitempty"`
 	// StandIns is how many execs the host's cgroup has been given room for.
 	StandIns int `json:"standIns,omitempty"`
 	// PodResources replaces the container's own limits on the host, in a pod.
