@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -89,6 +90,20 @@ func closeTheDoor(t *testing.T, b *fixture.Bundle) {
 		fixture.Result{Stdout: "6\n7\n"})
 }
 
+func checkersPeakKiB(t *testing.T, b *fixture.Bundle) (peak int) {
+	for _, pid := range b.HostPIDs() {
+		if command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); bytes.HasPrefix(command, []byte("csbx-checker")) {
+			_, rest, _ := strings.Cut(fixture.ReadFile(t, fmt.Sprintf("/proc/%d/status", pid)), "VmHWM:")
+			_, err := fmt.Sscan(rest, &peak)
+			fixture.Check(t, err)
+			t.Logf("the checker peaked at %d KiB", peak)
+			return peak
+		}
+	}
+	t.Fatal("there is no checker")
+	return 0
+}
+
 func TestEgressIsBoundToTheName(t *testing.T) {
 	b := fixture.Idle(t)
 	withHostsPrograms(t, b)
@@ -100,6 +115,11 @@ func TestEgressIsBoundToTheName(t *testing.T) {
 	b.Start()
 
 	expect(t, b.Exec(clients+curlScript+toolsScript), fixture.Result{Stdout: curlOutput + curlOutput + toolsOutput})
+	expect(t, b.Exec(`bash -ec 'for i in {1..1000}; do exec {fd}<>/dev/tcp/203.0.113.1/443; printf "\26\3\1\77\0" >&$fd; done
+		curl -s https://one.test/page'`), fixture.Result{Stdout: "hello\n"})
+	if peak := checkersPeakKiB(t, b); peak > 96<<10 {
+		t.Errorf("1,000 unfinished hellos took the checker to %d KiB", peak)
+	}
 	closeTheDoor(t, b)
 	s.expectOnlyOne(t)
 	expectEvents(t, b,
