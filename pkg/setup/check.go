@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/csbx/csbx/pkg/container"
+	"github.com/csbx/csbx/pkg/internal/disk"
 	"github.com/csbx/csbx/pkg/internal/engine"
 	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/preflight"
@@ -128,7 +129,7 @@ func checkHost(s *settings.Settings) (results []Result) {
 		{"tun", outcome, preflight.Tun},
 		{"nftables", outcome, func() (string, error) { return preflight.Nftables(false) }},
 		{"pods", advice, func() (string, error) { return preflight.Nftables(true) }},
-		{"mke2fs", outcome, preflight.Formatter},
+		{"mke2fs", outcome, disk.Formatter},
 		{"inotify", advice, host.Inotify},
 		{"swap", advice, host.Swap},
 		{"ksm", advice, host.KSM},

@@ -8,11 +8,22 @@ import (
 	"os"
 	"os/exec"
 
+	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // features are named in full, so that the host's mke2fs.conf has no say.
 const features = "none,extent,dir_index,dir_nlink,filetype,ext_attr,large_file,huge_file,flex_bg,sparse_super,sparse_super2"
+
+// Formatter finds mke2fs. An engine's PATH may lack sbin.
+func Formatter() (string, error) {
+	for _, name := range []string{"mke2fs", "/usr/sbin/mke2fs", "/sbin/mke2fs"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", failure.WithRemedy(errors.New("there is no mke2fs, which the C profiles and Docker in Docker need"), "install the package e2fsprogs")
+}
 
 // FormatScratch makes an empty file system in a new, sparse file. It has no
 // journal, backups or checksums, since it never outlives its VM.
@@ -29,13 +40,9 @@ func format(file *os.File, size int64, options ...string) error {
 	if err := file.Truncate(size); err != nil {
 		return err
 	}
-	program, err := exec.LookPath("mke2fs")
+	program, err := Formatter()
 	if err != nil {
-		// An engine's PATH may lack sbin.
-		program, err = exec.LookPath("/sbin/mke2fs")
-	}
-	if err != nil {
-		return errors.New("that takes mke2fs; install the package e2fsprogs")
+		return err
 	}
 	cmd := exec.Command(program, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0",
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0")

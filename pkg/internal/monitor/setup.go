@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/disk"
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
@@ -99,23 +99,13 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 	return err
 }
 
-// makeScratchDisk makes an empty file system in a sparse file. It has no
-// journal, backups or checksums, since it never outlives its VM.
 func makeScratchDisk(config vmm.Config) error {
-	disk, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return fmt.Errorf("make the scratch disk: %w", err)
 	}
-	if err := errors.Join(disk.Truncate(config.Disk.Bytes), disk.Chown(config.User, config.User), disk.Close()); err != nil {
-		return fmt.Errorf("make the scratch disk: %w", err)
-	}
-	format := exec.Command("mke2fs", "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
-		"-O", "none,extent,dir_index,dir_nlink,filetype,ext_attr,large_file,huge_file,flex_bg,uninit_bg,sparse_super,sparse_super2",
-		"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", config.DiskPath)
-	if output, err := format.CombinedOutput(); errors.Is(err, exec.ErrNotFound) {
-		return errors.New("a profile's scratch disk needs mke2fs; install the package e2fsprogs")
-	} else if err != nil {
-		return fmt.Errorf("format the scratch disk in %s: %w: %s", filepath.Dir(config.DiskPath), err, protocol.Printable(string(output), 512))
+	if err := errors.Join(disk.FormatScratch(file, config.Disk.Bytes), file.Chown(config.User, config.User), file.Close()); err != nil {
+		return fmt.Errorf("format the scratch disk in %s: %w", filepath.Dir(config.DiskPath), err)
 	}
 	return nil
 }

@@ -138,13 +138,3 @@ func Cgroups(root string) (string, error) {
 	}
 	return version + " with " + strings.Join(needed, ", "), nil
 }
-
-// Formatter finds the program that makes the scratch disk of a C profile.
-func Formatter() (string, error) {
-	for _, name := range []string{"mke2fs", "/usr/sbin/mke2fs", "/sbin/mke2fs"} {
-		if path, err := exec.LookPath(name); err == nil {
-			return path, nil
-		}
-	}
-	return "", failure.WithRemedy(errors.New("there is none, and the C profiles need it"), "install the package e2fsprogs")
-}

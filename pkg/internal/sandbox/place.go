@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
-	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -144,7 +143,7 @@ func checkPodMember(wanted *plan.Plan, owner *state.Record) error {
 		return errors.New("a container of a pod can have a profile only if the pod has one; put the annotation on the pod")
 	case wanted.Ceiling == nil && owner.Ceiling != nil:
 		return fmt.Errorf("the pod runs under the profile %s, and this container has none; use the pod's runtime", owner.Profile)
-	case wanted.Egress.Filtered && (!vm.Egress.Filtered || !slices.Equal(wanted.Egress.Allow, vm.Egress.Allow)):
+	case wanted.Egress.Filtered && !vm.HasList(wanted.Egress.Allow):
 		return errors.New("egress rules hold for a whole pod, and this container's differ from the pod's; put the annotation on the pod")
 	}
 	return nil
