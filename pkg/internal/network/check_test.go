@@ -289,3 +289,16 @@ func TestAThousandEndlessRequests(t *testing.T) {
 		}
 	}
 }
+
+func TestNarrowingBeforeTheStart(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	s := newSandbox(t, nil)
+	check(t, s.Narrow(t.Context(), []string{"203.0.113.1"}, must(RefusalSocket())))
+	s.plugInternet()
+	s.join(JoinOptions{})
+	s.world.echo(":22")
+	s.guest.reaches(t, "tcp", "203.0.113.1:22", 100)
+	s.isDenied("203.0.113.2:22")
+}

@@ -47,3 +47,19 @@ func TestAnnotationsOnlyNarrow(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAListWithEntriesOpensTheHostsNetwork(t *testing.T) {
+	for name, c := range map[string]struct {
+		operator settings.Settings
+		want     bool
+	}{
+		"a list":        {settings.Settings{HostEgress: true, AllowEgress: []string{"a.example"}}, true},
+		"an empty list": {settings.Settings{HostEgress: true, Profile: "c-build"}, false},
+		"no list":       {settings.Settings{HostEgress: true}, false},
+		"an engine":     {settings.Settings{AllowEgress: []string{"a.example"}}, false},
+	} {
+		if got, err := New(input(c.operator)); err != nil || got.Egress.FromHost != c.want {
+			t.Errorf("%s: got %+v, %v", name, got, err)
+		}
+	}
+}
