@@ -9,10 +9,10 @@ import (
 func TestDockerInDocker(t *testing.T) {
 	b := newJob(t, fixture.CI, "dockerd")
 	b.Volume(store)
-	b.Start()
+	daemon := b.Start()
 	for _, step := range fixture.InnerDocker {
 		if expectOutput(t, b, step.Script, step.Output); t.Failed() {
-			return
+			t.Fatalf("dockerd said:\n%s", fixture.ReadFile(t, daemon.StderrPath))
 		}
 	}
 }
