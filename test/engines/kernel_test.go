@@ -40,7 +40,11 @@ func modulesAndDevices(s *session) {
 
 func dockerInDocker(s *session) {
 	s.loadCI()
-	s.must("run -d --name main --privileged -p 127.0.0.1:18080:8080 -v /var/lib/docker", ci, "dockerd")
+	command := []string{ci, "dockerd"}
+	if fixture.InLab() {
+		command = append([]string{ci}, fixture.PatientDockerd...)
+	}
+	s.must("run -d --name main --privileged -p 127.0.0.1:18080:8080 -v /var/lib/docker", command...)
 	s.follow(fixture.InnerDocker)
 	s.want("a port published twice", s.host.Must(s.t, "busybox", "wget", "-qO-", "127.0.0.1:18080"), "built")
 	// An inner container reaches what the outer one does.
@@ -50,7 +54,7 @@ func dockerInDocker(s *session) {
 
 	s.must("kill main")
 	s.must("rename main killed")
-	s.must("run -d --name main --privileged --volumes-from killed", ci, "dockerd")
+	s.must("run -d --name main --privileged --volumes-from killed", command...)
 	s.follow(fixture.InnerDocker[:1])
 	s.want("the image after a kill", s.sh("docker run --rm inner cat /index.html"), "built")
 }

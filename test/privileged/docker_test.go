@@ -7,7 +7,7 @@ import (
 )
 
 func TestDockerInDocker(t *testing.T) {
-	b := newJob(t, fixture.CI, "dockerd")
+	b := newJob(t, fixture.CI, fixture.PatientDockerd...)
 	b.Volume(store)
 	daemon := b.Start()
 	for _, step := range fixture.InnerDocker {

@@ -71,7 +71,7 @@ func TestSystemdWithABindOfTheCgroups(t *testing.T) {
 	fixture.Eventually(t, "systemd answers", func() bool {
 		state := b.Exec("systemctl is-system-running --wait")
 		if state.Status == 255 || strings.Contains(state.Stdout, "degraded") {
-			t.Fatalf("%v\n%v", state, b.Exec("systemctl --failed"))
+			t.Fatalf("%v\n%v", state, b.Exec("systemctl status --failed"))
 		}
 		return state.Stdout == "running\n"
 	})
