@@ -108,7 +108,7 @@ func (c *container) pause(ctx context.Context) error {
 	if err := c.oci.Pause(); err != nil {
 		return err
 	}
-	if err := c.sandbox.flush(ctx); err != nil {
+	if err := errors.Join(c.sandbox.disks.Sync(), c.sandbox.flush(ctx)); err != nil {
 		// The host takes the container for running.
 		return errors.Join(err, c.oci.Resume())
 	}

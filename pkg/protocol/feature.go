@@ -37,14 +37,12 @@ const (
 	FeatureModules Feature = "kernel-modules"
 	// FeatureDisks is to obey CreateRequest.Disks.
 	FeatureDisks Feature = "disks-in-volumes"
-	// FeatureMoreMemory is to take memory while the VM runs.
-	FeatureMoreMemory Feature = "more-memory"
 )
 
 // knownFeatures are those of this build's agent.
 var knownFeatures = []Feature{
 	FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns,
-	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing, FeatureModules, FeatureDisks, FeatureMoreMemory,
+	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing, FeatureModules, FeatureDisks,
 }
 
 // maxFeatures bounds the list in a greeting.

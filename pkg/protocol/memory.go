@@ -1,6 +1,6 @@
 package protocol
 
-// The calls that add memory to a running VM. They need [FeatureMoreMemory].
+// The calls that add memory to a running VM. Every VM that has memory to spare knows them.
 const (
 	// ExpectMemory starts the guest's driver, so that the VMM can make its offer.
 	ExpectMemory Method[Empty, Empty] = "ExpectMemory"

@@ -66,7 +66,9 @@ func TestAWorkloadWithNoLimitCannotStarveTheAgent(t *testing.T) {
 	config := b.Dir + "/config.toml"
 	fixture.WriteFile(t, config, `default_memory = "256m"`, 0o644)
 	b.Flags = []string{"--config", config}
-	expect(t, b.Run(), fixture.Result{Stdout: "fits\nalive\n"})
+	if got := b.Run(); got.Status != 0 || got.Stdout != "fits\nalive\n" || strings.Count(got.Stderr, "\n") != 1 || !strings.Contains(got.Stderr, "default_memory") {
+		t.Errorf("got %v", got)
+	}
 }
 
 func TestUserNamespaceMappingsApplyInTheGuest(t *testing.T) {

@@ -37,7 +37,7 @@ func TestAVolumesFileSystemLastsAndShrinks(t *testing.T) {
 	first := withStore(t, volume, `
 		mkdir lower upper work top; mount -t overlay none -o lowerdir=lower,upperdir=upper,workdir=work top
 		echo kept >top/synced; yes | head -c 32m >large; sync; echo ready
-		while :; do mkdir -p busy/$$; cp /bin/busybox busy/$$; mv busy/$$ busy/old; rm -r busy/old; done`)
+		while :; do mkdir -p busy/$$; cp /bin/busybox busy/$$; mv busy/$$ busy/old; rm -r busy/old; sleep 1; done`)
 	running := first.Start()
 	running.AwaitOutput("ready")
 	expectOutput(t, first, "stat -c %u:%g .; stat -c %a from/image; test ! -e lost+found", "7:8\n750")
@@ -49,10 +49,12 @@ func TestAVolumesFileSystemLastsAndShrinks(t *testing.T) {
 	if got := second.Run(); got.Status == 0 || !strings.Contains(got.Stderr, "another container is using it") {
 		t.Errorf("two kernels mounted one file system: %v", got)
 	}
+	expectOutput(t, first, "echo paused >>top/synced", "")
+	first.Must("pause", first.ID)
 	fixture.Check(t, unix.Kill(running.PID, unix.SIGKILL))
 	running.Wait()
 	full := imageMiB(t, volume)
-	if got := second.Run(); got != (fixture.Result{Stdout: "kept\n"}) {
+	if got := second.Run(); got != (fixture.Result{Stdout: "kept\npaused\n"}) {
 		t.Errorf("after a killed VM: %v", got)
 	}
 	if left := imageMiB(t, volume); left > full-30 {

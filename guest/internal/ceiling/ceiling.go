@@ -48,7 +48,21 @@ func New() (*Ceiling, error) {
 		}
 	}
 	total, free := memory()
-	return &Ceiling{bootTotal: total, bootSpare: free - reserve}, set(free - reserve)
+	spare := free + freeOnCPULists() - reserve
+	return &Ceiling{bootTotal: total, bootSpare: spare}, set(spare)
+}
+
+// freeOnCPULists returns the memory that the CPUs keep at hand, which the kernel
+// does not count as free. After a boot that is many MiB, and never the same.
+func freeOnCPULists() (size int64) {
+	zones, _ := os.ReadFile("/proc/zoneinfo") // Without it the limit is only lower.
+	for line := range strings.Lines(string(zones)) {
+		if count, ok := strings.CutPrefix(strings.TrimSpace(line), "count:"); ok {
+			pages, _ := strconv.ParseInt(strings.TrimSpace(count), 10, 64)
+			size += pages * int64(os.Getpagesize())
+		}
+	}
+	return size
 }
 
 func memory() (total, free int64) {

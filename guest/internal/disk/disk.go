@@ -63,6 +63,16 @@ func (all *Disks) Mount(volume string) (*Disk, error) {
 	return d, nil
 }
 
+// Sync returns when all that was written to any disk is on the host.
+func (all *Disks) Sync() (err error) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for _, d := range all.mounted {
+		err = errors.Join(err, unix.Syncfs(int(d.root.Fd())))
+	}
+	return err
+}
+
 // Release undoes one Mount, once all that was written is on the host.
 func (all *Disks) Release(d *Disk) error {
 	err := unix.Syncfs(int(d.root.Fd()))

@@ -19,9 +19,6 @@ func (s *Sandbox) grow(ctx context.Context, mib int64) error {
 	if more <= 0 {
 		return nil
 	}
-	if err := vm.Features.Require(protocol.FeatureMoreMemory); err != nil {
-		return err
-	}
 	pid, err := s.vmmPID()
 	if err != nil {
 		return err
