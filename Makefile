@@ -20,11 +20,13 @@ export CSBX_TEST_BIN := $(BIN)
 export CSBX_TEST_CACHE := $(CACHE)
 
 # The included files append to these: Debian packages and files that `setup`
-# provides, and the Go packages whose tests boot VMs.
+# provides, what only the long suites need, and the Go packages whose tests boot
+# VMs. The slowest packages come first, so that the others run beside them.
 BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd e2fsprogs
 APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables sqlite3 xfsprogs
 SETUP :=
-VM_TESTS := ./test/e2e
+SUITE_SETUP :=
+VM_TESTS := ./test/e2e ./test/engines ./test/profiles
 
 include $(wildcard guest/image/*.mk test/*/*.mk)
 
@@ -48,7 +50,7 @@ $(STAGE)/%: FORCE
 	@CGO_ENABLED=$(if $(cgo),1,0) go build -o $@ \
 		-ldflags '-s -w $(LINK) $(if $(cgo),-linkmode external -extldflags -static)' ./$*
 
-.PHONY: build build-packages packages setup demo test test-unit test-vm test-firecracker lint clean FORCE
+.PHONY: build build-packages packages setup setup-suites demo test test-unit test-vm test-firecracker lint clean FORCE
 
 # Snapshots are keyed on file identity, so `install -C` leaves unchanged files alone.
 build: build-packages guest-image $(COMMANDS:%=$(STAGE)/cmd/%)
@@ -62,6 +64,8 @@ packages:
 	@test/setup/packages $(BUILD_PACKAGES) $(APT_PACKAGES)
 
 setup: packages $(SETUP)
+
+setup-suites: $(SUITE_SETUP)
 
 demo: build
 	@test/setup/packages qemu-system-x86 busybox-static

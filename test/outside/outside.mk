@@ -2,6 +2,7 @@
 
 OUTSIDE := $(CACHE)/outside
 OUTSIDE_SUITES := $(addprefix $(OUTSIDE)/,pjdfstest@0.2.2 fsx@0.3.2 runc@v1.5.3)
+SUITE_SETUP += $(OUTSIDE_SUITES)
 
 $(OUTSIDE)/runc@%: | $(CACHE)/roots/busybox $(CACHE)/roots/stress-bookworm
 	@$(CACHED) $@ test/outside/build-runc $* $|

@@ -1,5 +1,3 @@
-VM_TESTS += ./test/profiles
-
 .PHONY: test-toolchains
 
 # Whole builds, which take long under emulation.

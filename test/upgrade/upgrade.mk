@@ -7,6 +7,7 @@ export CSBX_TEST_RELEASED := $(if $(shell git rev-parse -q --verify '$(RELEASED)
 $(CACHE)/released/%: | build-packages
 	@$(CACHED) $@ test/upgrade/build-release $* $(CACHE)
 
+SUITE_SETUP += $(CSBX_TEST_RELEASED)
 bench: $(CSBX_TEST_RELEASED)
 test-vm test-firecracker: $(if $(findstring test/upgrade,$(PACKAGES)),$(CSBX_TEST_RELEASED))
 
