@@ -76,6 +76,7 @@ test: setup build test-unit test-vm
 test-unit: setup
 	go test -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
 
+test-vm: export CSBX_TEST_QUICK := $(if $(LONG)$(filter-out .,$(value RUN)),,1)
 test-vm: setup build
 	@test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' $(PACKAGES)
 

@@ -111,6 +111,7 @@ func TestPOSIXOnABindMount(t *testing.T) {
 }
 
 func TestGCCBuildsZlibInAVolume(t *testing.T) {
+	fixture.Long(t)
 	const user, group = 1234, 5678
 	// The program at the end shows the status of a crash.
 	b := fixture.New(t, fixture.GCC, "sh", "-c", `CFLAGS=-O0 ./configure --static && make test &&

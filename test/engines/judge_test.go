@@ -13,6 +13,7 @@ import (
 
 // TestTheJudgePage runs the page's blocks as they stand.
 func TestTheJudgePage(t *testing.T) {
+	fixture.Long(t)
 	if fixture.InLab() {
 		t.Skip("the page's time limits are too short for nested emulation")
 	}

@@ -18,7 +18,7 @@ type testCase struct {
 	run  func(*session)
 	// clients lists the commands that have what the case uses.
 	clients []string
-	// long keeps the case out of the default run.
+	// long keeps the case out of the default run outside the lab host.
 	long bool
 	// csbxOnly marks a case about something that runc does not have or do.
 	csbxOnly bool
@@ -65,7 +65,7 @@ var cases = []testCase{
 	{name: "classic-builder", run: classicBuilder, clients: dockerOnly},
 	{name: "buildkit", run: buildKit, clients: dockerOnly},
 	{name: "actions-job", run: actionsJob, clients: dockerOnly, needsGCC: true},
-	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, lab: true},
+	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, long: true, lab: true},
 	{name: "compose", run: compose, clients: dockerOnly},
 
 	{name: "modules-and-devices", run: modulesAndDevices, clients: dockerLike, csbxOnly: true, long: true},
@@ -117,7 +117,11 @@ func TestEngines(t *testing.T) {
 
 // compare runs the case on both runtimes at once, and compares what it saw.
 func (c testCase) compare(t *testing.T, shared fixtures, onRunc, onCsbx *installation) {
-	if !runAll() && (c.long || fixture.InLab() && !c.lab) {
+	byDefault := !c.long
+	if fixture.InLab() {
+		byDefault = c.lab
+	}
+	if !byDefault && !runAll() {
 		t.Skip("make test-engines runs this case")
 	}
 	var want, got map[string]string

@@ -31,6 +31,7 @@ func imageMiB(t *testing.T, volume string) int64 {
 }
 
 func TestAVolumesFileSystemLastsAndShrinks(t *testing.T) {
+	fixture.Long(t)
 	volume := t.TempDir()
 	fixture.Check(t, os.MkdirAll(volume+"/from/image", 0o750))
 	fixture.Check(t, os.Chown(volume, 7, 8))
