@@ -44,6 +44,11 @@ func dockerInDocker(s *session) {
 	if fixture.InLab() {
 		command = append([]string{ci}, fixture.PatientDockerd...)
 	}
+	defer func() {
+		if s.t.Failed() {
+			s.t.Log("dockerd said:\n" + s.try("logs main").Stderr)
+		}
+	}()
 	s.must("run -d --name main --privileged -p 127.0.0.1:18080:8080 -v /var/lib/docker", command...)
 	s.follow(fixture.InnerDocker)
 	s.want("a port published twice", s.host.Must(s.t, "busybox", "wget", "-qO-", "127.0.0.1:18080"), "built")
