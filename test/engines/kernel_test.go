@@ -41,7 +41,7 @@ func modulesAndDevices(s *session) {
 func dockerInDocker(s *session) {
 	s.loadCI()
 	command := []string{ci, "dockerd"}
-	if fixture.InLab() {
+	if emulated := fixture.InLab() || !fixture.OnFirecracker(); emulated {
 		command = append([]string{ci}, fixture.PatientDockerd...)
 	}
 	defer func() {
