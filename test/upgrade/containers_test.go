@@ -99,10 +99,11 @@ func TestRunningContainers(t *testing.T) {
 	t.Run("under a profile", func(t *testing.T) {
 		operate(t, confined)
 		b := confined.In(t)
-		expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
-		if text := b.Must("report", b.ID); !strings.Contains(text, `"denied-syscall"`) {
-			t.Errorf("the report lacks the denied call: %s", text)
-		}
+		// The release's guest does not hold back an exec's end until it has sent the event.
+		fixture.Eventually(t, "the report has a denied call", func() bool {
+			expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
+			return strings.Contains(b.Must("report", b.ID), `"denied-syscall"`)
+		})
 	})
 	t.Run("start what the release created", func(t *testing.T) {
 		created.In(t).Must("start", created.ID)
