@@ -99,9 +99,9 @@ func TestRunningContainers(t *testing.T) {
 	t.Run("under a profile", func(t *testing.T) {
 		operate(t, confined)
 		b := confined.In(t)
+		expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
 		// The release's guest does not hold back an exec's end until it has sent the event.
-		fixture.Eventually(t, "the report has a denied call", func() bool {
-			expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
+		fixture.Eventually(t, "the report has the denied call", func() bool {
 			return strings.Contains(b.Must("report", b.ID), `"denied-syscall"`)
 		})
 	})
