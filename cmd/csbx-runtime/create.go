@@ -17,7 +17,7 @@ var createCommand = &cli.Command{
 	Description: "Example: csbx-runtime create --bundle ./bundle job1",
 	Flags:       createFlags(),
 	Action: func(c *cli.Context) error {
-		created, _, err := create(c, false)
+		created, _, err := create(c, false, c.String("create-from"))
 		if err == nil {
 			created.Close()
 		}
@@ -33,7 +33,7 @@ func createFlags(more ...cli.Flag) []cli.Flag {
 	}, more...)...)
 }
 
-func create(c *cli.Context, foreground bool) (*container.Container, *container.Process, error) {
+func create(c *cli.Context, foreground bool, checkpoint string) (*container.Container, *container.Process, error) {
 	id, err := containerID(c, 0)
 	if err != nil {
 		return nil, nil, err
@@ -52,5 +52,7 @@ func create(c *cli.Context, foreground bool) (*container.Container, *container.P
 	// An interrupted creation is undone.
 	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	return runtime.Create(ctx, id, container.CreateOptions{Bundle: c.String("bundle"), IO: io, NoNewKeyring: c.Bool("no-new-keyring")})
+	return runtime.Create(ctx, id, container.CreateOptions{
+		Bundle: c.String("bundle"), IO: io, NoNewKeyring: c.Bool("no-new-keyring"), Checkpoint: checkpoint,
+	})
 }

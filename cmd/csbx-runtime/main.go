@@ -39,6 +39,7 @@ func newApp() *cli.App {
 		Flags:   globalFlags,
 		Commands: []*cli.Command{
 			checkCommand,
+			checkpointCommand,
 			completionCommand,
 			cpCommand,
 			createCommand,
@@ -55,6 +56,7 @@ func newApp() *cli.App {
 			profileCommand,
 			psCommand,
 			reportCommand,
+			restoreCommand,
 			resumeCommand,
 			runCommand,
 			specCommand,
@@ -89,6 +91,9 @@ var globalFlags = []cli.Flag{
 	&cli.StringFlag{Name: "profile", Usage: "confine containers by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
 	&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "let the guest reach only `HOST[:PORT]`; repeat it for more"},
 	&cli.BoolFlag{Name: "warm-start", Value: true, Usage: "restore a snapshot instead of booting"},
+	// Engines need a pid before they start a task, so the shim restores at create.
+	// containerd's client for runc lets it add only global flags.
+	&cli.StringFlag{Name: "create-from", Hidden: true},
 }
 
 func setUpLog(c *cli.Context) (err error) {
@@ -116,8 +121,6 @@ func unknownVerb(c *cli.Context) error {
 	switch verb := c.Args().First(); verb {
 	case "", "help":
 		return cli.ShowAppHelp(c)
-	case "checkpoint", "restore":
-		return fmt.Errorf("%s is not supported for a container in a VM; stop it and start it again", verb)
 	default:
 		return fmt.Errorf("unknown verb %q; did you mean %s? See csbx-runtime --help", verb, strings.TrimSuffix(
 			strings.TrimPrefix(cli.SuggestCommand(c.App.Commands, verb), "Did you mean "), "?"))

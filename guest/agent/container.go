@@ -71,6 +71,11 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	c.mu.Lock()
+	if !c.started.IsZero() {
+		// It is a clone, whose program and clocks were started before it was saved.
+		c.mu.Unlock()
+		return c.oci.Resume()
+	}
 	c.started, c.setUpCPU = time.Now(), c.cpuTime()
 	if c.confinement != nil && c.confinement.WallClock > 0 {
 		c.wallClock = time.AfterFunc(c.confinement.WallClock, c.outOfTime)

@@ -5,6 +5,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,15 +30,11 @@ func main() {
 // serve serves the host until the sandbox can no longer work.
 func serve() error {
 	transport := protocol.Transport(os.Getenv(protocol.TransportVariable))
-	acceptControl, err := listen(transport, protocol.PortControl)
+	host, err := openPorts(transport)
 	if err != nil {
 		return err
 	}
-	acceptFiles, err := listen(transport, protocol.PortFiles)
-	if err != nil {
-		return err
-	}
-	s, err := newSandbox()
+	s, err := newSandbox(host)
 	if err != nil {
 		return err
 	}
@@ -51,8 +48,8 @@ func serve() error {
 
 	failed := make(chan error)
 	go func() { failed <- server.Serve(context.Background(), calls) }()
-	go func() { failed <- s.serveFiles(acceptFiles) }()
-	go func() { failed <- s.serveControl(acceptControl, calls) }()
+	go func() { failed <- s.serveFiles() }()
+	go func() { failed <- s.serveControl(calls) }()
 	if err := rehearse(calls); err != nil {
 		return fmt.Errorf("rehearse: %w", err)
 	}
@@ -60,34 +57,55 @@ func serve() error {
 	return <-failed
 }
 
-func (s *sandbox) serveFiles(accept acceptFunc) error {
-	port, err := accept()
-	if err != nil {
+func (s *sandbox) serveFiles() error {
+	if err := errors.Join(s.share.KeepTime(), s.attachFiles()); err != nil {
 		return err
 	}
-	if err := errors.Join(s.share.KeepTime(), s.share.Attach(port)); err != nil {
-		return err
-	}
-	port.Close()
 	close(s.shareAttached)
 	<-s.share.Done()
 	return errRelayEnded
 }
 
-func (s *sandbox) serveControl(accept acceptFunc, calls streamListener) error {
-	port, err := accept()
+func (s *sandbox) attachFiles() error {
+	port, err := s.host.files.accept()
 	if err != nil {
 		return err
 	}
-	if s.session, err = protocol.GuestSession(port); err != nil {
+	defer port.Close()
+	return s.share.Attach(port)
+}
+
+func (s *sandbox) serveControl(calls streamListener) error {
+	for {
+		if err := s.serveSession(calls); err != nil {
+			return err
+		}
+	}
+}
+
+// serveSession returns nil if the guest was detached, and waits for another.
+func (s *sandbox) serveSession(calls streamListener) error {
+	port, err := s.host.control.accept()
+	if err != nil {
 		return err
 	}
+	defer port.Close()
+	session, err := protocol.GuestSession(protocol.Lend(port))
+	if err != nil {
+		return err
+	}
+	s.session.Store(session)
 	for {
-		stream, err := s.session.Accept()
-		if err != nil {
+		stream, err := session.Accept()
+		if err == nil {
+			go s.route(stream, calls)
+			continue
+		}
+		if s.detached.Load() == nil {
 			return fmt.Errorf("the host's session ended: %w", err)
 		}
-		go s.route(stream, calls)
+		// Closing waits for the session's last frame.
+		return cmp.Or(session.Close(), s.host.listen(), protocol.ConfirmHangUp(port))
 	}
 }
 
@@ -109,7 +127,11 @@ func (s *sandbox) route(stream net.Conn, calls streamListener) {
 	case slices.Contains(viewKinds, header.Kind):
 		s.serveView(header.Kind, stream)
 	case slices.Contains(standInKinds, header.Kind):
-		s.standIns.attach(header, stream)
+		if d := s.detached.Load(); d != nil {
+			d.streams[header.Kind] <- stream
+		} else {
+			s.standIns.attach(header, stream)
+		}
 	default:
 		stream.Close()
 		discard(stream)

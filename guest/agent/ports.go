@@ -12,51 +12,87 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// acceptFunc waits for the host on one port. It works once: afterwards
-// nothing listens, so a workload finds no way to the agent or the relay.
-type acceptFunc func() (*os.File, error)
+// ports are the guest's ends of its two streams.
+type ports struct{ control, files port }
 
-func listen(transport protocol.Transport, port protocol.Port) (acceptFunc, error) {
+type port interface {
+	// listen prepares for one accept. Afterwards nothing listens, so a workload
+	// finds no way to the agent or the relay.
+	listen() error
+	// accept waits for the host. The caller closes the stream.
+	accept() (*os.File, error)
+}
+
+func openPorts(transport protocol.Transport) (ports, error) {
+	var p ports
 	switch transport {
 	case protocol.TransportVsock:
-		return listenVsock(port)
+		p = ports{&vsockPort{number: protocol.PortControl}, &vsockPort{number: protocol.PortFiles}}
 	case protocol.TransportSerial:
-		return openSerial(port)
+		control, controlErr := openSerial(protocol.PortControl)
+		files, filesErr := openSerial(protocol.PortFiles)
+		if err := errors.Join(controlErr, filesErr); err != nil {
+			return p, err
+		}
+		p = ports{control, files}
 	default:
-		return nil, fmt.Errorf("the kernel argument %s names the unknown transport %q", protocol.TransportVariable, transport)
+		return p, fmt.Errorf("the kernel argument %s names the unknown transport %q", protocol.TransportVariable, transport)
+	}
+	return p, p.listen()
+}
+
+func (p ports) listen() error { return errors.Join(p.control.listen(), p.files.listen()) }
+
+type vsockPort struct {
+	number   protocol.Port
+	listener int
+}
+
+func (p *vsockPort) listen() (err error) {
+	p.listener, err = unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err == nil {
+		err = unix.Bind(p.listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: uint32(p.number)})
+	}
+	if err == nil {
+		err = unix.Listen(p.listener, 1)
+	}
+	if err != nil {
+		return fmt.Errorf("listen on vsock port %d: %w", p.number, err)
+	}
+	return nil
+}
+
+func (p *vsockPort) accept() (*os.File, error) {
+	defer unix.Close(p.listener)
+	for {
+		fd, _, err := unix.Accept4(p.listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if err != nil {
+			return nil, fmt.Errorf("accept on vsock port %d: %w", p.number, err)
+		}
+		return os.NewFile(uintptr(fd), "vsock"), nil
 	}
 }
 
-func listenVsock(port protocol.Port) (acceptFunc, error) {
-	listener, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err == nil {
-		err = unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: uint32(port)})
-	}
-	if err == nil {
-		err = unix.Listen(listener, 1)
-	}
+// serialPort is a descriptor that stays open, and serves one host after another.
+type serialPort int
+
+func (serialPort) listen() error { return nil }
+
+func (p serialPort) accept() (*os.File, error) {
+	fd, err := unix.FcntlInt(uintptr(p), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("listen on vsock port %d: %w", port, err)
+		return nil, os.NewSyscallError("fcntl", err)
 	}
-	return func() (*os.File, error) {
-		defer unix.Close(listener)
-		for {
-			fd, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-			if errors.Is(err, unix.EINTR) {
-				continue
-			}
-			if err != nil {
-				return nil, fmt.Errorf("accept on vsock port %d: %w", port, err)
-			}
-			return os.NewFile(uintptr(fd), "vsock"), nil
-		}
-	}, nil
+	return os.NewFile(uintptr(fd), "virtio-serial"), nil
 }
 
 // openSerial opens a virtio-serial port, which only one process can have open.
 // The driver learns of its ports, and then that the host is there, from
 // messages that come some time after it loads; it has no event for either.
-func openSerial(port protocol.Port) (acceptFunc, error) {
+func openSerial(port protocol.Port) (serialPort, error) {
 	const interval, patience = 2 * time.Millisecond, time.Minute
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(interval) {
 		paths, _ := filepath.Glob(fmt.Sprintf("/dev/vport*p%d", port))
@@ -72,7 +108,7 @@ func openSerial(port protocol.Port) (acceptFunc, error) {
 			unix.Close(fd)
 			continue
 		}
-		return func() (*os.File, error) { return os.NewFile(uintptr(fd), paths[0]), nil }, nil
+		return serialPort(fd), nil
 	}
-	return nil, fmt.Errorf("virtio-serial port %d did not appear", port)
+	return -1, fmt.Errorf("virtio-serial port %d did not appear", port)
 }

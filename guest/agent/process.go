@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"os"
 	"sync"
 	"time"
@@ -136,7 +135,7 @@ func resize(terminal *os.File, size protocol.WindowSize) {
 	}
 }
 
-func (p *process) copyInput(stream net.Conn) {
+func (p *process) copyInput(stream io.ReadCloser) {
 	_, _ = copyChunks(p.input, stream)
 	if p.Terminal == nil {
 		p.input.Close()
@@ -147,7 +146,7 @@ func (p *process) copyInput(stream net.Conn) {
 
 // copyOutput sends a process's output until it ends, or until the deadline
 // that [process.wait] sets. It returns the number of bytes.
-func (p *process) copyOutput(stream net.Conn, output *os.File) int64 {
+func (p *process) copyOutput(stream io.WriteCloser, output *os.File) int64 {
 	defer stream.Close()
 	if output == nil {
 		return 0
@@ -196,9 +195,7 @@ func (p *process) wait() {
 // stand-in has taken both.
 func (p *process) finish(exit protocol.Exit, result *protocol.RunResult) {
 	p.copying.Wait()
-	p.standIn.notify(protocol.Notice{
-		Exit: &exit, Run: result, Sent: map[protocol.StreamKind]int64{protocol.StreamStdout: p.sentOut, protocol.StreamStderr: p.sentErr},
-	})
+	p.standIn.notifyExit(exit, result, map[protocol.StreamKind]int64{protocol.StreamStdout: p.sentOut, protocol.StreamStderr: p.sentErr})
 	if p.Terminal == nil {
 		p.input.Close()
 	}

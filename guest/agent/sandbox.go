@@ -29,7 +29,8 @@ var errRelayEnded = errors.New("the file relay ended")
 
 // sandbox is the state of the guest.
 type sandbox struct {
-	session       *yamux.Session
+	host          ports
+	session       atomic.Pointer[yamux.Session]
 	share         *share.Relay
 	shareAttached chan struct{}
 	watcher       *watch.Watcher
@@ -43,6 +44,8 @@ type sandbox struct {
 	flushing      sync.Mutex
 	// losses counts the flushes that a full disk has failed.
 	losses atomic.Int64
+	// detached is nil but between Detach and Attach.
+	detached atomic.Pointer[detachment]
 
 	mu         sync.Mutex // Guards the fields below.
 	containers map[protocol.ContainerID]*container
@@ -51,8 +54,9 @@ type sandbox struct {
 	first *container
 }
 
-func newSandbox() (*sandbox, error) {
+func newSandbox(host ports) (*sandbox, error) {
 	s := &sandbox{
+		host:          host,
 		shareAttached: make(chan struct{}),
 		warnings:      warnings{calls: map[*protocol.Warnings]bool{}},
 		containers:    map[protocol.ContainerID]*container{},
@@ -86,6 +90,8 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.AwaitMemory.Handle(table, done(func(ctx context.Context, mib int64) error { return s.ceiling.Raise(ctx, mib<<20) }))
 	protocol.Stats.Handle(table, s.stats)
 	protocol.Usage.Handle(table, s.usage)
+	protocol.Detach.Handle(table, s.detach)
+	protocol.Attach.Handle(table, done(s.attach))
 	return table
 }
 
@@ -178,7 +184,7 @@ func (s *sandbox) configureNetwork(_ context.Context, network protocol.Network) 
 }
 
 func (s *sandbox) openStream(kind protocol.StreamKind) (net.Conn, error) {
-	return protocol.OpenStream(s.session, protocol.Header{Kind: kind})
+	return protocol.OpenStream(s.session.Load(), protocol.Header{Kind: kind})
 }
 
 // reportFullShare tells the containers that mount an export that the file

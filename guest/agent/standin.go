@@ -19,13 +19,18 @@ const commandBacklog = 64
 // standIn is the guest's end of the streams that a stand-in on the host opens.
 // They arrive in any order, before or after the call that starts the process.
 type standIn struct {
-	streams  map[protocol.StreamKind]net.Conn // Complete once attached is closed.
+	streams  map[protocol.StreamKind]*protocol.LastingStream // Complete once attached is closed.
 	attached chan struct{}
 	commands chan protocol.Command
 	// gone is closed when the stand-in has exited, or been killed.
 	gone chan struct{}
 
+	// sending is held for each notice, and while the stand-in is suspended.
 	sending sync.Mutex
+	// beforeClone counts the output that went to the container that was saved.
+	beforeClone map[protocol.StreamKind]int64
+	// recording is shared by the results that wait for their receipts.
+	recording sync.RWMutex
 	// receipts has a channel for each run whose result is on its way, by number.
 	receipts sync.Map
 }
@@ -43,7 +48,7 @@ func (t *standIns) get(id protocol.ProcessID) *standIn {
 	}
 	if t.byID[id] == nil {
 		t.byID[id] = &standIn{
-			streams:  map[protocol.StreamKind]net.Conn{},
+			streams:  map[protocol.StreamKind]*protocol.LastingStream{},
 			attached: make(chan struct{}),
 			commands: make(chan protocol.Command, commandBacklog),
 			gone:     make(chan struct{}),
@@ -53,7 +58,8 @@ func (t *standIns) get(id protocol.ProcessID) *standIn {
 }
 
 // attach adds a stream. For the process stream it returns when that ends.
-func (t *standIns) attach(header protocol.Header, stream net.Conn) {
+func (t *standIns) attach(header protocol.Header, conn net.Conn) {
+	stream := protocol.NewLastingStream(conn)
 	t.mu.Lock()
 	s := t.get(header.Process)
 	s.streams[header.Kind] = stream
@@ -117,6 +123,8 @@ func (s *standIn) emit(event protocol.Event) { s.notify(protocol.Notice{Event: &
 // record returns when a result is in the container's report, or the container's
 // stand-in is gone.
 func (s *standIn) record(result protocol.RunResult) protocol.RunReceipt {
+	s.recording.RLock()
+	defer s.recording.RUnlock()
 	awaited := make(chan protocol.RunReceipt, 1)
 	s.receipts.Store(result.Number, awaited)
 	s.notify(protocol.Notice{Run: &result})
@@ -133,6 +141,37 @@ func (s *standIn) notify(notice protocol.Notice) {
 	defer s.sending.Unlock()
 	// This fails only when there is no stand-in left to tell.
 	_ = protocol.Write(s.streams[protocol.StreamProcess], notice)
+}
+
+// notifyExit takes the counts of all output that the process has ever sent.
+func (s *standIn) notifyExit(exit protocol.Exit, result *protocol.RunResult, sent map[protocol.StreamKind]int64) {
+	s.sending.Lock()
+	for kind := range sent {
+		sent[kind] -= s.beforeClone[kind]
+	}
+	s.sending.Unlock()
+	s.notify(protocol.Notice{Exit: &exit, Run: result, Sent: sent})
+}
+
+// suspend stops the streams between two notices, and with no receipt outstanding,
+// since the next stand-in may be a clone's.
+func (s *standIn) suspend() (resume func(streams map[protocol.StreamKind]net.Conn, clone bool)) {
+	s.recording.Lock()
+	s.sending.Lock()
+	written := map[protocol.StreamKind]int64{}
+	for kind, stream := range s.streams {
+		written[kind] = stream.Suspend()
+	}
+	return func(streams map[protocol.StreamKind]net.Conn, clone bool) {
+		if clone {
+			s.beforeClone = written
+		}
+		for kind, stream := range streams {
+			s.streams[kind].Resume(stream)
+		}
+		s.sending.Unlock()
+		s.recording.Unlock()
+	}
 }
 
 func discard(r io.Reader) { _, _ = io.Copy(io.Discard, r) }

@@ -19,7 +19,8 @@ func (r *relay) obey() error {
 	}
 	switch m.Op {
 	case control.Attach:
-		r.stream = fd
+		r.stream, r.detached = fd, false
+		r.backlog, r.deferred = append(r.backlog, r.deferred...), nil
 		return unix.SetNonblock(fd, true)
 	case control.Mount:
 		r.devices = append(r.devices, newDevice(m.Export, fd))
@@ -40,6 +41,10 @@ func (r *relay) obey() error {
 			}
 		}
 		return r.barrier(fileshare.KindFlush, m.Call)
+	case control.Detach:
+		err := r.barrier(fileshare.KindDetach, m.Call)
+		r.detached = true
+		return err
 	}
 	return fmt.Errorf("unknown message %d from the agent", m.Op)
 }

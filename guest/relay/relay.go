@@ -23,6 +23,10 @@ type relay struct {
 	in      fileshare.Decoder
 	request []byte // room for one frame from the kernel
 	backlog []byte // what the stream has yet to accept
+	// detached says that this stream has had its last frame, and deferred holds
+	// those for the next.
+	detached bool
+	deferred []byte
 
 	writeBacks uint64
 	// chores holds work that may block.
@@ -46,7 +50,7 @@ func (r *relay) run() error {
 			unix.PollFd{Fd: int32(r.stream), Events: unix.POLLIN})
 		if len(r.backlog) > 0 {
 			fds[1].Events |= unix.POLLOUT
-		} else if r.stream >= 0 {
+		} else if r.stream >= 0 && !r.detached {
 			for _, d := range r.devices {
 				fds = append(fds, unix.PollFd{Fd: int32(d.fd), Events: unix.POLLIN})
 				if d.stalled() {
@@ -122,6 +126,10 @@ func isWriteBack(request []byte) bool {
 
 // send never waits, since the host may itself be waiting to send.
 func (r *relay) send(frame []byte) error {
+	if r.detached {
+		r.deferred = append(r.deferred, frame...)
+		return nil
+	}
 	if len(r.backlog) == 0 && r.stream >= 0 {
 		n, err := r.write(frame)
 		if err != nil {
@@ -192,6 +200,10 @@ func (r *relay) deliver(f fileshare.Frame) error {
 		r.finishSync(echo(control.Sync, f.Payload))
 	case fileshare.KindFlush:
 		tell(&r.chores, echo(control.Flush, f.Payload))
+	case fileshare.KindDetach:
+		_ = unix.Close(r.stream)
+		r.stream = -1
+		tell(&r.chores, echo(control.Detach, f.Payload))
 	case fileshare.KindChanged:
 		tell(&r.chores, control.Message{Op: control.Changed, Export: f.Export})
 	case fileshare.KindFull:

@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/plan"
 	"github.com/csbx/csbx/pkg/internal/report"
@@ -30,6 +31,9 @@ type CreateOptions struct {
 	// ShellStatus, under a profile, lets a command that cannot be run end with
 	// 126 or 127, as in a shell. Without it, Create fails.
 	ShellStatus bool
+	// Checkpoint, if set, is the folder of one from [Container.Checkpoint]. The
+	// container is then a clone of the saved one, and goes on from there at Start.
+	Checkpoint string
 }
 
 // Create makes a container whose first process waits for [Container.Start].
@@ -62,6 +66,7 @@ type creation struct {
 	place   *sandbox.Place
 	record  state.Record
 	process *Process
+	image   *checkpoint.Image
 
 	container *Container
 	arrival   *sandbox.Arrival
@@ -94,6 +99,14 @@ func (n *creation) decide(context.Context) (err error) {
 		return err
 	}
 	p := n.plan
+	if n.Checkpoint != "" {
+		if n.image, err = checkpoint.Open(n.Checkpoint); err != nil {
+			return err
+		}
+		if err := n.place.Restore(n.image, p, in.Settings); err != nil {
+			return err
+		}
+	}
 	if p.Confinement != nil {
 		p.Confinement.ShellStatus = n.ShellStatus
 	}
@@ -197,6 +210,9 @@ func (n *creation) undo() error {
 }
 
 func (n *creation) close() {
+	if n.image != nil {
+		n.image.Close()
+	}
 	if n.arrival != nil {
 		n.unwatch()
 		n.arrival.Close()

@@ -37,12 +37,14 @@ const (
 	FeatureModules Feature = "kernel-modules"
 	// FeatureDisks is to obey CreateRequest.Disks.
 	FeatureDisks Feature = "disks-in-volumes"
+	// FeatureCheckpoint is to answer [Detach] and [Attach].
+	FeatureCheckpoint Feature = "checkpoint"
 )
 
 // knownFeatures are those of this build's agent.
 var knownFeatures = []Feature{
 	FeatureMountsBelow, FeatureRootFlags, FeatureRebinds, FeatureBareNewlines, FeatureKeep, FeatureRuns,
-	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing, FeatureModules, FeatureDisks,
+	FeatureView, FeatureSockets, FeatureSidecars, FeatureNarrowing, FeatureModules, FeatureDisks, FeatureCheckpoint,
 }
 
 // maxFeatures bounds the list in a greeting.

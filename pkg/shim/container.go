@@ -60,8 +60,8 @@ type container struct {
 
 // createContainer mounts the root, creates the container and sends TaskCreate.
 func createContainer(ctx context.Context, name name, consoles consoles, queue *eventQueue, r *taskapi.CreateTaskRequest) (*container, error) {
-	if r.Checkpoint != "" {
-		return nil, errCheckpoint
+	if r.ParentCheckpoint != "" {
+		return nil, fmt.Errorf("a parent checkpoint needs CRIU: %w", errdefs.ErrNotImplemented)
 	}
 	namespace, err := namespaces.NamespaceRequired(ctx)
 	if err != nil {
@@ -96,9 +96,7 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 	exit := watchExit()
 	err = mountRoot(r.Rootfs, init.Rootfs)
 	if err == nil {
-		err = init.Create(ctx, &process.CreateConfig{
-			ID: r.ID, Bundle: r.Bundle, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr,
-		})
+		err = createFrom(ctx, init, r)
 	}
 	if err != nil {
 		exit.cancel()
@@ -114,6 +112,7 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 		Bundle:      r.Bundle,
 		Rootfs:      r.Rootfs,
 		IO:          &events.TaskIO{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal},
+		Checkpoint:  r.Checkpoint,
 		Pid:         uint32(init.Pid()),
 	})
 	background, cancel := context.WithCancel(context.WithoutCancel(ctx))

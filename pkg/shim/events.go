@@ -62,6 +62,8 @@ func topicOf(event events.Event) string {
 		return topics.TaskExecAddedEventTopic
 	case *apievents.TaskExecStarted:
 		return topics.TaskExecStartedEventTopic
+	case *apievents.TaskCheckpointed:
+		return topics.TaskCheckpointedEventTopic
 	case *apievents.TaskOOM:
 		return topics.TaskOOMEventTopic
 	case *apievents.TaskExit:

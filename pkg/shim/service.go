@@ -3,7 +3,6 @@ package shim
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"sync"
 
@@ -19,8 +18,6 @@ import (
 	"github.com/opencontainers/cgroups"
 	"google.golang.org/protobuf/types/known/emptypb"
 )
-
-var errCheckpoint = fmt.Errorf("csbx cannot checkpoint or restore a container: %w", errdefs.ErrNotImplemented)
 
 // service is the task API for one container, or for all those of a pod. Its
 // methods find their object, call it, and turn error classes into RPC codes.
@@ -245,8 +242,8 @@ func (s *service) CloseIO(_ context.Context, r *taskapi.CloseIORequest) (*emptyp
 	})
 }
 
-func (s *service) Checkpoint(context.Context, *taskapi.CheckpointTaskRequest) (*emptypb.Empty, error) {
-	return nil, errdefs.ToGRPC(errCheckpoint)
+func (s *service) Checkpoint(ctx context.Context, r *taskapi.CheckpointTaskRequest) (*emptypb.Empty, error) {
+	return s.act(r.ID, "", func(c *container, _ *tracked) error { return c.checkpoint(ctx, r) })
 }
 
 // Connect answers for a container that it does not know, too: the daemon calls

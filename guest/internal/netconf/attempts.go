@@ -136,14 +136,15 @@ func (s *Stack) sendAttempts(records *ebpf.Map) {
 		if to := attempt.Destination.Addr(); to.IsLoopback() || to.IsUnspecified() {
 			continue
 		}
-		if stream == nil {
-			if stream, err = s.openStream(protocol.StreamAttempts); err != nil {
-				return
-			}
+		// The stream of an earlier session fails at its first use.
+		if stream != nil && protocol.Write(stream, attempt) == nil {
+			continue
 		}
-		if protocol.Write(stream, attempt) != nil {
+		if stream != nil {
 			_ = stream.Close()
-			return
+		}
+		if stream, err = s.openStream(protocol.StreamAttempts); err == nil {
+			_ = protocol.Write(stream, attempt)
 		}
 	}
 }

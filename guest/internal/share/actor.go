@@ -1,6 +1,7 @@
 package share
 
 import (
+	"context"
 	"path"
 	"runtime"
 	"strconv"
@@ -47,7 +48,9 @@ func (r *Relay) wakeWatchers(id fileshare.ExportID, m *mount) {
 		if !again {
 			return
 		}
+		_ = r.stage.Acquire(context.Background(), 1) // Only a context can make it fail.
 		rest = max(settleTime, restFactor*a.round())
+		r.stage.Release(1)
 	}
 }
 

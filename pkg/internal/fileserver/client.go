@@ -60,6 +60,9 @@ func (c *Client) Add(ctx context.Context, e Export) (Shared, error) {
 	for _, p := range source.parts {
 		each := e
 		each.Source, each.ReadOnly = filepath.Join(e.Source, p.path), e.ReadOnly || p.flags&unix.ST_RDONLY != 0 && p.path != ""
+		if p.path != "" {
+			each.Path, each.Name = filepath.Join(e.Path, p.path), e.Name+"\x00"+p.path
+		}
 		if p.reason != nil {
 			shared.Hidden = append(shared.Hidden, fmt.Sprintf("%q (%v)", each.Source, p.reason))
 			continue
@@ -135,6 +138,35 @@ func (c *Client) Release(ctx context.Context, owner string) error {
 		return fmt.Errorf("release the shared files of %s: %w", owner, err)
 	}
 	return nil
+}
+
+// Save writes what a detached guest holds of owner's exports to a file. It
+// refuses by name what another server could not give back.
+func (c *Client) Save(ctx context.Context, owner string, table *os.File) error {
+	return c.order(ctx, request{Save: owner}, int(table.Fd()))
+}
+
+// Expect gives a new server a table from [Client.Save]. The same exports must then
+// be added, though from any sources, before [Client.Restore].
+func (c *Client) Expect(ctx context.Context, table *os.File) error {
+	return c.order(ctx, request{Expect: true}, int(table.Fd()))
+}
+
+// Restore looks the table's files up again by name. It makes those of the
+// container's mount points that are missing.
+func (c *Client) Restore(ctx context.Context, mountPoints []string) error {
+	return c.order(ctx, request{Restore: &restore{MountPoints: mountPoints}})
+}
+
+// Conclude follows once the guest has caught up. It fails if the guest is using a
+// file that is not as it was saved.
+func (c *Client) Conclude(ctx context.Context) error { return c.order(ctx, request{Conclude: true}) }
+
+func (c *Client) order(ctx context.Context, req request, fds ...int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, err := c.call(ctx, req, fds...)
+	return err
 }
 
 // Close ends the connection. The exports stay.

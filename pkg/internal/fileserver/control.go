@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -24,6 +25,16 @@ type request struct {
 	Tree    passthrough.Tree    `json:",omitzero"`
 	Seal    fileshare.ExportID  `json:",omitempty"`
 	Release string              `json:",omitempty"`
+	// Save names an owner, and comes with a file for its table. Expect comes with
+	// such a file too.
+	Save     string   `json:",omitempty"`
+	Expect   bool     `json:",omitempty"`
+	Restore  *restore `json:",omitempty"`
+	Conclude bool     `json:",omitempty"`
+}
+
+type restore struct {
+	MountPoints []string
 }
 
 type response struct {
@@ -54,8 +65,18 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 func answer(server *passthrough.Server, req request, fds []int) (resp response) {
 	var err error
 	switch {
-	case req.Add != nil && len(fds) == 0:
-		err = errors.New("the file server has no descriptor left for the mount")
+	case (req.Add != nil || req.Save != "" || req.Expect) && len(fds) == 0:
+		err = errors.New("the file server has no descriptor left")
+	case req.Save != "":
+		table := os.NewFile(uintptr(fds[0]), "table")
+		err = errors.Join(server.Save(req.Save, table), table.Close())
+	case req.Expect:
+		table := os.NewFile(uintptr(fds[0]), "table")
+		err = errors.Join(server.Expect(table), table.Close())
+	case req.Restore != nil:
+		err = server.Restore(req.Restore.MountPoints)
+	case req.Conclude:
+		err = server.Conclude()
 	case req.Add != nil:
 		if len(fds) > 1 {
 			server.FollowMounts(fds[1])

@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"strconv"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -41,10 +42,15 @@ func serve(chooseLimits func() (passthrough.Limits, error)) error {
 	result := make(chan error, 3)
 	go func() { result <- serveControl(listener.(*net.UnixListener), server) }()
 	go func() {
-		// Only the end of the link follows the stream.
-		if stream, ok := receiveStream(); ok {
-			go func() { result <- server.Serve(stream) }()
-			receiveStream()
+		var serving sync.Mutex
+		for stream, ok := receiveStream(); ok; stream, ok = receiveStream() {
+			go func() {
+				serving.Lock()
+				defer serving.Unlock()
+				if err := server.Serve(stream); !errors.Is(err, passthrough.ErrDetached) {
+					result <- err
+				}
+			}()
 		}
 		result <- nil
 	}()

@@ -33,7 +33,7 @@ const maxLastWords = 2048
 
 // Server is a file server process, as its parent sees it.
 type Server struct {
-	// link carries the stream. The server exits when it closes.
+	// link carries the streams. The server exits when it closes.
 	link *os.File
 	pid  int
 	wait func() error
@@ -89,7 +89,8 @@ func start(argv []string, control *os.File, user int) (*Server, error) {
 	})}, nil
 }
 
-// Attach hands the server the guest's stream. The caller closes its own copy.
+// Attach hands the server the guest's stream, or the next one of a guest that has
+// detached. The caller closes its own copy.
 func (s *Server) Attach(stream *os.File) error {
 	raw, err := stream.SyscallConn()
 	if err == nil {

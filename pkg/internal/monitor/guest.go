@@ -33,6 +33,9 @@ func (m *monitor) startGuest(config vmm.Config) error {
 	if err != nil {
 		return err
 	}
+	if m.config.Checkpoint != nil {
+		return m.restoreCheckpoint(driver, config)
+	}
 	if m.config.TemplateDir != "" {
 		err = m.restore(driver, config)
 		// No other way of starting cures these two.
@@ -93,6 +96,17 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	return nil
 }
 
+func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error {
+	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
+	defer cancel()
+	vm, err := driver.Restore(ctx, config, m.config.Checkpoint.Dir)
+	if err != nil {
+		return fmt.Errorf("%s cannot load the checkpoint; use the version that made it (%w)", driver.Program(), err)
+	}
+	logrus.Debug("phase: guest restored")
+	return m.connect(ctx, vm)
+}
+
 func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string) error {
 	config.ForSnapshot = true
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
@@ -121,17 +135,19 @@ func (m *monitor) connect(ctx context.Context, vm vmm.VM) error {
 	return nil
 }
 
-func (m *monitor) greet(ctx context.Context, vm vmm.VM) error {
+func (m *monitor) greet(ctx context.Context, vm vmm.Connector) error {
 	port, err := vm.Connect(ctx, protocol.PortControl)
 	if err != nil {
 		return err
 	}
-	if m.session, err = protocol.HostSession(port); err != nil {
+	session, err := protocol.HostSession(protocol.Lend(port))
+	if err != nil {
 		return err
 	}
+	m.link.Store(&link{port, session})
 	request := protocol.HelloRequest{Version: protocol.Version, Time: time.Now(), Entropy: make([]byte, entropySize)}
 	_, _ = rand.Read(request.Entropy) // It cannot fail.
-	guest, err := call(ctx, m, protocol.Hello, request)
+	guest, err := callNow(ctx, m, protocol.Hello, request)
 	if err != nil {
 		return err
 	}
@@ -143,7 +159,7 @@ func (m *monitor) greet(ctx context.Context, vm vmm.VM) error {
 	return nil
 }
 
-func (m *monitor) shareFiles(ctx context.Context, vm vmm.VM) error {
+func (m *monitor) shareFiles(ctx context.Context, vm vmm.Connector) error {
 	port, err := vm.Connect(ctx, protocol.PortFiles)
 	if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/yamux"
@@ -35,12 +36,22 @@ type monitor struct {
 	files    *fileserver.Server
 	network  *network.Network
 	vm       vmm.VM
-	session  *yamux.Session
+	// disk is the file behind the VM's disk, if it has one.
+	disk    *os.File
+	standIn *standin.StandIn
+	// link is replaced for each checkpoint, while the gate is closed.
+	link     atomic.Pointer[link]
+	gate     gate
 	features protocol.Features
 	// lost takes the first reason for which the sandbox cannot go on.
-	lost chan error
-	// outOfTime is closed when the guest has failed to enforce its wall clock.
-	outOfTime chan struct{}
+	lost      chan error
+	wallClock *wallClock
+}
+
+// link is the control port, and the session on it.
+type link struct {
+	port    *os.File
+	session *yamux.Session
 }
 
 // Main is the process that [Prepare] describes. It returns its exit status.
@@ -54,9 +65,9 @@ func Main() int {
 		config:    inherited.config,
 		recorder:  report.NewRecorder(inherited.journal),
 		lost:      make(chan error, 1),
-		outOfTime: make(chan struct{}),
+		wallClock: newWallClock(inherited.config.WallClock),
 	}
-	standIn := standin.New(m.config.StandIn, inherited.stdio, m.recorder)
+	m.standIn = standin.New(m.config.StandIn, inherited.stdio, m.recorder)
 	go inherited.exitUnlessCommitted()
 	err = m.setUp(inherited)
 	inherited.reportSetUp(m.features, err)
@@ -64,34 +75,34 @@ func Main() int {
 		return standin.StatusLost
 	}
 	go m.serveHost(inherited.listener)
-	go m.serveGuest()
+	go m.serveGuest(m.link.Load().session)
 	go func() { m.lose(m.vm.Process().Err()) }()
 	go func() { m.lose(m.awaitFileServer()) }()
 
-	exit, err := m.await(standIn)
+	exit, err := m.await()
 	if err != nil {
 		logrus.Errorf("the sandbox of %s was lost: %v", m.config.Container, err)
 	}
 	logrus.Debug("phase: container exited")
 	m.network.Flush()
-	return standIn.Conclude(exit, err)
+	return m.standIn.Conclude(exit, err)
 }
 
 // await returns how the first container ended.
-func (m *monitor) await(standIn *standin.StandIn) (protocol.Exit, error) {
+func (m *monitor) await() (protocol.Exit, error) {
 	type result struct {
 		exit protocol.Exit
 		err  error
 	}
 	ended := make(chan result, 1)
 	go func() {
-		exit, err := standIn.Run(m.session.Open)
+		exit, err := m.standIn.Run(m.link.Load().session.Open)
 		ended <- result{exit, err}
 	}()
 	select {
 	case err := <-m.lost:
 		return protocol.Exit{}, err
-	case <-m.outOfTime:
+	case <-m.wallClock.overdue:
 		m.recorder.Event(protocol.Event{Kind: protocol.EventWallClock, Detail: m.config.WallClock.String()})
 		return protocol.Exit{}, errors.New("the guest did not stop at its wall-clock limit")
 	case r := <-ended:
@@ -127,11 +138,16 @@ func (m *monitor) lose(err error) {
 }
 
 func (m *monitor) openStream(kind protocol.StreamKind) (net.Conn, error) {
-	return protocol.OpenStream(m.session, protocol.Header{Kind: kind})
+	return protocol.OpenStream(m.link.Load().session, protocol.Header{Kind: kind})
 }
 
-// call makes a call to the agent.
+// call makes a call to the agent, once no checkpoint is being made.
 func call[Request, Response any](ctx context.Context, m *monitor, method protocol.Method[Request, Response], request Request) (Response, error) {
+	defer m.gate.enter(protocol.StreamRPC)()
+	return callNow(ctx, m, method, request)
+}
+
+func callNow[Request, Response any](ctx context.Context, m *monitor, method protocol.Method[Request, Response], request Request) (Response, error) {
 	stream, err := m.openStream(protocol.StreamRPC)
 	if err != nil {
 		var none Response

@@ -8,8 +8,6 @@ import (
 	"net"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -29,7 +27,7 @@ func Narrow(conn *net.UnixConn, pid int, allow []string) error {
 	if err := protocol.Write(conn, protocol.Header{Kind: streamNarrow}); err != nil {
 		return err
 	}
-	if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(int(refusals.Fd())), nil); err != nil {
+	if err := sendFiles(conn, refusals); err != nil {
 		return err
 	}
 	// A full list is too long for a message of the protocol.
@@ -45,19 +43,14 @@ func Narrow(conn *net.UnixConn, pid int, allow []string) error {
 
 // narrow is the monitor's side of [Narrow].
 func (m *monitor) narrow(conn *net.UnixConn) error {
-	control := make([]byte, unix.CmsgSpace(4))
-	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	files, err := receiveFiles(conn)
 	if err != nil {
 		return err
 	}
-	var fds []int
-	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
-		fds, _ = unix.ParseUnixRights(&messages[0])
-	}
-	if len(fds) != 1 {
+	if len(files) != 1 {
 		return errors.New("the monitor did not get a socket for refusals")
 	}
-	refusals := os.NewFile(uintptr(fds[0]), "refusals")
+	refusals := files[0]
 	var allow []string
 	if err := json.NewDecoder(conn).Decode(&allow); err != nil {
 		return errors.Join(err, refusals.Close())

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hashicorp/yamux"
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/network"
@@ -19,13 +20,12 @@ const (
 	// These are the kinds of stream that the monitor answers itself.
 	streamStart  protocol.StreamKind = "start"
 	streamNarrow protocol.StreamKind = "narrow"
+	streamSave   protocol.StreamKind = "save"
 
 	// maxGuestStreams bounds the streams that a guest can have open.
 	maxGuestStreams = 64
 	headerPatience  = 30 * time.Second
 	startPatience   = 5 * time.Minute
-	// wallClockGrace is how long a guest has to enforce its wall clock itself.
-	wallClockGrace = 30 * time.Second
 )
 
 // Start tells a monitor, on a connection to its socket, that the first
@@ -43,11 +43,6 @@ func Start(conn io.ReadWriter, options network.JoinOptions) error {
 }
 
 func (m *monitor) serveHost(listener net.Listener) {
-	armWallClock := sync.OnceFunc(func() {
-		if m.config.WallClock > 0 {
-			time.AfterFunc(m.config.WallClock+wallClockGrace, func() { close(m.outOfTime) })
-		}
-	})
 	for {
 		conn, err := listener.Accept()
 		if err != nil {
@@ -60,9 +55,11 @@ func (m *monitor) serveHost(listener net.Listener) {
 			case err != nil:
 			case header.Kind == streamStart:
 				m.joinNetwork(conn)
-				armWallClock()
+				m.wallClock.run()
 			case header.Kind == streamNarrow:
 				_ = protocol.Write(conn, resultOf(m.narrow(conn.(*net.UnixConn)))) // The caller sees the failure.
+			case header.Kind == streamSave:
+				m.serveSave(conn.(*net.UnixConn))
 			default:
 				m.leadToGuest(conn, header)
 			}
@@ -79,7 +76,8 @@ func (m *monitor) leadToGuest(conn net.Conn, header protocol.Header) {
 		}
 		cancel()
 	}
-	stream, err := protocol.OpenStream(m.session, header)
+	defer m.gate.enter(header.Kind)()
+	stream, err := protocol.OpenStream(m.link.Load().session, header)
 	if err != nil {
 		logrus.Debugf("open a stream to the guest: %v", err)
 		return
@@ -115,11 +113,11 @@ func splice(host, guest net.Conn) {
 // serveGuest serves the streams that the guest opens. A stream is forgotten
 // only when both sides have closed it, so one that the guest leaves open keeps
 // its slot, and a guest that uses up the slots only stalls its own lookups.
-func (m *monitor) serveGuest() {
+func (m *monitor) serveGuest(session *yamux.Session) {
 	slots := make(chan struct{}, maxGuestStreams)
 	for {
 		slots <- struct{}{}
-		stream, err := m.session.Accept()
+		stream, err := session.Accept()
 		if err != nil {
 			if errors.Is(err, protocol.ErrPing) {
 				m.lose(err)

@@ -27,7 +27,9 @@ func connected(t *testing.T) (*monitor, *yamux.Session) {
 	guest, guestErr := protocol.GuestSession(guestPort)
 	check(t, errors.Join(hostErr, guestErr))
 	t.Cleanup(func() { host.Close(); guest.Close() })
-	return &monitor{session: host, lost: make(chan error, 1)}, guest
+	m := &monitor{lost: make(chan error, 1)}
+	m.link.Store(&link{session: host})
+	return m, guest
 }
 
 // lead returns both ends of a stream that passes through a monitor's socket.
@@ -73,7 +75,7 @@ func TestAHostProcessThatLeftDoesNotHoldUpTheGuest(t *testing.T) {
 
 func TestAGuestGetsOnlySoManyStreams(t *testing.T) {
 	m, guest := connected(t)
-	go m.serveGuest()
+	go m.serveGuest(m.link.Load().session)
 	open := func() net.Conn {
 		stream, err := protocol.OpenStream(guest, protocol.Header{Kind: protocol.StreamRPC})
 		check(t, err)

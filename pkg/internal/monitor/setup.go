@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,7 +36,13 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 	if config.Disk != nil {
 		// The VM keeps the disk open, so its space is free when the VM ends.
 		defer os.Remove(config.DiskPath)
-		if err := makeScratchDisk(config); err != nil {
+		if err := m.makeScratchDisk(config); err != nil {
+			return err
+		}
+	}
+	if disk := cmp.Or(config.DiskPath, config.Modules); disk != "" {
+		// A checkpoint needs it when the name has gone, or leads to a later release's.
+		if m.disk, err = os.Open(disk); err != nil {
 			return err
 		}
 	}
@@ -80,6 +87,7 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 		VMMUser:     vmmUser,
 		CheckerUser: m.config.User,
 		OnLost:      m.lose,
+		Restored:    m.config.Checkpoint != nil,
 		OpenStream:  m.openStream,
 		OnDenied:    m.recorder.Event,
 		Configure: func(ctx context.Context, wanted protocol.Network) error {
@@ -99,13 +107,31 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 	return err
 }
 
-func makeScratchDisk(config vmm.Config) error {
+func (m *monitor) makeScratchDisk(config vmm.Config) error {
 	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return fmt.Errorf("make the scratch disk: %w", err)
 	}
-	if err := errors.Join(disk.FormatScratch(file, config.Disk.Bytes), file.Chown(config.User, config.User), file.Close()); err != nil {
-		return fmt.Errorf("format the scratch disk in %s: %w", filepath.Dir(config.DiskPath), err)
+	if saved := m.config.Checkpoint; saved != nil {
+		err = copyDisk(file, saved.Disk)
+	} else {
+		err = disk.FormatScratch(file, config.Disk.Bytes)
+	}
+	if err := errors.Join(err, file.Chown(config.User, config.User), file.Close()); err != nil {
+		return fmt.Errorf("fill the scratch disk in %s: %w", filepath.Dir(config.DiskPath), err)
 	}
 	return nil
+}
+
+func copyDisk(to *os.File, path string) error {
+	from, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	// Some file systems can share the blocks until they are written.
+	if unix.IoctlFileClone(int(to.Fd()), int(from.Fd())) == nil {
+		return nil
+	}
+	return vmm.CopySparse(to, from)
 }

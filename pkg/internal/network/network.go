@@ -39,6 +39,8 @@ type Config struct {
 	// Uplink is the path of a network namespace from which the checker makes
 	// all of the guest's connections, in place of an engine's interfaces.
 	Uplink string
+	// Restored says that the guest has had a network before, which must go.
+	Restored bool
 	// OpenStream opens a stream to the guest, and sends its header.
 	OpenStream func(protocol.StreamKind) (net.Conn, error)
 	// Configure gives the guest the whole state of its network.
@@ -199,7 +201,7 @@ func (n *Network) apply(ctx context.Context, found layout) error {
 	}
 	n.resolvers.Store(&wanted.Resolvers)
 	// The guest of a pod must learn its namespace, to forward ports into it.
-	if reflect.DeepEqual(wanted, n.sent) && (n.joined || !n.options.Pod) {
+	if reflect.DeepEqual(wanted, n.sent) && (n.joined || !n.options.Pod && !n.config.Restored) {
 		return nil
 	}
 	if err := n.config.Configure(ctx, wanted); err != nil {

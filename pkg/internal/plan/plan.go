@@ -8,6 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -72,6 +73,8 @@ type Plan struct {
 	Limits protocol.Limits
 	// Verdict says on stderr why a process was stopped.
 	Verdict bool
+	// Terms are what a container that is restored from this one must share.
+	Terms checkpoint.Terms
 }
 
 // WriteBudget is a total and a rate.
@@ -87,6 +90,7 @@ func New(in Input) (*Plan, error) {
 		return nil, err
 	}
 	p := &Plan{Egress: egress, LoadsModules: true, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
+	p.Terms = checkpoint.TermsOf(in.Spec)
 	bundle.UseOwnCgroups(in.Spec, in.Host.Host)
 	if chosen != nil {
 		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
@@ -98,6 +102,7 @@ func New(in Input) (*Plan, error) {
 		return nil, err
 	}
 	p.Plan, p.SealRoot = *split, split.Guest.Root.Readonly
+	p.addTerms()
 	p.Volumes = p.DiskMounts(in.Settings.DiskMountPoints())
 	if in.Pod.Resources == nil {
 		// A kubelet caps a pod as a whole.

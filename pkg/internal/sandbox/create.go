@@ -4,6 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
@@ -17,7 +21,7 @@ type GuestError struct{ error }
 
 func (e GuestError) Unwrap() error { return e.error }
 
-// CreateInGuest shares the container's files, and has the agent set it up.
+// CreateInGuest shares the container's files, and has the agent set it up or restore it.
 func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachment, noNewKeyring bool) error {
 	wanted := a.place.plan
 	vm, err := a.sandbox.vm()
@@ -47,6 +51,9 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return err
 	}
 	defer files.Close()
+	if a.place.image != nil {
+		return a.restore(ctx, files, request)
+	}
 	root, err := a.share(ctx, files, &request)
 	if err != nil {
 		return err
@@ -108,7 +115,7 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 		request.Below[shared.ID] = shared.Below
 		return shared, a.sandbox.Require(protocol.FeatureMountsBelow)
 	}
-	if root, err = add(fileserver.Export{Source: wanted.Root, Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
+	if root, err = add(fileserver.Export{Source: wanted.Root, Path: "/", Name: "root", Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
 		return root, err
 	}
 	request.Root = root.Mount
@@ -116,8 +123,15 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 	if limit := wanted.WriteBudget; limit != nil {
 		budget = &fileserver.Budget{Bytes: limit.Bytes, BytesPerSecond: limit.BytesPerSecond}
 	}
-	for i, share := range wanted.Shares {
-		bind, err := add(fileserver.Export{Source: share.Source, Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget})
+	layers := map[string]int{}
+	for _, i := range slices.Sorted(maps.Keys(wanted.Shares)) {
+		// Engines vary the order of mounts, but not of those on one path.
+		share, path := wanted.Shares[i], filepath.Join("/", wanted.Guest.Mounts[i].Destination)
+		layers[path]++
+		bind, err := add(fileserver.Export{
+			Source: share.Source, Path: path, Name: strconv.Itoa(layers[path]) + path,
+			Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget,
+		})
 		if err != nil {
 			return root, err
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -52,10 +53,13 @@ func (s *Sandbox) Leave() error {
 // destroy removes what a monitor that was killed could not.
 func (s *Sandbox) destroy() error {
 	vm := s.entry.VM
-	if vm.DiskPath != "" {
-		if err := os.Remove(vm.DiskPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	for _, path := range []string{vm.DiskPath, vm.SpoolPath} {
+		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
+	}
+	if vm.UnpackedDir != "" {
+		checkpoint.Sweep(vm.UnpackedDir)
 	}
 	if vm.NetworkNamespace == "" {
 		return nil

@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/plan"
@@ -30,6 +31,10 @@ type Place struct {
 	// owner is the first container of the sandbox to join, if there is one.
 	owner   *state.Record
 	sidecar bool
+
+	// image is the checkpoint to restore, if any, and unpacked the folder of its parts.
+	image    *checkpoint.Image
+	unpacked string
 
 	// Admit sets the rest.
 	plan     *plan.Plan
@@ -100,8 +105,18 @@ func (p *Place) admitOwner(record *state.Record) (err error) {
 		// The guest's driver is a module.
 		p.machine.SpareMiB, vm.SpareMiB = wanted.SpareMiB, wanted.SpareMiB
 	}
-	if wanted.Disk != nil {
-		vm.DiskPath = filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+string(record.ProcessID))
+	if saved := p.image; saved != nil {
+		// The kernel and the initramfs are not read again, but QEMU must be given some.
+		kernel, initramfs := p.machine.Kernel, p.machine.Initramfs
+		p.machine = saved.Machine
+		p.machine.Kernel, p.machine.Initramfs = kernel, initramfs
+		vm.SpareMiB, vm.AddedMiB, vm.OfferedMiB = saved.Machine.SpareMiB, saved.AddedMiB, saved.OfferedMiB
+		vm.UnpackedDir = operator.UnpackedDir()
+	}
+	vm.Origin = &checkpoint.Origin{VMM: operator.VMM, Machine: p.machine, Hostname: wanted.Guest.Hostname, Terms: wanted.Terms}
+	scratch := filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+string(record.ProcessID))
+	if vm.SpoolPath = scratch + ".spool"; wanted.Disk != nil {
+		vm.DiskPath = scratch
 	}
 	for i, share := range wanted.Shares {
 		if filepath.Clean(wanted.Guest.Mounts[i].Destination) == resolvConf {

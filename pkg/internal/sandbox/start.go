@@ -61,7 +61,7 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 	if s.entry.VM == nil {
 		err = a.join(ctx, standIn, journal)
 	} else {
-		err = a.start(standIn, journal)
+		err = a.start(ctx, standIn, journal)
 	}
 	if err != nil {
 		a.Close()
@@ -85,7 +85,7 @@ func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) e
 	return a.sandbox.adopt(pid)
 }
 
-func (a *Arrival) start(standIn StandIn, journal *os.File) (err error) {
+func (a *Arrival) start(ctx context.Context, standIn StandIn, journal *os.File) (err error) {
 	s := a.sandbox
 	files := monitor.Files{Journal: journal, Log: s.log.file}
 	var listenErr, fileListenErr, logErr error
@@ -112,7 +112,7 @@ func (a *Arrival) start(standIn StandIn, journal *os.File) (err error) {
 	if err := s.adopt(pid); err != nil {
 		return err
 	}
-	return a.configure(standIn)
+	return a.configure(ctx, standIn)
 }
 
 // listen makes a socket for a helper to inherit, so that callers can connect
@@ -139,7 +139,7 @@ func (s *Sandbox) adopt(pid int) (err error) {
 }
 
 // configure sets the monitor to work.
-func (a *Arrival) configure(standIn StandIn) error {
+func (a *Arrival) configure(ctx context.Context, standIn StandIn) error {
 	s, operator, vm := a.sandbox, a.place.settings, a.sandbox.entry.VM
 	config := monitor.Config{
 		Container: s.entry.ID, Dir: s.entry.Dir(), User: s.entry.User, StandIn: standIn.Config,
@@ -149,6 +149,11 @@ func (a *Arrival) configure(standIn StandIn) error {
 	}
 	if operator.WarmStart {
 		config.TemplateDir = operator.TemplateDir()
+	}
+	if a.place.image != nil {
+		if err := a.place.unpack(ctx, &config); err != nil {
+			return err
+		}
 	}
 	if vm.DiskPath != "" {
 		if err := prepareScratchDir(operator.ScratchDir()); err != nil {

@@ -219,7 +219,10 @@ func (s *Settings) ReportDir() string { return filepath.Join(s.DataDir, "reports
 // TemplateDir holds the snapshots for warm starts.
 func (s *Settings) TemplateDir() string { return filepath.Join(s.DataDir, "templates") }
 
-// ScratchDir holds a scratch disk until its VM has opened it.
+// UnpackedDir holds the checkpoints that clones run from.
+func (s *Settings) UnpackedDir() string { return filepath.Join(s.DataDir, "unpacked") }
+
+// ScratchDir holds a VM's files until the VMM has them.
 func (s *Settings) ScratchDir() string { return filepath.Join(s.DataDir, "scratch") }
 
 // ConsoleDir holds the guests' consoles and the VMMs' logs under Debug.

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -60,14 +61,24 @@ type StandIn struct {
 
 	toldOfLoss, toldOfCeiling sync.Once
 
+	// streams are complete once connected is closed.
+	streams   map[protocol.StreamKind]*protocol.LastingStream
+	connected chan struct{}
+	// dismissal stands for the guest's exit, if the stand-in is not to wait for that.
+	dismissal atomic.Pointer[protocol.Exit]
+
+	// sending is held for each command, and while the stand-in is suspended.
 	sending sync.Mutex
-	control net.Conn
+	control io.ReadWriter
 }
 
 // New makes a stand-in of the calling process, which from now on takes all
 // signals for the guest's. Only a container's first process has a recorder.
 func New(config Config, stdio Stdio, recorder *report.Recorder) *StandIn {
-	s := &StandIn{config: config, stdio: stdio, recorder: recorder, signals: make(chan os.Signal, signalBacklog)}
+	s := &StandIn{
+		config: config, stdio: stdio, recorder: recorder, signals: make(chan os.Signal, signalBacklog),
+		streams: map[protocol.StreamKind]*protocol.LastingStream{}, connected: make(chan struct{}),
+	}
 	signal.Notify(s.signals)
 	return s
 }
@@ -75,22 +86,20 @@ func New(config Config, stdio Stdio, recorder *report.Recorder) *StandIn {
 // Run relays until the guest process has exited and its output is written.
 // dial returns a fresh stream to the guest.
 func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
-	streams := map[protocol.StreamKind]net.Conn{}
+	streams := s.streams
 	for _, kind := range Kinds {
-		stream, err := dial()
-		if err == nil {
-			err = protocol.Write(stream, protocol.Header{Kind: kind, Process: s.config.Process})
-		}
+		stream, err := s.open(dial, kind)
 		if err != nil {
-			return protocol.Exit{}, fmt.Errorf("reach the guest: %w", err)
+			return protocol.Exit{}, err
 		}
-		streams[kind] = stream
+		streams[kind] = protocol.NewLastingStream(stream)
 		if kind == protocol.StreamProcess {
 			// The size goes first, to be there when the process starts.
-			s.control = stream
+			s.control = streams[kind]
 			s.sendSize()
 		}
 	}
+	close(s.connected)
 	go s.forwardSignals()
 	go s.followCaller()
 	go s.copyInput(streams[protocol.StreamStdin])
@@ -105,12 +114,27 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 	// Stderr stays open, for the verdict.
 	output.Go(func() { stderr = s.copyOutput(s.stdio.Err, streams[protocol.StreamStderr], protocol.StreamStderr) })
 	last, err := s.awaitExit()
+	if exit := s.dismissal.Load(); exit != nil {
+		output.Wait()
+		return *exit, nil
+	}
 	if err != nil {
 		return protocol.Exit{}, err
 	}
 	output.Wait()
 	s.result = last.Run
 	return *last.Exit, cmp.Or(stdout.check(last), stderr.check(last))
+}
+
+func (s *StandIn) open(dial func() (net.Conn, error), kind protocol.StreamKind) (net.Conn, error) {
+	stream, err := dial()
+	if err == nil {
+		err = protocol.Write(stream, protocol.Header{Kind: kind, Process: s.config.Process})
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reach the guest: %w", err)
+	}
+	return stream, nil
 }
 
 func (s *StandIn) awaitExit() (protocol.Notice, error) {

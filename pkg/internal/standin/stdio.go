@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"time"
 
@@ -39,7 +38,7 @@ func TakeStdio() (Stdio, error) {
 	return Stdio{In: files[0], Out: files[1], Err: files[2]}, nil
 }
 
-func (s *StandIn) copyInput(stream net.Conn) {
+func (s *StandIn) copyInput(stream io.ReadWriteCloser) {
 	if !s.config.Terminal {
 		go func() {
 			// The guest ends its side when the process has closed its stdin.
@@ -49,7 +48,7 @@ func (s *StandIn) copyInput(stream net.Conn) {
 	}
 	// Whatever ends the copy, the process sees the end of its input.
 	_, _ = io.CopyBuffer(struct{ io.Writer }{stream}, struct{ io.Reader }{s.stdio.In}, make([]byte, chunkSize))
-	_ = protocol.CloseWrite(stream)
+	_ = stream.Close()
 }
 
 // copied is what became of one output.
@@ -70,7 +69,7 @@ func (c copied) check(last protocol.Notice) error {
 }
 
 // copyOutput copies a stream to its end.
-func (s *StandIn) copyOutput(to *os.File, stream net.Conn, kind protocol.StreamKind) copied {
+func (s *StandIn) copyOutput(to *os.File, stream io.Reader, kind protocol.StreamKind) copied {
 	result, chunk := copied{kind: kind}, make([]byte, chunkSize)
 	var writeErr error
 	for writeErr == nil {

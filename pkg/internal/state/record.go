@@ -8,6 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -83,6 +84,12 @@ type VM struct {
 	// ResolvConf is the file that the engine mounts on /etc/resolv.conf.
 	ResolvConf string `json:"resolvConf,omitempty"`
 	DiskPath   string `json:"diskPath,omitempty"`
+	// Origin goes into a checkpoint, and SpoolPath is for making one. A VM without
+	// [protocol.FeatureCheckpoint] has neither.
+	Origin    *checkpoint.Origin `json:"origin,omitempty"`
+	SpoolPath string             `json:"spoolPath,omitempty"`
+	// UnpackedDir is the store that a restored VM came from.
+	UnpackedDir string `json:"unpackedDir,omitempty"`
 	// Features are those of the guest's agent, which no upgrade replaces.
 	Features protocol.Features `json:"features,omitzero"`
 }

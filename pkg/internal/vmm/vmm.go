@@ -25,13 +25,42 @@ type Driver interface {
 
 // VM is a running virtual machine.
 type VM interface {
-	// Connect returns the host's end of a port, once.
-	Connect(ctx context.Context, port protocol.Port) (*os.File, error)
+	Connector
 	// Snapshot writes [StateFile] and [MemoryFile] to a folder. The VM must
 	// have been booted with Config.ForSnapshot, and is good for nothing after.
 	Snapshot(ctx context.Context, dir string) error
+	// Saver takes over a kit, from the driver's package, with which a caller that
+	// has given up root can save the VM once.
+	Saver(kit Kit) (Saver, error)
 	// Process is the VMM's process.
 	Process() *Process
+}
+
+// Connector leads to a guest that waits for its host.
+type Connector interface {
+	// Connect returns the host's end of a port, once. The caller closes it.
+	Connect(ctx context.Context, port protocol.Port) (*os.File, error)
+}
+
+// Kit is the files that it takes root to open for a [Saver].
+type Kit []*os.File
+
+// Close closes them all.
+func (k Kit) Close() {
+	for _, file := range k {
+		file.Close()
+	}
+}
+
+// Saver takes a snapshot of a VM that is to go on.
+type Saver interface {
+	Connector
+	// Save stops the VM. The files are the saver's, and hold until Resume.
+	Save(ctx context.Context) (state, memory *os.File, err error)
+	// Resume undoes Save, whether or not that worked.
+	Resume(ctx context.Context) error
+	// Close frees all that the snapshot takes.
+	Close()
 }
 
 // The files of a snapshot.

@@ -50,9 +50,12 @@ const (
 	// KindChanged says that the host has changed something in a bind mount. It
 	// comes again only after a [CueBegin].
 	KindChanged
+	// KindDetach is the guest's last frame on a stream. It carries a token, which
+	// the host echoes as its own last one. Both then wait for another stream.
+	KindDetach
 )
 
-// TokenSize is the length of the payload of KindSync and KindFlush.
+// TokenSize is the length of the payload of KindSync, KindFlush and KindDetach.
 const TokenSize = 16
 
 // Frame is one unit of the stream.

@@ -49,6 +49,8 @@ const (
 	KeepTime
 	// Changed says that an export has changes for the guest's watchers.
 	Changed
+	// Detach is echoed when the stream has ended. Requests wait for the next Attach.
+	Detach
 )
 
 // Message is one packet.

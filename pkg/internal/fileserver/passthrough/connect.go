@@ -29,15 +29,8 @@ func (e *export) reset() {
 	e.session++
 }
 
-// init starts a connection.
-func (e *export) init(r *request) error {
-	in, err := take[wire.InitIn](r)
-	if err != nil {
-		return err
-	}
-	if in.Major != wire.Major || in.Minor < wire.Minor {
-		return unix.EPROTO
-	}
+// connect starts the export afresh, with only its top.
+func (e *export) connect() (*node, error) {
 	e.reset()
 	e.held.discard(e)
 	e.nodes, e.inodes = map[uint64]*node{}, map[identity]*node{}
@@ -47,18 +40,33 @@ func (e *export) init(r *request) error {
 
 	fd, err := unix.FcntlInt(uintptr(e.tree), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	st, err := statAt(fd, "")
 	if err != nil {
 		closeFD(fd)
-		return err
+		return nil, err
 	}
 	e.mounts[st.Mnt_id] = filesystemOf(fd)
 	top := e.newNode(topID, &st)
 	top.adopt(fd, pathOnly)
 	top.watch()
 	e.mounted, e.exports[e.id] = true, e
+	return top, nil
+}
+
+// init starts a connection.
+func (e *export) init(r *request) error {
+	in, err := take[wire.InitIn](r)
+	if err != nil {
+		return err
+	}
+	if in.Major != wire.Major || in.Minor < wire.Minor {
+		return unix.EPROTO
+	}
+	if _, err := e.connect(); err != nil {
+		return err
+	}
 
 	out := wire.InitOut{
 		Major: wire.Major, Minor: wire.Minor,

@@ -16,6 +16,9 @@ type Export struct {
 	// Owner is the id of the container that needs it.
 	Owner  string
 	Source string
+	// Path is where the owner has it. Name is the same in a container that is
+	// restored from the owner, and unlike that of any other of its exports.
+	Path, Name string
 	// Recursive includes the mounts below Source.
 	Recursive bool
 	ReadOnly  bool
@@ -51,8 +54,9 @@ type export struct {
 	// tree keeps the covers in place.
 	tree int
 
-	// The server's lock guards these two. The owners are in order of arrival.
+	// The server's lock guards these three. The owners are in order of arrival.
 	owners []string
+	claims []claim
 	sealed bool
 	// payer is the first owner's account, if there is a budget.
 	payer    atomic.Pointer[account]
@@ -74,6 +78,9 @@ type export struct {
 	changes    changeLog
 	act        act
 }
+
+// claim is one of an owner's mounts of an export.
+type claim struct{ owner, path, name string }
 
 // Add exports a mount tree, and takes over its descriptor. It reports whether
 // an existing export serves instead.
@@ -101,7 +108,12 @@ func (s *Server) Add(spec Export, t Tree, tree int) (m fileshare.Mount, shared b
 			return m, false, err
 		}
 	}
-	e := s.findExport(key)
+	e, next := s.findExport(key), s.lastExport+1
+	if s.restoring != nil {
+		if e, next, err = s.findSaved(spec, key); err != nil {
+			return m, false, err
+		}
+	}
 	if shared = e != nil; !shared {
 		if len(s.exports) >= MaxExports {
 			return m, false, ErrTooManyExports
@@ -113,13 +125,14 @@ func (s *Server) Add(spec Export, t Tree, tree int) (m fileshare.Mount, shared b
 		if s.lanes[key.dev] == nil {
 			s.lanes[key.dev] = s.startLane()
 		}
-		s.lastExport++
-		e = &export{lane: s.lanes[key.dev], id: s.lastExport, key: key, origin: t.Origin, tree: tree, readOnly: spec.ReadOnly}
+		s.lastExport = max(s.lastExport, next)
+		e = &export{lane: s.lanes[key.dev], id: next, key: key, origin: t.Origin, tree: tree, readOnly: spec.ReadOnly}
 		s.exports[e.id] = e
 	}
 	if !slices.Contains(e.owners, spec.Owner) {
 		e.owners = append(e.owners, spec.Owner)
 	}
+	e.claims = append(e.claims, claim{spec.Owner, spec.Path, spec.Name})
 	s.choosePayer(e)
 	return fileshare.Mount{ID: e.id, Type: uint32(id.kind), ReadOnly: spec.ReadOnly}, shared, nil
 }
@@ -166,6 +179,7 @@ func (s *Server) Release(owner string) {
 	s.mu.Lock()
 	delete(s.accounts, owner)
 	for id, e := range s.exports {
+		e.claims = slices.DeleteFunc(e.claims, func(c claim) bool { return c.owner == owner })
 		if e.owners = slices.DeleteFunc(e.owners, func(o string) bool { return o == owner }); len(e.owners) > 0 {
 			s.choosePayer(e)
 			continue

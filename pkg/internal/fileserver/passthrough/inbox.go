@@ -3,6 +3,8 @@ package passthrough
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
@@ -40,10 +42,16 @@ func (j job) isWriteBack() bool {
 	return j.Kind == fileshare.KindMessage && header.Opcode == wire.OpWrite && in.IOFlags&wire.WriteCache != 0
 }
 
-// barrier is a sync or flush, which is echoed when every lane has reached it.
+// barrier is a sync, a flush or a detach, which is echoed when every lane has
+// reached it.
 type barrier struct {
 	frame   fileshare.Frame
 	waiting int
+	// These two are for a detach. passed is closed in place of the echo.
+	raised time.Time
+	passed chan struct{}
+	// unanswered says that it went by a request that had no reply yet.
+	unanswered atomic.Bool
 }
 
 // largePayloads spares the collector the data of large writes.
@@ -62,14 +70,11 @@ func (s *Server) route(f fileshare.Frame) {
 	defer s.mu.Unlock()
 	switch e := s.exports[f.Export]; {
 	case f.Kind == fileshare.KindSync || f.Kind == fileshare.KindFlush:
-		b := &barrier{frame: f}
-		for _, l := range s.lanes {
-			if !l.inbox.excuses(b) {
-				b.waiting++
-				l.inbox.barriers = append(l.inbox.barriers, b)
-				l.push(job{Frame: f, barrier: b})
-			}
-		}
+		s.raise(&barrier{frame: f})
+	case f.Kind == fileshare.KindDetach:
+		b := &barrier{frame: f, raised: time.Now(), passed: make(chan struct{})}
+		s.detach.Store(b)
+		s.raise(b)
 	case e != nil:
 		e.push(job{Frame: f, export: e})
 	default:
@@ -77,6 +82,17 @@ func (s *Server) route(f fileshare.Frame) {
 	}
 	for s.full() {
 		s.drained.Wait()
+	}
+}
+
+// raise needs the server's lock.
+func (s *Server) raise(b *barrier) {
+	for _, l := range s.lanes {
+		if !l.inbox.excuses(b) {
+			b.waiting++
+			l.inbox.barriers = append(l.inbox.barriers, b)
+			l.push(job{Frame: b.frame, barrier: b})
+		}
 	}
 }
 
@@ -98,7 +114,11 @@ func (s *Server) full() bool {
 // excuses reports whether b goes on without the lane. No data may be left
 // behind, but a file system that hangs must not keep every exec and exit waiting.
 func (in *inbox) excuses(b *barrier) bool {
-	return in.stalled && (b.frame.Kind == fileshare.KindSync || in.writeBacks == 0)
+	excused := in.stalled && (b.frame.Kind != fileshare.KindFlush || in.writeBacks == 0)
+	if excused {
+		b.unanswered.Store(true)
+	}
+	return excused
 }
 
 // push needs the server's lock.
@@ -147,7 +167,9 @@ func (l *lane) pass(match func(*barrier) bool) {
 		if !match(b) {
 			return false
 		}
-		if b.waiting--; b.waiting == 0 {
+		if b.waiting--; b.waiting == 0 && b.passed != nil {
+			close(b.passed)
+		} else if b.waiting == 0 {
 			echoes = b.frame.Append(echoes)
 		}
 		return true

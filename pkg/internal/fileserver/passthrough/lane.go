@@ -45,6 +45,8 @@ type lane struct {
 	chores   chores
 	pruneAt  int
 	prunedAt time.Time
+	// lastDetach is the last such barrier that the lane has reached.
+	lastDetach *barrier
 }
 
 // startLane needs the server's lock.
@@ -157,11 +159,18 @@ func (l *lane) handle(j job) {
 	case j.barrier != nil:
 		l.closeWritable()
 		due := l.held.lastWrite
-		if j.Kind == fileshare.KindSync {
+		if j.Kind != fileshare.KindFlush {
 			l.readEvents(nil)
 			l.repeatInvalidations()
 			l.refreshOverlays(time.Now(), true)
+		}
+		if j.Kind == fileshare.KindSync {
 			due = l.chores.unwatchedUntil
+		}
+		if j.Kind == fileshare.KindDetach {
+			if l.lastDetach = j.barrier; l.syncJobs > 0 || len(l.waiters.list) > 0 {
+				j.barrier.unanswered.Store(true)
+			}
 		}
 		l.held.add(heldFrame{due: due, barrier: j.barrier})
 	case j.export != nil:
@@ -189,8 +198,24 @@ func (l *lane) congested() bool {
 	return len(l.held.frames) >= maxHeldFrames || l.held.bytes >= maxHeldBytes || l.syncJobs >= maxSyncJobs
 }
 
+// standsStill holds while the guest is detached. The lane then leaves the host's
+// changes unread, so that its table stays what the guest has been told.
+func (l *lane) standsStill() bool {
+	return l.lastDetach != nil && l.lastDetach == l.server.detach.Load()
+}
+
 // runDue returns the barriers that follow what it has put out.
 func (l *lane) runDue(now time.Time) (barriers []*barrier) {
+	if !l.standsStill() {
+		l.doChores(now)
+	}
+	l.trimCache(0)
+	l.sendNotices()
+	l.out, barriers = l.held.appendDue(l.out, now)
+	return barriers
+}
+
+func (l *lane) doChores(now time.Time) {
 	if l.watcher.ready.Swap(false) {
 		l.readEvents(nil)
 	}
@@ -207,14 +232,13 @@ func (l *lane) runDue(now time.Time) (barriers []*barrier) {
 	if reached(l.waiters.due, now) {
 		l.retryLocks(now)
 	}
-	l.trimCache(0)
-	l.sendNotices()
-	l.out, barriers = l.held.appendDue(l.out, now)
-	return barriers
 }
 
 // deadline returns when runDue next has work, or zero.
 func (l *lane) deadline() (first time.Time) {
+	if l.standsStill() {
+		return l.held.next()
+	}
 	for _, t := range [...]time.Time{l.chores.due, l.chores.refreshDue, l.waiters.due, l.held.next()} {
 		first = earlier(first, t)
 	}

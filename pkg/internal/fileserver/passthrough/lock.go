@@ -167,7 +167,10 @@ func (e *export) tryFlock(h *handle, kind uint32) (err error) {
 		}
 	}
 	how := [...]int{unix.F_RDLCK: unix.LOCK_SH, unix.F_WRLCK: unix.LOCK_EX, unix.F_UNLCK: unix.LOCK_UN}[kind]
-	return unix.Flock(h.flock, how|unix.LOCK_NB)
+	err = unix.Flock(h.flock, how|unix.LOCK_NB)
+	// A conversion that fails has given the old lock up.
+	h.flocked = err == nil && kind != unix.F_UNLCK
+	return err
 }
 
 func (e *export) tryRange(h *handle, in *wire.LockIn) error {

@@ -15,6 +15,7 @@ type handle struct {
 	node     *node
 	writable bool
 	flock    int // the descriptor that holds its flock, or -1
+	flocked  bool
 }
 
 func opensForWriting(flags uint32) bool { return flags&unix.O_ACCMODE != unix.O_RDONLY }
@@ -80,16 +81,19 @@ func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 		out.Flags &^= wire.OpenNoFlush
 	}
 	e.lastID++
-	h := &handle{id: e.lastID, node: n, writable: opensForWriting(flags), flock: -1}
+	e.addHandle(&handle{id: e.lastID, node: n, writable: opensForWriting(flags), flock: -1})
+	out.Handle = e.lastID
+	return out
+}
+
+func (e *export) addHandle(h *handle) {
 	e.handles[h.id] = h
 	e.used.handles.add(1)
-	n.handles++
+	h.node.handles++
 	if h.writable {
-		n.writers++
+		h.node.writers++
 	}
-	n.file.reconsider()
-	out.Handle = h.id
-	return out
+	h.node.file.reconsider()
 }
 
 func (e *export) closeHandle(h *handle) {

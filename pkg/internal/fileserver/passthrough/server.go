@@ -16,6 +16,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,8 +34,12 @@ type Server struct {
 	// shrink gives memory back to the host, once for all lanes that have gone idle.
 	shrink *time.Timer
 
-	sendMu sync.Mutex
-	stream *os.File
+	// sendMu guards the stream. While that is nil, senders wait for attached.
+	sendMu   sync.Mutex
+	stream   *os.File
+	attached sync.Cond
+	// detach is the barrier with which the guest has ended its stream, if it has.
+	detach atomic.Pointer[barrier]
 
 	// mu guards what follows, the owners of each export and the inbox of each
 	// lane. It is never held while waiting for the guest or for a file system.
@@ -47,6 +52,8 @@ type Server struct {
 	// queued is the weight of all inboxes, and drained is signalled when it falls.
 	queued  int
 	drained sync.Cond
+	// restoring is nil but between Expect and Conclude.
+	restoring *restoration
 }
 
 const noDevice = 0
@@ -62,7 +69,7 @@ func New(fdDir string, limits Limits) *Server {
 		accounts: map[string]*account{},
 		lanes:    map[uint64]*lane{},
 	}
-	s.drained.L = &s.mu
+	s.drained.L, s.attached.L = &s.mu, &s.sendMu
 	s.mounts.fd = -1
 	s.shrink = stoppedTimer(func() {
 		runtime.GC() // a pool empties only at the second collection
@@ -78,26 +85,68 @@ func stoppedTimer(f func()) *time.Timer {
 	return t
 }
 
-// Serve answers the guest until it closes the stream or breaks the framing.
+// ErrDetached says that the guest has ended its stream, and will come back on
+// another. Until then the lanes stand still, and [Server.Save] can be called.
+var ErrDetached = errors.New("the guest has detached")
+
+// Serve answers the guest until it closes the stream, breaks the framing or
+// detaches. Only after the last can it be called again.
 func (s *Server) Serve(stream int) error {
-	if err := unix.SetNonblock(stream, true); err != nil {
+	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err := errors.Join(err, unix.SetNonblock(stream, true)); err != nil {
 		return fmt.Errorf("serve the guest: %w", err)
 	}
-	s.stream = os.NewFile(uintptr(stream), "stream")
-	ended := make(chan error, 2)
-	go func() { ended <- s.receive(bufio.NewReader(s.stream)) }()
+	file := os.NewFile(uintptr(stream), "stream")
+	s.attach(file)
+	received, hungUp := make(chan error, 1), make(chan error, 1)
+	go func() { received <- s.receive(bufio.NewReader(file)) }()
 	// While the inboxes are full, no read would learn that the guest has gone.
-	go func() { ended <- awaitHangUp(stream) }()
-	err := <-ended
+	go func() { hungUp <- awaitHangUp(stream, stop) }()
+	select {
+	case err = <-received:
+	case err = <-hungUp:
+	}
+	if errors.Is(err, ErrDetached) {
+		_, _ = unix.Write(stop, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot be full.
+		<-hungUp
+		closeFD(stop)
+		s.endStream()
+		return err
+	}
 	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET) {
 		return nil
 	}
 	return fmt.Errorf("serve the guest: %w", err)
 }
 
-func awaitHangUp(fd int) error {
+func (s *Server) attach(stream *os.File) {
+	s.sendMu.Lock()
+	s.stream = stream
+	s.attached.Broadcast()
+	s.sendMu.Unlock()
+
+	s.detach.Store(nil)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, l := range s.lanes {
+		l.interrupt()
+	}
+}
+
+// endStream echoes the guest's last frame, once every lane has reached it.
+func (s *Server) endStream() {
+	b := s.detach.Load()
+	<-b.passed
+	s.sendMu.Lock()
+	defer s.sendMu.Unlock()
+	_, _ = s.stream.Write(b.frame.Append(nil)) // A guest that is gone does not come back.
+	_ = s.stream.Close()
+	s.stream = nil
+}
+
+func awaitHangUp(fd, stop int) error {
 	for {
-		if _, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd)}}, nil, nil); err != unix.EINTR {
+		if _, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd)}, {Fd: int32(stop), Events: unix.POLLIN}}, nil, nil); err != unix.EINTR {
 			return err
 		}
 	}
@@ -120,7 +169,9 @@ func (s *Server) receive(in io.Reader) error {
 		if err := checkFrame(f); err != nil {
 			return err
 		}
-		s.route(f)
+		if s.route(f); f.Kind == fileshare.KindDetach {
+			return ErrDetached
+		}
 	}
 }
 
@@ -131,7 +182,7 @@ func checkFrame(f fileshare.Frame) error {
 		if header, _, ok := wire.Cut[wire.InHeader](f.Payload); !ok || int(header.Len) != len(f.Payload) {
 			return errors.New("a request's length does not match its frame")
 		}
-	case fileshare.KindSync, fileshare.KindFlush:
+	case fileshare.KindSync, fileshare.KindFlush, fileshare.KindDetach:
 		if len(f.Payload) != fileshare.TokenSize {
 			return fmt.Errorf("token of %d bytes", len(f.Payload))
 		}
@@ -151,6 +202,9 @@ const stampSize = fileshare.HeaderSize + 8
 func (s *Server) send(frames []byte) {
 	s.sendMu.Lock()
 	defer s.sendMu.Unlock()
+	for s.stream == nil {
+		s.attached.Wait()
+	}
 	fileshare.PutHeader(frames[:stampSize], fileshare.KindTime, 0)
 	binary.LittleEndian.PutUint64(frames[fileshare.HeaderSize:], uint64(time.Now().UnixNano()))
 	_, _ = s.stream.Write(frames)

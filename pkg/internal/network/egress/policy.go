@@ -55,6 +55,20 @@ func (p *Policy) Narrow(entries []string) (*Policy, error) {
 	return narrowed, nil
 }
 
+// Intersect returns the entries of each policy that the other allows whole.
+func (p *Policy) Intersect(other *Policy) *Policy {
+	both := &Policy{}
+	for _, pair := range [][2]*Policy{{p, other}, {other, p}} {
+		for _, wanted := range pair[0].entries {
+			covers := func(e entry) bool { return e.covers(wanted) }
+			if slices.ContainsFunc(pair[1].entries, covers) && !slices.ContainsFunc(both.entries, covers) {
+				both.entries = append(both.entries, wanted)
+			}
+		}
+	}
+	return both
+}
+
 // Strings returns the entries in the form that [Parse] reads.
 func (p *Policy) Strings() []string {
 	texts := make([]string, len(p.entries))

@@ -32,7 +32,8 @@ type api struct {
 
 func newAPI(dial func(ctx context.Context, name string) (*net.UnixConn, error)) *api {
 	client := &http.Client{Transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, apiName) },
+		MaxConnsPerHost: 1,
+		DialContext:     func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, apiName) },
 	}}
 	transport := openapi.NewWithClient("localhost", "/", []string{"http"}, client)
 	return &api{http: client, ops: operations.New(transport, strfmt.Default)}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -119,6 +120,11 @@ func (v *vm) Connect(ctx context.Context, port protocol.Port) (*os.File, error) 
 	if err != nil {
 		return nil, err
 	}
+	return joinPort(ctx, conn, port)
+}
+
+// joinPort takes over a connection to the VM's vsock.
+func joinPort(ctx context.Context, conn *net.UnixConn, port protocol.Port) (*os.File, error) {
 	defer conn.Close()
 	if err := openPort(ctx, conn, port); err != nil {
 		return nil, fmt.Errorf("connect to vsock port %d: %w", port, err)

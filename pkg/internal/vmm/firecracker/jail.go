@@ -41,6 +41,9 @@ type jail struct {
 	process *vmm.Process
 }
 
+// jailOf leads to the root of a running Firecracker.
+func jailOf(pid int) *jail { return &jail{root: fmt.Sprintf("/proc/%d/root", pid)} }
+
 // startJail runs the jailer, and returns when Firecracker's API listens.
 //
 // The SDK's own jailer command would move the VMM out of the container's

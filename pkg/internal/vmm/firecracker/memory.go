@@ -25,7 +25,7 @@ func (a *api) addSpareMemory(ctx context.Context, mib int64) error {
 // OfferMemory lets the guest of a running Firecracker take this much of its
 // spare memory, in all. The guest must have started its driver.
 func OfferMemory(ctx context.Context, pid int, mib int64) error {
-	api := newAPI((&jail{root: fmt.Sprintf("/proc/%d/root", pid)}).dial)
+	api := newAPI(jailOf(pid).dial)
 	defer api.close()
 	return api.send(ctx, http.MethodPatch, spareMemoryPath, fmt.Sprintf(`{"requested_size_mib":%d}`, mib))
 }

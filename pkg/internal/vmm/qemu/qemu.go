@@ -54,20 +54,29 @@ func (d *Driver) Boot(_ context.Context, config vmm.Config) (vmm.VM, error) {
 type vm struct {
 	process *vmm.Process
 	memory  *os.File
-	qmp     *os.File
+	qmp     qmp
 	ports   map[protocol.Port]*os.File
 }
 
 // Process implements [vmm.VM].
 func (v *vm) Process() *vmm.Process { return v.process }
 
-// Connect implements [vmm.VM].
+// Connect implements [vmm.VM]. A serial port is the same for every session.
 func (v *vm) Connect(_ context.Context, port protocol.Port) (*os.File, error) {
-	return v.ports[port], nil
+	raw, err := v.ports[port].SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var fd int
+	controlErr := raw.Control(func(kept uintptr) { fd, err = unix.FcntlInt(kept, unix.F_DUPFD_CLOEXEC, 0) })
+	if err := errors.Join(controlErr, err); err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), v.ports[port].Name()), nil
 }
 
 func (v *vm) close() {
-	for _, file := range []*os.File{v.memory, v.qmp, v.ports[protocol.PortControl], v.ports[protocol.PortFiles]} {
+	for _, file := range []*os.File{v.memory, v.qmp.socket, v.ports[protocol.PortControl], v.ports[protocol.PortFiles]} {
 		file.Close()
 	}
 }
@@ -126,7 +135,7 @@ func (v *vm) addMachine(c *command, config vmm.Config, restoring bool) (err erro
 }
 
 func (v *vm) addStreams(c *command) (err error) {
-	if v.qmp, err = c.addSocket("qmp"); err != nil {
+	if v.qmp.socket, err = c.addSocket("qmp"); err != nil {
 		return err
 	}
 	c.add("-mon", "chardev=qmp,mode=control", "-device", "virtio-serial-device,max_ports=3")

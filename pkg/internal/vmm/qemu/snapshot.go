@@ -2,12 +2,9 @@ package qemu
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -34,7 +31,7 @@ func (v *vm) Snapshot(ctx context.Context, dir string) error {
 		return err
 	}
 	defer state.Close()
-	if err := v.migrate(ctx, "migrate", state); err != nil {
+	if err := v.qmp.migrate(ctx, "migrate", state); err != nil {
 		return err
 	}
 	if err := vmm.SaveSparse(filepath.Join(dir, vmm.StateFile), state); err != nil {
@@ -61,7 +58,7 @@ func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vm
 	}
 	// QEMU sets itself up meanwhile, and leaves the memory alone.
 	if err = vmm.CopySparse(v.memory, memory); err == nil {
-		err = v.migrate(ctx, "migrate-incoming", state)
+		err = v.qmp.migrate(ctx, "migrate-incoming", state)
 	}
 	if err != nil {
 		return nil, v.process.Abandon(err)
@@ -69,62 +66,33 @@ func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vm
 	return v, nil
 }
 
-// qmpMessage is an answer or an event of QEMU's machine protocol.
-type qmpMessage struct {
-	Return json.RawMessage
-	Error  *struct{ Desc string }
-	Event  string
-	Data   struct{ Status string }
-}
-
-// migrate moves the devices' state to or from a file.
-func (v *vm) migrate(ctx context.Context, verb string, state *os.File) error {
-	defer context.AfterFunc(ctx, func() { _ = v.qmp.SetDeadline(time.Now()) })()
-	answers := json.NewDecoder(v.qmp)
-	await := func(want func(qmpMessage) bool) error {
-		for {
-			var message qmpMessage
-			switch err := answers.Decode(&message); {
-			case err != nil:
-				return err
-			case message.Error != nil:
-				return errors.New(message.Error.Desc)
-			case message.Event == "MIGRATION" && message.Data.Status == "failed":
-				return errors.New("the migration failed")
-			case want(message):
-				return nil
-			}
-		}
-	}
-	answered := func(m qmpMessage) bool { return m.Return != nil }
-	completed := func(m qmpMessage) bool { return m.Event == "MIGRATION" && m.Data.Status == "completed" }
-	for _, step := range []struct {
-		command string
-		rights  []byte
-		until   func(qmpMessage) bool
-	}{
-		{`{"execute":"qmp_capabilities"}`, nil, answered},
-		{`{"execute":"migrate-set-capabilities","arguments":{"capabilities":[` +
-			`{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]}}`, nil, answered},
-		{`{"execute":"getfd","arguments":{"fdname":"state"}}`, unix.UnixRights(int(state.Fd())), answered},
-		{`{"execute":"` + verb + `","arguments":{"uri":"fd:state"}}`, nil, completed},
-	} {
-		err := v.send(step.command, step.rights)
-		if err == nil {
-			err = await(step.until)
-		}
-		if err != nil {
-			return fmt.Errorf("QEMU's %s: %w", verb, err)
-		}
-	}
-	return nil
-}
-
-func (v *vm) send(command string, rights []byte) (err error) {
-	raw, err := v.qmp.SyscallConn()
+// NewKit returns what [vmm.VM.Saver] needs: a file for the devices' state.
+func NewKit() (vmm.Kit, error) {
+	state, err := newMemory(0)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	controlErr := raw.Control(func(fd uintptr) { err = unix.Sendmsg(int(fd), []byte(command), rights, nil, unix.MSG_NOSIGNAL) })
-	return errors.Join(controlErr, err)
+	return vmm.Kit{state}, nil
 }
+
+type saver struct {
+	*vm
+	state *os.File
+}
+
+// Saver implements [vmm.VM].
+func (v *vm) Saver(kit vmm.Kit) (vmm.Saver, error) {
+	if len(kit) != 1 {
+		kit.Close()
+		return nil, errors.New("the files for a snapshot are not QEMU's")
+	}
+	return saver{v, kit[0]}, nil
+}
+
+func (s saver) Save(ctx context.Context) (state, memory *os.File, err error) {
+	return s.state, s.memory, s.qmp.migrate(ctx, "migrate", s.state)
+}
+
+func (s saver) Resume(ctx context.Context) error { return s.qmp.resume(ctx) }
+
+func (s saver) Close() { s.state.Close() }

@@ -1,0 +1,154 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// settlePatience is well within the host's wait for an answer, so that a guest
+// that gives up can still say so, and go on.
+const settlePatience = time.Minute
+
+// detachment is what lies between Detach and Attach. All that time the
+// container is frozen and its lock is held, so it neither ends nor takes an exec.
+type detachment struct {
+	container *container
+	wasPaused bool
+	// streams takes those of the next stand-in.
+	streams       map[protocol.StreamKind]chan net.Conn
+	resumeStandIn func(streams map[protocol.StreamKind]net.Conn, clone bool)
+	releaseActors func()
+}
+
+func (s *sandbox) detach(ctx context.Context, _ protocol.Empty) (protocol.Exit, error) {
+	c := s.owner()
+	if c == nil {
+		return protocol.Exit{}, protocol.ErrNotRunning
+	}
+	d := &detachment{container: c, streams: map[protocol.StreamKind]chan net.Conn{}}
+	for _, kind := range standInKinds {
+		d.streams[kind] = make(chan net.Conn, 1)
+	}
+	ctx, cancel := context.WithTimeout(ctx, settlePatience)
+	defer cancel()
+	c.mu.Lock()
+	if err := d.settle(ctx); err != nil {
+		return protocol.Exit{}, errors.Join(err, d.release(false))
+	}
+	// There is no way back from here but through a new session.
+	if err := s.share.Detach(); err != nil {
+		return protocol.Exit{}, err // The relay has gone, and the agent follows.
+	}
+	d.resumeStandIn = c.init.standIn.suspend()
+	s.detached.Store(d)
+	return c.usage(), nil
+}
+
+// settle brings the container to rest, with all that it wrote on the host.
+func (d *detachment) settle(ctx context.Context) (err error) {
+	c := d.container
+	frozen, _ := os.ReadFile(filepath.Join(c.oci.Cgroup(), "cgroup.freeze")) // Pausing meets the same failure.
+	d.wasPaused = strings.TrimSpace(string(frozen)) == "1"
+	if c.stopping {
+		return protocol.ErrNotRunning
+	}
+	if err := c.pause(ctx); err != nil {
+		return err
+	}
+	if c.isEnding() {
+		return protocol.ErrNotRunning
+	}
+	d.releaseActors, err = c.sandbox.share.Hold(ctx)
+	return err
+}
+
+// release lets the container go on, unless it was paused or is to wait for Start.
+func (d *detachment) release(frozen bool) error {
+	c := d.container
+	defer c.mu.Unlock()
+	if d.releaseActors != nil {
+		d.releaseActors()
+	}
+	switch {
+	case frozen:
+		return nil
+	case d.wasPaused:
+		return c.oci.Pause()
+	}
+	return c.oci.Resume()
+}
+
+func (s *sandbox) attach(ctx context.Context, request protocol.AttachRequest) (err error) {
+	d, clone := s.detached.Load(), request.Clone
+	if d == nil {
+		return errors.New("the guest is not detached")
+	}
+	streams := map[protocol.StreamKind]net.Conn{}
+	for kind, arriving := range d.streams {
+		select {
+		case streams[kind] = <-arriving:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	s.detached.Store(nil)
+	d.resumeStandIn(streams, clone != nil)
+	defer func() { err = errors.Join(err, d.release(clone != nil)) }()
+	if err := s.attachFiles(); err != nil {
+		return err
+	}
+	if clone != nil {
+		if err := d.container.become(clone); err != nil {
+			return err
+		}
+	}
+	return s.share.CatchUp(ctx)
+}
+
+// become gives the container a clone's names and limits. Its cgroup and its
+// folders keep the names that they have.
+func (c *container) become(clone *protocol.Clone) error {
+	s := c.sandbox
+	s.mu.Lock()
+	delete(s.containers, c.id)
+	c.id, s.containers[clone.Container] = clone.Container, c
+	s.mu.Unlock()
+	if clone.Hostname != "" {
+		if err := setHostname(c.init.PID, clone.Hostname); err != nil {
+			return fmt.Errorf("set the host name: %w", err)
+		}
+	}
+	if clone.Resources == nil {
+		return nil
+	}
+	return c.oci.Update(clone.Resources)
+}
+
+// setHostname sets that of a process's namespace. The thread goes back instead of
+// ending, since a child's parent-death signal may hang on it.
+func setHostname(pid int, name string) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home, homeErr := os.Open("/proc/thread-self/ns/uts")
+	defer home.Close()
+	theirs, theirsErr := os.Open(fmt.Sprintf("/proc/%d/ns/uts", pid))
+	defer theirs.Close()
+	if err := errors.Join(homeErr, theirsErr); err != nil {
+		return err
+	}
+	if err := unix.Setns(int(theirs.Fd()), unix.CLONE_NEWUTS); err != nil {
+		return err
+	}
+	return errors.Join(unix.Sethostname([]byte(name)), unix.Setns(int(home.Fd()), unix.CLONE_NEWUTS))
+}

@@ -1,0 +1,142 @@
+package passthrough
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"slices"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// restoration is a server's way from a saved table to a guest that can go on.
+type restoration struct {
+	table
+	// doubts are the files that are not as they were. That is harmless, unless
+	// the guest turns out to be using one.
+	doubts []doubt
+}
+
+type doubt struct {
+	node    *node
+	path    string
+	missing bool
+}
+
+var (
+	errNotRestoring = errors.New("the file server has no saved table")
+	errBadTable     = errors.New("the checkpoint's table of files is damaged")
+)
+
+// Expect takes the table from [Server.Save], for a server that has no exports yet.
+func (s *Server) Expect(from io.Reader) error {
+	r := &restoration{}
+	if err := json.NewDecoder(from).Decode(&r.table); err != nil {
+		return fmt.Errorf("%w: %w", errBadTable, err)
+	}
+	if slices.ContainsFunc(r.Exports, func(x savedExport) bool { return x.ID == 0 || len(x.Mounts) == 0 }) || r.Spent < 0 {
+		return errBadTable
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.exports) > 0 {
+		return errors.New("the file server is in use already")
+	}
+	s.restoring, s.lastExport = r, r.LastExport
+	return nil
+}
+
+// findSaved returns the id by which the guest knows an export, and the export if
+// it has been added under another name. It needs the server's lock.
+func (s *Server) findSaved(spec Export, key exportKey) (*export, fileshare.ExportID, error) {
+	for _, saved := range s.restoring.Exports {
+		if _, ok := saved.Mounts[spec.Name]; !ok {
+			continue
+		}
+		e := s.exports[saved.ID]
+		if e != nil && e.key != key {
+			return nil, 0, fmt.Errorf("the saved container had one source on both %s and %s", quote(e.claims[0].path), quote(spec.Path))
+		}
+		return e, saved.ID, nil
+	}
+	return nil, 0, fmt.Errorf("the saved container had no mount on %s", quote(spec.Path))
+}
+
+// Restore finds the files of the table again by their names, and queues the
+// notices that bring the guest's caches up to date.
+func (s *Server) Restore(mountPoints []string) error {
+	r, exports, err := s.claimed()
+	if err != nil {
+		return err
+	}
+	points := map[string]bool{}
+	for _, point := range mountPoints {
+		for at := path.Join("/", point); at != "/"; at = path.Dir(at) {
+			points[at] = true
+		}
+	}
+	for i, e := range exports {
+		doubts, err := e.restore(&r.Exports[i], points)
+		if err != nil {
+			return err
+		}
+		r.doubts = append(r.doubts, doubts...)
+	}
+	r.Exports = nil
+	return nil
+}
+
+// claimed returns the export for each of the table's, and charges the budget
+// with what was spent.
+func (s *Server) claimed() (r *restoration, exports []*export, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r = s.restoring; r == nil {
+		return nil, nil, errNotRestoring
+	}
+	for _, saved := range r.Exports {
+		e := s.exports[saved.ID]
+		if e == nil {
+			return nil, nil, fmt.Errorf("the saved container had a mount on %s, and this one has none", quote(saved.path()))
+		}
+		exports = append(exports, e)
+	}
+	for _, a := range s.accounts {
+		a.charge(r.Spent)
+	}
+	return r, exports, nil
+}
+
+// Conclude fails if the guest has kept a file that is in doubt, though it has
+// been told to forget all that it is not using.
+func (s *Server) Conclude() error {
+	s.mu.Lock()
+	r := s.restoring
+	s.restoring = nil
+	s.mu.Unlock()
+	if r == nil {
+		return errNotRestoring
+	}
+	for _, d := range r.doubts {
+		if !d.inUse() {
+			continue
+		}
+		what := "has changed since the checkpoint"
+		if d.missing {
+			what = "is missing"
+		}
+		return fmt.Errorf("%s %s, and the saved container has it open; put it back as it was", quote(d.path), what)
+	}
+	return nil
+}
+
+func (d doubt) inUse() bool {
+	n, e := d.node, d.node.export
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	// A root's opens are not announced. Elsewhere, what is held without a handle is
+	// a mount or a working folder, which only has to be there.
+	return e.nodes[n.id] == n && (n.handles > 0 || n.lookups > 0 && (d.missing || e.key.root))
+}

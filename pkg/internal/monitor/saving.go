@@ -1,0 +1,104 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"time"
+
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// order is a step of a checkpoint. No order at all is taken for orderResume.
+type order string
+
+const (
+	orderSnapshot order = "snapshot"
+	orderResume   order = "resume"
+	orderStop     order = "stop"
+)
+
+type snapshotResult struct {
+	setUpResult
+	WallClock time.Duration `json:"wallClock,omitempty"`
+}
+
+// NewKit opens what a monitor needs to save the VM of the VMM with this pid. spool
+// is a name that is free, on a disk with room for the VM's memory.
+func NewKit(ctx context.Context, kind settings.VMM, pid int, spool string) (vmm.Kit, error) {
+	if kind == settings.QEMU {
+		return qemu.NewKit()
+	}
+	return firecracker.NewKit(ctx, pid, spool)
+}
+
+// Saving is a sandbox whose container is frozen, and whose guest is detached. It
+// goes on by itself if the connection closes.
+type Saving struct{ conn *net.UnixConn }
+
+// BeginSaving takes a connection to a monitor's socket, and a kit from [NewKit].
+func BeginSaving(conn *net.UnixConn, kit vmm.Kit) (Saving, error) {
+	s := Saving{conn}
+	if err := errors.Join(protocol.Write(conn, protocol.Header{Kind: streamSave}), sendFiles(conn, kit...)); err != nil {
+		return s, err
+	}
+	return s, s.await()
+}
+
+func (s Saving) await() error {
+	result, err := protocol.Read[setUpResult](s.conn)
+	if err != nil {
+		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
+	}
+	return result.err()
+}
+
+// Snapshot is a VM at rest. Its files hold until the saving ends.
+type Snapshot struct {
+	// Disk is nil for a VM that has none.
+	State, Memory, Disk *os.File
+	// WallClock is what is left of the container's, or zero if it has none.
+	WallClock time.Duration
+}
+
+// Close closes the files.
+func (s Snapshot) Close() { vmm.Kit{s.State, s.Memory, s.Disk}.Close() }
+
+// Snapshot stops the VM.
+func (s Saving) Snapshot() (Snapshot, error) {
+	if err := protocol.Write(s.conn, orderSnapshot); err != nil {
+		return Snapshot{}, err
+	}
+	result, err := protocol.Read[snapshotResult](s.conn)
+	if err == nil {
+		err = result.err()
+	}
+	if err != nil {
+		return Snapshot{}, err
+	}
+	files, err := receiveFiles(s.conn)
+	if len(files) < 2 || len(files) > 3 {
+		vmm.Kit(files).Close()
+		return Snapshot{}, errors.Join(errors.New("the sandbox's monitor did not hand the snapshot over"), err)
+	}
+	files = append(files, nil)
+	return Snapshot{State: files[0], Memory: files[1], Disk: files[2], WallClock: result.WallClock}, nil
+}
+
+// Resume returns when the container is as it was before.
+func (s Saving) Resume() error {
+	if err := protocol.Write(s.conn, orderResume); err != nil {
+		return err
+	}
+	return s.await()
+}
+
+// Stop has the monitor exit as if the container had been killed, once it has
+// passed on the output from before.
+func (s Saving) Stop() error { return protocol.Write(s.conn, orderStop) }

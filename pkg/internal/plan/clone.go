@@ -1,0 +1,67 @@
+package plan
+
+import (
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
+)
+
+// addTerms adds the settings of the guest's that are not the bundle's own.
+func (p *Plan) addTerms() {
+	var flags []string
+	for i := range p.Shares {
+		mount := p.Guest.Mounts[i]
+		for _, flag := range []string{"noexec", "nosuid", "nosymfollow"} {
+			if slices.Contains(mount.Options, flag) {
+				flags = append(flags, mount.Destination+" "+flag)
+			}
+		}
+	}
+	slices.Sort(flags)
+	checkpoint.Set(p.Terms, "the flags of the binds' mounts on the host", flags)
+	checkpoint.Set(p.Terms, "the flags of the root's mount on the host", p.RootFlags)
+	checkpoint.Set(p.Terms, "the limits of its command", p.Limits)
+}
+
+// Clone turns the plan into that of a container restored from a checkpoint. It
+// has the saved VM, and of each limit the tighter one.
+func (p *Plan) Clone(saved *checkpoint.Manifest) error {
+	if len(p.Sockets) > 0 {
+		return errors.New("a restored container cannot be given a socket of the host; take it out of forward_sockets")
+	}
+	p.Size, p.Disk, p.SpareMiB, p.Volumes = saved.Size, saved.Machine.Disk, saved.Machine.SpareMiB, nil
+	if saved.WallClock > 0 {
+		p.WallClock = saved.WallClock
+	}
+	if name := bundle.Exceeds(p.Resources, saved.Resources); name != "" {
+		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")
+	}
+	if p.Resources = bundle.Tighter(p.Resources, saved.Resources); p.Ceiling != nil {
+		p.Ceiling = new(p.Resources)
+		p.Ceiling.Unified = maps.Clone(p.Resources.Unified)
+	}
+	if saved.Egress == nil {
+		return nil
+	}
+	allowed, err := egress.Parse(*saved.Egress)
+	if err != nil {
+		return err
+	}
+	if p.Egress.Filtered {
+		wanted, err := egress.Parse(p.Egress.Allow)
+		if err != nil {
+			return err
+		}
+		allowed = wanted.Intersect(allowed)
+	}
+	list := allowed.Strings()
+	if !p.Egress.Filtered || !slices.Equal(list, p.Egress.Allow) {
+		p.Notes = append(p.Notes, "the egress list is cut to what the saved container's allowed")
+	}
+	p.Egress = Egress{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0}
+	return nil
+}

@@ -1,0 +1,113 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// CheckSavable refuses a container that is not alone in its sandbox.
+func (s *Sandbox) CheckSavable() error {
+	switch vm := s.entry.VM; {
+	case vm == nil:
+		return fmt.Errorf("it runs in the VM of container %s, as a sidecar or in a pod", s.entry.VMOwner)
+	case vm.PodResources != nil:
+		return errors.New("it is the sandbox of a pod")
+	default:
+		return vm.Features.Require(protocol.FeatureCheckpoint)
+	}
+}
+
+// Save commits a checkpoint of the sandbox. Then the container goes on as it was,
+// or with stop ends, unless that has failed. The caller holds its lock.
+func (s *Sandbox) Save(ctx context.Context, draft *checkpoint.Draft, stop bool) error {
+	vm := s.entry.VM
+	pid, err := s.vmmPID()
+	if err != nil {
+		return err
+	}
+	if err := prepareScratchDir(filepath.Dir(vm.SpoolPath)); err != nil {
+		return err
+	}
+	conn, err := s.dial(ctx, state.MonitorSocket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	kit, err := monitor.NewKit(ctx, vm.Origin.VMM, pid, vm.SpoolPath)
+	if err != nil {
+		return err
+	}
+	saving, err := monitor.BeginSaving(conn, kit)
+	if kit.Close(); err != nil {
+		return err
+	}
+	err = s.write(ctx, saving, draft)
+	if err == nil && stop {
+		if err = draft.Commit(); err == nil {
+			return saving.Stop()
+		}
+	}
+	// A container that goes on need not wait for the disk.
+	if err := errors.Join(err, saving.Resume()); err != nil {
+		return err
+	}
+	return draft.Commit()
+}
+
+func (s *Sandbox) write(ctx context.Context, saving monitor.Saving, draft *checkpoint.Draft) error {
+	table, err := s.saveFiles(ctx)
+	if err != nil {
+		return err
+	}
+	defer table.Close()
+	snapshot, err := saving.Snapshot()
+	if err != nil {
+		return fmt.Errorf("take the VM's snapshot: %w", err)
+	}
+	defer snapshot.Close()
+	e, vm := s.entry, s.entry.VM
+	manifest := checkpoint.Manifest{
+		Container: e.ID, Created: time.Now().UTC(), Origin: *vm.Origin, Size: vm.Size, AddedMiB: vm.AddedMiB, OfferedMiB: vm.OfferedMiB,
+		Profile: e.Profile, ProfileOrigin: vm.ProfileOrigin, Resources: e.Resources, WallClock: snapshot.WallClock,
+	}
+	if vm.Egress.Filtered {
+		manifest.Egress = new(append([]string{}, vm.Egress.Allow...))
+	}
+	if manifest.CPU, err = checkpoint.LocalCPU(); err != nil {
+		return err
+	}
+	return draft.Write(ctx, manifest, map[checkpoint.Part]*os.File{
+		checkpoint.State: snapshot.State, checkpoint.Memory: snapshot.Memory, checkpoint.Disk: snapshot.Disk, checkpoint.Files: table,
+	})
+}
+
+func (s *Sandbox) saveFiles(ctx context.Context) (*os.File, error) {
+	ctx, cancel := context.WithTimeout(ctx, callPatience)
+	defer cancel()
+	files, err := s.dialFileServer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer files.Close()
+	fd, err := unix.MemfdCreate("files", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	table := os.NewFile(uintptr(fd), "the table of files")
+	if err := files.Save(ctx, string(s.entry.ProcessID), table); err != nil {
+		return nil, errors.Join(err, table.Close())
+	}
+	return table, nil
+}

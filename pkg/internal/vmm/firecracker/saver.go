@@ -1,0 +1,172 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/steps"
+	"github.com/csbx/csbx/pkg/internal/thread"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// The jail's names for a checkpoint's files. Those of a template are taken.
+const (
+	savedState  = "saved-state"
+	savedMemory = "saved-memory"
+)
+
+// The places in a kit.
+const (
+	kitState = iota
+	kitMemory
+	kitAPI
+	kitControl
+	kitFiles
+	kitSize
+)
+
+// NewKit returns what [vmm.VM.Saver] needs for a running Firecracker. That writes
+// all of the VM's memory, touched or not, to a path in its jail. So it is given
+// files on a disk, which have the name spool for a moment.
+//
+// The sockets are connected ahead, since the saver cannot reach into the jail.
+func NewKit(ctx context.Context, pid int, spool string) (kit vmm.Kit, err error) {
+	defer func() {
+		if err != nil {
+			kit.Close()
+		}
+	}()
+	for _, name := range []string{savedState, savedMemory} {
+		file, err := lend(pid, spool, name)
+		if err != nil {
+			return kit, fmt.Errorf("give Firecracker a file for its snapshot: %w", err)
+		}
+		kit = append(kit, file)
+	}
+	for _, name := range []string{apiName, vsockName, vsockName} {
+		conn, err := jailOf(pid).dial(ctx, name)
+		if err != nil {
+			return kit, err
+		}
+		file, err := conn.File()
+		if conn.Close(); err != nil {
+			return kit, err
+		}
+		kit = append(kit, file)
+	}
+	return kit, nil
+}
+
+// lend mounts a new file in the jail, in place of the last checkpoint's. Only a
+// file that has a name can be mounted.
+func lend(pid int, spool, name string) (*os.File, error) {
+	var owner unix.Stat_t
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	if err != nil {
+		return nil, err
+	}
+	defer namespace.Close()
+	file, err := os.OpenFile(spool, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(spool)
+	tree, err := unix.OpenTree(int(file.Fd()), "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("open_tree", err), file.Close())
+	}
+	defer unix.Close(tree)
+	// In that namespace the jail is the root, so no link of the VMM's leads out.
+	err = thread.Dispose(func() error {
+		return steps.InOrder(
+			steps.To("leave the program's root", func() error { return unix.Unshare(unix.CLONE_FS) }),
+			steps.To("enter the jail", func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS) }),
+			steps.To("find its user", func() error { return unix.Stat("/", &owner) }),
+			steps.To("hand the file over", func() error { return file.Chown(int(owner.Uid), int(owner.Gid)) }),
+			steps.To("make a mount point", func() error {
+				// Neither is there the first time.
+				_, _ = unix.Unmount(name, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW), unix.Unlink(name)
+				return unix.Mknod(name, unix.S_IFREG, 0)
+			}),
+			steps.To("mount it", func() error { return unix.MoveMount(tree, "", unix.AT_FDCWD, name, unix.MOVE_MOUNT_F_EMPTY_PATH) }))
+	})
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+type saver struct {
+	kit vmm.Kit
+	api *api
+}
+
+// Saver implements [vmm.VM].
+func (*vm) Saver(kit vmm.Kit) (vmm.Saver, error) {
+	if len(kit) != kitSize {
+		kit.Close()
+		return nil, errors.New("the files for a snapshot are not Firecracker's")
+	}
+	s := &saver{kit: kit}
+	s.api = newAPI(func(context.Context, string) (*net.UnixConn, error) { return s.take(kitAPI) })
+	return s, nil
+}
+
+// take works once for each socket.
+func (s *saver) take(place int) (*net.UnixConn, error) {
+	defer s.kit[place].Close()
+	conn, err := net.FileConn(s.kit[place])
+	if err != nil {
+		return nil, err
+	}
+	socket, ok := conn.(*net.UnixConn)
+	if !ok {
+		return nil, errors.Join(errors.New("it is not one of Firecracker's sockets"), conn.Close())
+	}
+	return socket, nil
+}
+
+// Save takes a full snapshot. A diff would need every sandbox to track its
+// writes, since the pages of a template all count as touched.
+//
+// A pause with no snapshot would stop vsock for good. One that fails for its
+// files has got far enough.
+func (s *saver) Save(ctx context.Context) (state, memory *os.File, err error) {
+	if err = s.api.send(ctx, http.MethodPatch, "/vm", `{"state":"Paused"}`); err == nil {
+		err = s.api.send(ctx, http.MethodPut, "/snapshot/create",
+			fmt.Sprintf(`{"snapshot_type":"Full","snapshot_path":%q,"mem_file_path":%q}`, savedState, savedMemory))
+	}
+	return s.kit[kitState], s.kit[kitMemory], err
+}
+
+func (s *saver) Resume(ctx context.Context) error {
+	s.free()
+	return s.api.send(ctx, http.MethodPatch, "/vm", `{"state":"Resumed"}`)
+}
+
+func (s *saver) Connect(ctx context.Context, port protocol.Port) (*os.File, error) {
+	conn, err := s.take(map[protocol.Port]int{protocol.PortControl: kitControl, protocol.PortFiles: kitFiles}[port])
+	if err != nil {
+		return nil, err
+	}
+	return joinPort(ctx, conn, port)
+}
+
+// free empties the files, which stay mounted.
+func (s *saver) free() {
+	// Otherwise their room comes free when the VM ends.
+	_, _ = s.kit[kitState].Truncate(0), s.kit[kitMemory].Truncate(0)
+}
+
+func (s *saver) Close() {
+	s.free()
+	s.api.close()
+	s.kit.Close()
+}

@@ -1,0 +1,16 @@
+package template
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"path/filepath"
+
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+)
+
+// Named returns the place for a snapshot that comes from elsewhere, and that
+// name identifies. Like any, it lasts for one boot of the host.
+func Named(store, name string) Template {
+	key := sha256.Sum256([]byte(hostproc.BootID() + "\n" + name))
+	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12]))}
+}

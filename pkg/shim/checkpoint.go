@@ -1,0 +1,49 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+
+	"github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	"github.com/containerd/containerd/errdefs"
+	"github.com/containerd/containerd/pkg/process"
+	"google.golang.org/protobuf/proto"
+)
+
+// createFrom creates the first process, from the request's checkpoint if it has
+// one. The stock shim restores only at Start, and so has no pid to give at
+// Create, which is when Docker makes the container's network.
+func createFrom(ctx context.Context, init *process.Init, r *taskapi.CreateTaskRequest) error {
+	if client := init.Runtime(); r.Checkpoint != "" {
+		flags := client.ExtraArgs
+		defer func() { client.ExtraArgs = flags }()
+		client.ExtraArgs = slices.Concat(flags, []string{"--create-from", r.Checkpoint})
+	}
+	return init.Create(ctx, &process.CreateConfig{
+		ID: r.ID, Bundle: r.Bundle, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr,
+	})
+}
+
+// checkpoint saves the container. If that ends it, its exit follows as any does.
+func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskRequest) error {
+	var opts runcoptions.CheckpointOptions
+	if err := proto.Unmarshal(r.Options.GetValue(), &opts); err != nil {
+		return fmt.Errorf("read the checkpoint's options (%w): %w", err, errdefs.ErrInvalidArgument)
+	}
+	args := []string{"checkpoint", "--image-path", r.Path, "--leave-running=" + strconv.FormatBool(!opts.Exit), "--manage-cgroups-mode", opts.CgroupsMode}
+	for _, kind := range opts.EmptyNamespaces {
+		args = append(args, "--empty-ns", kind)
+	}
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if err := c.runtime.run(ctx, io.Discard, append(args, c.id)...); err != nil {
+		return err
+	}
+	c.events.send(&events.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.Path})
+	return nil
+}
