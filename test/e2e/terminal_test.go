@@ -74,13 +74,18 @@ func TestAForegroundTerminalEndsLinesAsRuncDoes(t *testing.T) {
 }
 
 func throughAConsoleSocket(t *testing.T, b *fixture.Bundle, command ...string) string {
-	socket, err := gorunc.NewConsoleSocket(t.TempDir() + "/s")
-	fixture.Check(t, err)
-	defer socket.Close()
+	socket := newConsoleSocket(t)
 	b.Detach("exec", append([]string{"--detach", "--tty", "--console-socket", socket.Path(), b.ID}, command...)...)
 	master, err := socket.ReceiveMaster()
 	fixture.Check(t, err)
 	defer master.Close()
 	screen, _ := io.ReadAll(master) // It ends in EIO.
 	return string(screen)
+}
+
+func newConsoleSocket(t *testing.T) *gorunc.Socket {
+	socket, err := gorunc.NewConsoleSocket(t.TempDir() + "/s")
+	fixture.Check(t, err)
+	t.Cleanup(func() { socket.Close() })
+	return socket
 }
