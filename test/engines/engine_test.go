@@ -96,7 +96,7 @@ func (i *installation) startDocker(t *testing.T) {
 	i.containerd = i.host.StartContainerd(t, "")
 	// Docker 29 sends a time namespace, which Debian 12's runc refuses.
 	features := fmt.Sprintf(`"containerd-snapshotter": %t, "time-namespaces": %t`, i.imageStore, i.csbx)
-	i.host.StartDocker(t, fmt.Sprintf(`{"default-runtime": %q, "runtimes": {%s}, "features": {%s}}`, defaultRuntime, runtimes, features))
+	i.host.StartDocker(t, fmt.Sprintf(`{"experimental": true, "default-runtime": %q, "runtimes": {%s}, "features": {%s}}`, defaultRuntime, runtimes, features))
 	if status := i.host.Must(t, "docker", "info", "-f", "{{.DriverStatus}}"); strings.Contains(status, "io.containerd.snapshotter") != i.imageStore {
 		t.Fatalf("Docker has the wrong image store: %s", status)
 	}

@@ -8,10 +8,12 @@ SETUP += $(ENGINES)/sid $(CACHE)/src/lz4
 ENGINE_PACKAGES_sid := docker.io docker-cli docker-buildx docker-compose containerd containernetworking-plugins tini-static
 # containerd 1.7.
 ENGINE_PACKAGES_trixie := containerd
-# Docker 20.10, containerd 1.6, and Podman with the libraries that it links.
+# Docker 20.10, containerd 1.6, and Podman with the libraries that it links. Podman
+# makes no checkpoint unless a CRIU tells it its version.
 ENGINE_PACKAGES_bookworm := docker.io containerd tini \
 	podman conmon netavark aardvark-dns catatonit golang-github-containers-common \
-	libdevmapper1.02.1 libgpgme11 libassuan0 libsubid4
+	libdevmapper1.02.1 libgpgme11 libassuan0 libsubid4 \
+	criu libnet1 libnl-3-200 libprotobuf-c1
 
 $(ENGINES)/sid $(ENGINES)/trixie $(ENGINES)/bookworm: | packages
 	@$(CACHED) $@ test/engines/unpack-debian $(@F) $(ENGINE_PACKAGES_$(@F))

@@ -160,7 +160,6 @@ func runtimeOptions(s *session) {
 	s.must("run -d --log-uri file://"+s.path("log")+" --runtime-config-path "+s.path("profile.toml"), busybox, "main",
 		"sh", "-c", "ulimit -n; exec sleep 1000")
 	s.waitFor("c-run's limit on open files", "256", func() string { return s.read("log") })
-	s.wantMatch("checkpoint", s.try("tasks checkpoint main").Stderr, "cannot checkpoint")
 }
 
 func appArmor(s *session) {

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
@@ -38,9 +39,6 @@ func Open(dir string) (*Image, error) {
 	}
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		if _, err := os.Stat(filepath.Join(dir, "inventory.img")); err == nil {
-			return nil, fmt.Errorf("%s holds a checkpoint of CRIU's; restore it with the runtime that made it", dir)
-		}
 		return nil, fmt.Errorf("there is no checkpoint in %s; name the folder that holds %s", dir, FileName)
 	}
 	if err != nil {
@@ -62,13 +60,15 @@ func (i *Image) refuse(reason error) error {
 
 func (i *Image) readManifest() error {
 	var h header
+	begins := make([]byte, len(magic))
+	n, _ := i.file.ReadAt(begins, 0) // The next read meets the same failure.
 	switch err := binary.Read(i.file, binary.BigEndian, &h); {
+	case !bytes.HasPrefix(magic[:], begins[:n]):
+		return errors.New("it is not one of csbx's; restore it with the runtime that made it")
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		return errCutShort
 	case err != nil:
 		return err
-	case h.Magic != magic:
-		return errors.New("it is not one of csbx's")
 	case h.Format > Format:
 		return fmt.Errorf("it has format %d, and this csbx reads up to %d; use the newer csbx that made it", h.Format, Format)
 	case h.Format < 1 || h.ManifestOffset < 0 || h.ManifestLength < 0 || h.ManifestLength > maxManifest:

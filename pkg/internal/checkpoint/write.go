@@ -17,7 +17,8 @@ import (
 
 const (
 	// FileName is a checkpoint's one file, in the folder that the caller names.
-	FileName = "csbx.checkpoint"
+	// Podman restores only from a folder that has this one of CRIU's names.
+	FileName = "inventory.img"
 	// nextName is that of a finished one, for the moment before it replaces another.
 	nextName = FileName + ".new"
 )

@@ -1,0 +1,79 @@
+package engines
+
+import "strconv"
+
+// remembering serves a page from memory, and says what it drew at its start.
+const remembering = `drawn=$(head -c 9 /dev/urandom | base64); echo $drawn >/dev/shm/index.html; httpd -p 80 -h /dev/shm
+trap 'echo $drawn; exit 7' TERM; echo $drawn; sleep 100000 & while :; do wait; done`
+
+// startRemembering returns what the container drew.
+func (s *session) startRemembering(flags string) string {
+	s.must("run -d --name main "+flags, busybox, "sh", "-c", remembering)
+	return s.awaitDrawn(func() string { return s.must("logs main") })
+}
+
+func (s *session) awaitDrawn(log func() string) (drawn string) {
+	s.waitFor("the length of the log", "12", func() string {
+		drawn = log()
+		return strconv.Itoa(len(drawn))
+	})
+	return drawn
+}
+
+func dockerCheckpoint(s *session) {
+	const flags = "--memory 100m -v /w"
+	drawn := s.startRemembering(flags + " -p 8080:80")
+	s.must("checkpoint create --leave-running main first")
+	s.want("the page after a checkpoint", s.fetch("http://127.0.0.1:8080"), drawn)
+	s.must("checkpoint create main second")
+	s.want("the status of the saved container", s.must("wait main"), 137)
+	s.wantMatch("the list", s.must("checkpoint ls main"), `first\s+second`)
+
+	s.must("start --checkpoint second main")
+	s.waitFor("the page after a restore", drawn, func() string { return s.fetch("http://127.0.0.1:8080") })
+
+	// Docker takes a checkpoint only from a container's own folder.
+	s.must("create --name clone --hostname clone -p 8081:80 "+flags, busybox, "sh", "-c", remembering)
+	folder := func(name string) string {
+		return "/var/lib/docker/containers/" + s.inspect(name, "{{.Id}}") + "/checkpoints"
+	}
+	s.host.Must(s.t, "cp", "-a", folder("main")+"/first", folder("clone"))
+	s.must("start --checkpoint first clone")
+	s.waitFor("the clone's page", drawn, func() string { return s.fetch("http://127.0.0.1:8081") })
+	address := s.inspect("clone", "{{.NetworkSettings.Networks.bridge.IPAddress}}")
+	s.want("the clone's names", s.must("exec clone sh -c", "hostname; hostname -i; ip -o -4 address show eth0 | grep -c "+address), "clone\n"+address+"\n1")
+	s.must("stop -t 600 main clone")
+	s.want("the statuses", s.must("wait main clone"), "7\n7")
+	s.want("the logs", s.must("logs main")+" "+s.must("logs clone"), drawn+"\n"+drawn+" "+drawn)
+}
+
+func podmanCheckpoint(s *session) {
+	drawn := s.startRemembering("--memory 100m")
+	s.sh("echo written >/in-root")
+	page := func(name string) func() string {
+		return func() string { return s.fetch("http://" + s.inspect(name, "{{.NetworkSettings.IPAddress}}")) }
+	}
+	s.must("container checkpoint main")
+	s.must("container restore main")
+	s.waitFor("the page after a restore", drawn, page("main"))
+
+	s.must("container checkpoint --leave-running --export", s.path("saved.tar"), "main")
+	s.must("container restore --name clone --import", s.path("saved.tar"))
+	s.waitFor("the clone's page", drawn, page("clone"))
+	s.want("the clone's root", s.must("exec clone cat /in-root"), "written")
+	s.must("stop -t 600 main clone")
+	s.want("the statuses", s.must("wait main clone"), "7\n7")
+}
+
+func taskCheckpoint(s *session) {
+	s.must("run -d --memory-limit 100000000 --log-uri file://"+s.path("log"), busybox, "main", "sh", "-c", remembering)
+	drawn := s.awaitDrawn(func() string { return s.read("log") })
+	events := s.watchEvents()
+	s.must("containers checkpoint --task --rw --image main saved")
+	events.await("/tasks/checkpointed")
+	s.want("the saved task", s.taskStatus(), "RUNNING")
+	// The restored spec names the same cgroup.
+	s.must("tasks delete --force main")
+	s.must("containers restore --live --rw clone saved")
+	s.want("the clone's memory", s.must("tasks exec --exec-id e clone cat /dev/shm/index.html"), drawn)
+}
