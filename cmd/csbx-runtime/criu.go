@@ -25,7 +25,7 @@ func imageFlags(more ...cli.Flag) []cli.Flag {
 	flags = append(flags,
 		&cli.StringFlag{Name: "work-path", Usage: accepted + "; nothing is written to `DIR`"},
 		&cli.StringFlag{Name: "manage-cgroups-mode", Usage: accepted + " if `MODE` is soft or ignore"},
-		&cli.StringSliceFlag{Name: "empty-ns", Usage: accepted + " if `KIND` is network"},
+		&cli.StringSliceFlag{Name: "empty-ns", KeepSpace: true, Usage: accepted + " if `KIND` is network"},
 	)
 	for _, name := range criuPermissions {
 		flags = append(flags, &cli.BoolFlag{Name: name, Usage: accepted, DisableDefaultText: true})

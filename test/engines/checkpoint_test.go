@@ -26,6 +26,11 @@ func dockerCheckpoint(s *session) {
 	s.must("checkpoint create --leave-running main first")
 	s.want("the page after a checkpoint", s.fetch("http://127.0.0.1:8080"), drawn)
 	s.must("checkpoint create main second")
+	if s.viaShim {
+		// Docker tells only runc's shim whether to end the container.
+		s.want("the saved container", s.inspect("main", "{{.State.Status}}"), "running")
+		s.must("kill main")
+	}
 	s.want("the status of the saved container", s.must("wait main"), 137)
 	s.wantMatch("the list", s.must("checkpoint ls main"), `first\s+second`)
 

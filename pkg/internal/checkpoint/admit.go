@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Request is what a restore would put the saved container under.
@@ -28,6 +29,9 @@ func (i *Image) Admit(r Request) error {
 }
 
 func (m *Manifest) admit(r Request) error {
+	if m.Protocol != protocol.Version {
+		return fmt.Errorf("its guest speaks protocol %d, and this csbx speaks %d; use the csbx that made it", m.Protocol, protocol.Version)
+	}
 	if m.VMM != r.VMM {
 		return fmt.Errorf("it was made on the VMM %s, and this runtime is set to %s; restore it with --vmm %[1]s", m.VMM, r.VMM)
 	}

@@ -20,6 +20,8 @@ const Format = 1
 
 // Origin is what a sandbox was made as. Only its creation can tell.
 type Origin struct {
+	// Protocol is the version that the guest's agent speaks.
+	Protocol int          `json:"protocol"`
 	VMM      settings.VMM `json:"vmm"`
 	Machine  vmm.Machine  `json:"machine"`
 	Hostname string       `json:"hostname,omitempty"`

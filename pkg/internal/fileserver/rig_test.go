@@ -190,16 +190,25 @@ type host struct {
 // startHost starts a server. limits is JSON that overrides passthrough.Limits.
 func startHost(t testing.TB, limits string) *host {
 	t.Helper()
+	h := startDetachedHost(t, limits)
+	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0))(t)
+	ours := os.NewFile(uintptr(pair[0]), "host")
+	check(t, errors.Join(h.server.Attach(ours), ours.Close()))
+	h.stream = os.NewFile(uintptr(pair[1]), "guest")
+	return h
+}
+
+// startDetachedHost starts a server that has no guest yet.
+func startDetachedHost(t testing.TB, limits string) *host {
+	t.Helper()
 	address := &net.UnixAddr{Net: "unix", Name: filepath.Join(folder(t), "s")}
 	listener := must(net.ListenUnix("unix", address))(t)
 	control := must(listener.File())(t)
 	server := must(Start([]string{"/proc/self/exe", serveArg, "{" + limits + "}"}, control, sandboxUser))(t)
 	client := NewClient(must(net.DialUnix("unix", nil, address))(t))
-	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0))(t)
-	ours := os.NewFile(uintptr(pair[0]), "host")
-	check(t, errors.Join(server.Attach(ours), ours.Close(), control.Close(), listener.Close()))
+	check(t, errors.Join(control.Close(), listener.Close()))
 
-	h := &host{t: t, server: server, client: client, stream: os.NewFile(uintptr(pair[1]), "guest")}
+	h := &host{t: t, server: server, client: client}
 	t.Cleanup(func() {
 		_, _ = client.Close(), h.stream.Close()
 		if h.server != nil {

@@ -48,6 +48,7 @@ func policiesOf(p Plan) policies {
 		brief.memoryCeiling = *p.Ceiling.Memory.Limit
 	}
 	p.Plan, p.Confinement, p.Ceiling, p.Egress.Allow, p.ProfileOrigin = bundle.Plan{}, nil, nil, nil, nil
+	p.Terms = nil
 	brief.Plan = p
 	return brief
 }

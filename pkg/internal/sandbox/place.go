@@ -113,7 +113,9 @@ func (p *Place) admitOwner(record *state.Record) (err error) {
 		vm.SpareMiB, vm.AddedMiB, vm.OfferedMiB = saved.Machine.SpareMiB, saved.AddedMiB, saved.OfferedMiB
 		vm.UnpackedDir = operator.UnpackedDir()
 	}
-	vm.Origin = &checkpoint.Origin{VMM: operator.VMM, Machine: p.machine, Hostname: wanted.Guest.Hostname, Terms: wanted.Terms}
+	vm.Origin = &checkpoint.Origin{
+		Protocol: protocol.Version, VMM: operator.VMM, Machine: p.machine, Hostname: wanted.Guest.Hostname, Terms: wanted.Terms,
+	}
 	scratch := filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+string(record.ProcessID))
 	if vm.SpoolPath = scratch + ".spool"; wanted.Disk != nil {
 		vm.DiskPath = scratch

@@ -8,8 +8,10 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
+	"net"
 	"os"
 	"strconv"
 	"strings"
@@ -83,6 +85,15 @@ func (a *agent) mount(description, target string) error {
 	return unix.Mount(path, target, "", unix.MS_BIND|unix.MS_REC, "")
 }
 
+func dial(path string) (*os.File, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: path})
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	return conn.File()
+}
+
 func (a *agent) obey(args []string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
@@ -105,6 +116,15 @@ func (a *agent) obey(args []string) error {
 		return a.relay.Sync(ctx)
 	case "flush":
 		return a.relay.Flush(ctx)
+	case "detach":
+		return a.relay.Detach()
+	case "attach":
+		stream, err := dial(args[1])
+		if err != nil {
+			return err
+		}
+		defer stream.Close()
+		return errors.Join(a.relay.Attach(stream), a.relay.CatchUp(ctx))
 	case "refused":
 		if _, ok := a.refusals.Load(args[1]); !ok {
 			return fmt.Errorf("no refusal on export %s", args[1])
