@@ -70,12 +70,14 @@ func (c *container) start(ctx context.Context) error {
 	if err := c.sandbox.share.Sync(ctx); err != nil {
 		return err
 	}
-	c.mu.Lock()
-	if !c.started.IsZero() {
-		// It is a clone, whose program and clocks were started before it was saved.
-		c.mu.Unlock()
+	// An exec may hold the lock for reading until the container is thawed.
+	c.mu.RLock()
+	isClone := !c.started.IsZero()
+	c.mu.RUnlock()
+	if isClone {
 		return c.oci.Resume()
 	}
+	c.mu.Lock()
 	c.started, c.setUpCPU = time.Now(), c.cpuTime()
 	if c.confinement != nil && c.confinement.WallClock > 0 {
 		c.wallClock = time.AfterFunc(c.confinement.WallClock, c.outOfTime)

@@ -63,6 +63,9 @@ func (d *detachment) settle(ctx context.Context) (err error) {
 	if c.stopping {
 		return protocol.ErrNotRunning
 	}
+	if len(c.disks) > 0 {
+		return fmt.Errorf("%s is a file system in a volume, which it keeps locked on the host", c.disks[0].destination)
+	}
 	if err := c.pause(ctx); err != nil {
 		return err
 	}

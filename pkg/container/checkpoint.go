@@ -1,8 +1,8 @@
 package container
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -33,7 +33,7 @@ func (c *Container) Checkpoint(ctx context.Context, options CheckpointOptions) e
 		return fmt.Errorf("%w: it cannot be checkpointed in %s state", ErrNotRunning, status)
 	}
 	if err := c.save(ctx, options); err != nil {
-		return fmt.Errorf("cannot checkpoint container %s: %w", c.entry.ID, errors.Join(context.Cause(ctx), err))
+		return fmt.Errorf("cannot checkpoint container %s: %w", c.entry.ID, cmp.Or(context.Cause(ctx), err))
 	}
 	if options.LeaveRunning {
 		return nil

@@ -119,7 +119,7 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 		for reason, change := range map[string]func(*fixture.Bundle){
 			"process.capabilities": func(b *fixture.Bundle) { b.Spec.Process.Capabilities = nil },
 			"linux.seccomp":        func(b *fixture.Bundle) { b.Spec.Linux.Seccomp = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow} },
-			"in mounts":            func(b *fixture.Bundle) { b.Volume("/more") },
+			"list of mounts":       func(b *fixture.Bundle) { b.Volume("/more") },
 			"profile is none":      func(b *fixture.Bundle) { b.Flags = []string{"--profile", "c-run"} },
 		} {
 			twin, _ := elsewhere(t)

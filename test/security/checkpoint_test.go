@@ -23,6 +23,19 @@ func usedBytes(t *testing.T, dir string) int64 {
 	return int64(fs.Blocks-fs.Bfree) * fs.Bsize
 }
 
+// spooledBytes is the size of the files that Firecracker writes a snapshot to.
+func spooledBytes(t *testing.T) (size int64) {
+	if fixture.OnFirecracker() {
+		for _, name := range []string{"root/saved-state", "root/saved-memory"} {
+			info, err := os.Stat(proc(find(t, vmm), name))
+			if err == nil { // A kill can come between the old one and the new.
+				size += info.Size()
+			}
+		}
+	}
+	return size
+}
+
 func ownDisk(t *testing.T, dir string) string {
 	fixture.Check(t, os.MkdirAll(dir, 0o700))
 	fixture.Check(t, unix.Mount("disk", dir, "tmpfs", 0, "mode=700"))
@@ -46,7 +59,7 @@ func expectOneImage(t *testing.T, dir string) os.FileInfo {
 func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 	b := shell(t, counting)
 	data, log := b.Volume("/data"), debug(b)
-	image, spool := ownDisk(t, b.Dir+"/image"), ownDisk(t, filepath.Join(fixture.DataDir(), "scratch"))
+	image := ownDisk(t, b.Dir+"/image")
 	expectClean := watchHost(t, b)
 	first := b.Start()
 	first.AwaitOutput("1\n")
@@ -82,7 +95,7 @@ func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 		fixture.Check(t, unix.Kill(cli.pid, unix.SIGKILL))
 		cli.wait()
 		b.Output("true")
-		fixture.Eventually(t, "the snapshot's files and sockets are let go", func() bool { return usedBytes(t, spool) == 0 && descriptors() <= open })
+		fixture.Eventually(t, "the snapshot's files and sockets are let go", func() bool { return spooledBytes(t) == 0 && descriptors() <= open })
 		if os.SameFile(old, expectOneImage(t, image)) {
 			kept++
 		}
@@ -117,7 +130,4 @@ func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 	b.Output("test -d /data/1")
 	b.Must("delete", "--force", b.ID)
 	expectClean()
-	if used := usedBytes(t, spool); used > 0 {
-		t.Errorf("%d bytes are left in the data folder", used)
-	}
 }

@@ -231,6 +231,7 @@ func TestAdmit(t *testing.T) {
 			s.Hostname, s.Root.Path, s.Process.Args, s.Process.Env = "other", "other", []string{"other"}, []string{"A=b"}
 			s.Mounts[0].Source, s.Linux.Namespaces[0].Path, s.Linux.Sysctl = "/b", "/b", map[string]string{}
 			s.Mounts[0], s.Mounts[1] = s.Mounts[1], s.Mounts[0]
+			s.Mounts[0].Options = []string{"private"}
 			s.Process.Capabilities.Bounding, s.Process.User.AdditionalGids = []string{"CAP_CHOWN", "CAP_KILL"}, []uint32{2, 3}
 		})},
 		{"restore it with --vmm firecracker", func(r *Request) { r.VMM = settings.QEMU }},
@@ -238,7 +239,8 @@ func TestAdmit(t *testing.T) {
 		{`a CPU with "avx"`, func(r *Request) { r.CPU.Instructions = nil }},
 		{"this one's is none", func(r *Request) { r.Profile, r.ProfileOrigin = "", nil }},
 		{"is not as it was", func(r *Request) { r.ProfileOrigin = []string{"digest"} }},
-		{"in mounts,", spec(func(s *specs.Spec) { s.Mounts[0].Options = []string{"rbind"} })},
+		{"in the list of mounts,", spec(func(s *specs.Spec) { s.Mounts = append(s.Mounts, specs.Mount{Destination: "/more"}) })},
+		{`in the mount on "/w",`, spec(func(s *specs.Spec) { s.Mounts[0].Options = []string{"rbind"} })},
 		{"in linux.seccomp, process.user,", spec(func(s *specs.Spec) { s.Linux.Seccomp, s.Process.User.UID = nil, 0 })},
 		{"linux.maskedPaths", spec(func(s *specs.Spec) { s.Linux.MaskedPaths = []string{"/proc/keys"} })},
 		{"process.noNewPrivileges", spec(func(s *specs.Spec) { s.Process.NoNewPrivileges = true })},

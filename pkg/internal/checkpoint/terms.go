@@ -27,10 +27,15 @@ func TermsOf(spec *specs.Spec) Terms {
 	for _, namespace := range linux.Namespaces {
 		namespaces = append(namespaces, namespace.Type)
 	}
-	var mounts []specs.Mount
+	mounts := map[string][]specs.Mount{}
 	for _, m := range spec.Mounts {
+		// Podman writes either, and both are the default.
+		m.Options = slices.DeleteFunc(slices.Clone(m.Options), func(option string) bool { return option == "private" || option == "rprivate" })
 		m.Source = ""
-		mounts = append(mounts, m)
+		mounts[m.Destination] = append(mounts[m.Destination], m)
+	}
+	for destination, layers := range mounts {
+		Set(t, fmt.Sprintf("the mount on %q", destination), layers)
 	}
 	user := process.User
 	user.AdditionalGids = slices.Sorted(slices.Values(user.AdditionalGids))
@@ -43,7 +48,7 @@ func TermsOf(spec *specs.Spec) Terms {
 	})
 	Set(t, "process.rlimits", unordered(process.Rlimits))
 	Set(t, "root.readonly", spec.Root.Readonly)
-	Set(t, "mounts", unordered(mounts))
+	Set(t, "the list of mounts", slices.Sorted(maps.Keys(mounts)))
 	Set(t, "linux.namespaces", unordered(namespaces))
 	Set(t, "linux.uidMappings", unordered(linux.UIDMappings))
 	Set(t, "linux.gidMappings", unordered(linux.GIDMappings))

@@ -38,17 +38,19 @@ func NewKit(ctx context.Context, kind settings.VMM, pid int, spool string) (vmm.
 	return firecracker.NewKit(ctx, pid, spool)
 }
 
-// Saving is a sandbox whose container is frozen, and whose guest is detached. It
-// goes on by itself if the connection closes.
+// Saving is one checkpoint, step by step. The container goes on by itself if the
+// connection closes.
 type Saving struct{ conn *net.UnixConn }
 
-// BeginSaving takes a connection to a monitor's socket, and a kit from [NewKit].
-func BeginSaving(conn *net.UnixConn, kit vmm.Kit) (Saving, error) {
-	s := Saving{conn}
-	if err := errors.Join(protocol.Write(conn, protocol.Header{Kind: streamSave}), sendFiles(conn, kit...)); err != nil {
-		return s, err
+// NewSaving takes a connection to a monitor's socket.
+func NewSaving(conn *net.UnixConn) Saving { return Saving{conn} }
+
+// Begin freezes the container and detaches its guest. The kit is from [NewKit].
+func (s Saving) Begin(kit vmm.Kit) error {
+	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), sendFiles(s.conn, kit...)); err != nil {
+		return err
 	}
-	return s, s.await()
+	return s.await()
 }
 
 func (s Saving) await() error {

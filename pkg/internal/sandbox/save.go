@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,7 +50,12 @@ func (s *Sandbox) Save(ctx context.Context, draft *checkpoint.Draft, stop bool) 
 	if err != nil {
 		return err
 	}
-	saving, err := monitor.BeginSaving(conn, kit)
+	// The guest has a part in these steps, and none in the writing.
+	patiently := func(step func() error) error {
+		return cmp.Or(conn.SetDeadline(time.Now().Add(2*callPatience)), step(), conn.SetDeadline(time.Time{}))
+	}
+	saving := monitor.NewSaving(conn)
+	err = patiently(func() error { return saving.Begin(kit) })
 	if kit.Close(); err != nil {
 		return err
 	}
@@ -60,7 +66,7 @@ func (s *Sandbox) Save(ctx context.Context, draft *checkpoint.Draft, stop bool) 
 		}
 	}
 	// A container that goes on need not wait for the disk.
-	if err := errors.Join(err, saving.Resume()); err != nil {
+	if err := cmp.Or(err, patiently(saving.Resume)); err != nil {
 		return err
 	}
 	return draft.Commit()

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -43,6 +44,11 @@ func NewKit(ctx context.Context, pid int, spool string) (kit vmm.Kit, err error)
 			kit.Close()
 		}
 	}()
+	var disk unix.Statfs_t
+	if unix.Statfs(filepath.Dir(spool), &disk) == nil && (disk.Type == unix.TMPFS_MAGIC || disk.Type == unix.RAMFS_MAGIC) {
+		// The files would count against the sandbox's cgroup, whose OOM killer would end it.
+		return nil, fmt.Errorf("the VM's memory must pass through a disk, and %s is itself in memory; move data_dir", filepath.Dir(spool))
+	}
 	for _, name := range []string{savedState, savedMemory} {
 		file, err := lend(pid, spool, name)
 		if err != nil {
