@@ -214,6 +214,20 @@ func TestATerminalComesBack(t *testing.T) {
 	expect(t, converse(b, 50, "two", "one two 50 80", "restore", "--image-path", b.Checkpoint()).Wait(), fixture.Result{})
 }
 
+func TestAPodAndAForwardedSocketCannotBeSaved(t *testing.T) {
+	pod, forwarder := fixture.Idle(t), small(fixture.Idle(t))
+	pod.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox"}
+	socket := socketFolder(t) + "/s"
+	listenForPeers(t, socket, 0o666)
+	forwarding(t, forwarder, socket)
+	forwarder.Bind(socket, "/s")
+	for reason, b := range map[string]*fixture.Bundle{"the sandbox of a pod": pod, "a forwarded socket": forwarder} {
+		b.Start()
+		expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), reason)
+		b.Output("true")
+	}
+}
+
 func TestWhatCannotBeSavedIsRefusedAndRunsOn(t *testing.T) {
 	b := small(fixture.New(t, fixture.GCC, "sh", "-c", "n=0; while echo $((n += 1)); do sleep 0.1; done"))
 	data := b.Volume("/data")
