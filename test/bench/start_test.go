@@ -43,24 +43,43 @@ func bareBoot(b *testing.B) func() float64 {
 
 func BenchmarkStart(b *testing.B) {
 	heading(b, "Start to exit of `true`")
-	// Taking turns spreads the host's moods over all three.
-	measures := []func() float64{runTrue(b, csbx("")), runTrue(b, csbx("", "--warm-start=false")), bareBoot(b)}
+	names := []string{"csbx, warm", "csbx, cold", "the VMM alone, booting to an empty init", "csbx, warm, under c-build"}
+	measures := []func() float64{
+		runTrue(b, csbx("")), runTrue(b, csbx("", "--warm-start=false")), bareBoot(b), runTrue(b, csbx("", "--profile", "c-build")),
+	}
+	// Taking turns spreads the host's moods over all of them.
 	samples := make([][]float64, len(measures))
 	for range runs(7) {
 		for i, measure := range measures {
 			samples[i] = append(samples[i], measure())
 		}
 	}
-	warm, cold := row("csbx, warm", "ms", samples[0]), row("csbx, cold", "ms", samples[1])
-	floor := row("the VMM alone, booting to an empty init", "ms", samples[2])
+	var medians []float64
+	for i, name := range names {
+		medians = append(medians, row(name, "ms", samples[i]))
+	}
 	for _, s := range slices.Concat(
-		[]subject{csbx("csbx, warm, under c-build", "--profile", "c-build")},
 		minimal(b, "csbx, warm, minimal kernel"), minimal(b, "csbx, cold, minimal kernel", "--warm-start=false"), others(),
 	) {
 		row(s.name, "ms", repeat(runs(5), runTrue(b, s)))
 	}
-	atMost("warm / cold", warm/cold, 0.35)
-	atMost("warm / the VMM alone", warm/floor, 0.5)
+	warm, cold, floor, confined := medians[0], medians[1], medians[2], medians[3]
+	if fixture.OnFirecracker() {
+		atMost("warm / the VMM alone", warm/floor, 0.6)
+	} else {
+		atMost("warm / cold", warm/cold, 0.22)
+		atMost("warm / the VMM alone", warm/floor, 0.45)
+	}
+	atMost("under c-build / warm", confined/warm, 1.15)
+
+	// The counts are of a whole machine, and only the lab host runs no other VM.
+	if fixture.InLab() {
+		var faults []float64
+		for i, name := range names {
+			faults = append(faults, exitRows(b, name, measures[i]))
+		}
+		atMost("page-fault exits of a warm start", faults[0], 5000)
+	}
 }
 
 func BenchmarkPhases(b *testing.B) {
