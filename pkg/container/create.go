@@ -136,6 +136,7 @@ func (n *creation) read() (in plan.Input, err error) {
 	if in.Spec, err = bundle.Load(in.Dir); err != nil {
 		return in, err
 	}
+	in.FilterDir = in.Settings.FilterDir()
 	in.Host, err = plan.LocalHost()
 	return in, err
 }

@@ -25,6 +25,8 @@ type Input struct {
 	Pod      Pod
 	// Limits are those that the caller asks for the container's command.
 	Limits protocol.Limits
+	// FilterDir, if set, caches compiled filters. It changes nothing in the plan.
+	FilterDir string
 }
 
 // Pod is what a container takes from its pod. Outside of one it is zero.
@@ -93,6 +95,7 @@ func New(in Input) (*Plan, error) {
 	p.Terms = checkpoint.TermsOf(in.Spec)
 	bundle.UseOwnCgroups(in.Spec, in.Host.Host)
 	if chosen != nil {
+		chosen.Cache = profile.Cache(in.FilterDir)
 		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
 			return nil, err
 		}

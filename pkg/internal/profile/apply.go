@@ -40,7 +40,7 @@ func (p *Profile) Apply(spec *specs.Spec) (*protocol.Confinement, error) {
 	}
 	for policy, rules := range map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules, &c.StepDown: stepDown.rules} {
 		policy.MayTrace, policy.MayFork = rules.allows("ptrace", rule{}), rules.allows("clone", firstArg(uint64(unix.SIGCHLD)))
-		if policy.Filter, err = rules.compile(); err != nil {
+		if policy.Filter, err = p.Cache.compile(rules); err != nil {
 			return nil, fmt.Errorf("profile %s: compile its filter: %w", p.Name, err)
 		}
 	}

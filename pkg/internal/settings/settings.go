@@ -222,6 +222,9 @@ func (s *Settings) TemplateDir() string { return filepath.Join(s.DataDir, "templ
 // UnpackedDir holds the checkpoints that clones run from.
 func (s *Settings) UnpackedDir() string { return filepath.Join(s.DataDir, "unpacked") }
 
+// FilterDir holds the compiled filters of profiles.
+func (s *Settings) FilterDir() string { return filepath.Join(s.DataDir, "filters") }
+
 // ScratchDir holds a VM's files until the VMM has them.
 func (s *Settings) ScratchDir() string { return filepath.Join(s.DataDir, "scratch") }
 
