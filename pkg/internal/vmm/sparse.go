@@ -14,12 +14,19 @@ func SaveSparse(path string, from *os.File) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(CopySparse(to, from), to.Close())
+	buffer := new([hugePageSize]byte)
+	err = copyData(to, from, func(offset, end int64) error { return writeHuge(to, from, offset, end, buffer) })
+	return errors.Join(err, to.Close())
 }
 
 // CopySparse copies a file, and keeps its holes: most of a guest's memory has
 // never been touched.
 func CopySparse(to, from *os.File) error {
+	return copyData(to, from, func(offset, end int64) error { return send(to, from, offset, end) })
+}
+
+// copyData sizes to, and calls copyRange for each range of from that is no hole.
+func copyData(to, from *os.File, copyRange func(offset, end int64) error) error {
 	info, err := from.Stat()
 	if err != nil {
 		return err
@@ -39,17 +46,25 @@ func CopySparse(to, from *os.File) error {
 		if err != nil {
 			return err
 		}
-		if _, err := to.Seek(offset, unix.SEEK_SET); err != nil {
+		if err := copyRange(offset, end); err != nil {
 			return err
 		}
-		for offset < end {
-			n, err := unix.Sendfile(int(to.Fd()), int(from.Fd()), &offset, int(end-offset))
-			if err != nil && !errors.Is(err, unix.EINTR) {
-				return fmt.Errorf("copy %s to %s: %w", from.Name(), to.Name(), err)
-			}
-			if n == 0 {
-				return fmt.Errorf("copy %s: it was cut short", from.Name())
-			}
+		offset = end
+	}
+}
+
+func send(to, from *os.File, offset, end int64) error {
+	if _, err := to.Seek(offset, unix.SEEK_SET); err != nil {
+		return err
+	}
+	for offset < end {
+		n, err := unix.Sendfile(int(to.Fd()), int(from.Fd()), &offset, int(end-offset))
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return fmt.Errorf("copy %s to %s: %w", from.Name(), to.Name(), err)
+		}
+		if n == 0 {
+			return fmt.Errorf("copy %s: it was cut short", from.Name())
 		}
 	}
+	return nil
 }
