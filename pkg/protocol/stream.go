@@ -90,12 +90,12 @@ func errTooLarge(size int) error {
 
 // HostSession starts the host's end of the control session.
 func HostSession(port io.ReadWriteCloser) (*yamux.Session, error) {
-	return yamux.Client(&withoutPings{ReadWriteCloser: port}, sessionConfig())
+	return yamux.Client(&withoutPings{ReadWriteCloser: &wholeFrames{ReadWriteCloser: port}}, sessionConfig())
 }
 
 // GuestSession starts the guest's end of the control session.
 func GuestSession(port io.ReadWriteCloser) (*yamux.Session, error) {
-	return yamux.Server(port, sessionConfig())
+	return yamux.Server(&wholeFrames{ReadWriteCloser: port}, sessionConfig())
 }
 
 // MaxStreams bounds the streams of a session. It is above what [MaxProcesses]
