@@ -7,11 +7,13 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/balloon"
 	"github.com/csbx/csbx/guest/internal/confine"
 	"github.com/csbx/csbx/guest/internal/modules"
 	"github.com/csbx/csbx/guest/internal/oci"
@@ -20,7 +22,13 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-const containersDir = "/run/containers"
+const (
+	containersDir = "/run/containers"
+	launchersDir  = "/launchers"
+	// balloonDelay keeps the balloon out of the first container's start, and
+	// spares a short job its cost altogether.
+	balloonDelay = 2 * time.Second
+)
 
 var namespaceFiles = map[specs.LinuxNamespaceType]string{
 	specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts",
@@ -96,11 +104,18 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	s.containers[c.id] = c
 	if s.first == nil {
 		s.first = c
+		time.AfterFunc(balloonDelay, attachBalloon)
 	}
 	s.mu.Unlock()
 	c.init.relay()
 	go c.supervise()
 	return nil
+}
+
+func attachBalloon() {
+	if err := balloon.Attach(); err != nil {
+		logrus.Warnf("freed memory will not go back to the host: %v", err)
+	}
 }
 
 func (s *sandbox) joinNamespaces(spec *specs.Spec, joins map[specs.LinuxNamespaceType]protocol.ContainerID) error {
@@ -124,10 +139,11 @@ func (c *container) confine(spec *specs.Spec) error {
 	if err := errors.Join(modules.Forbid(), limitDiskRates(spec, c.confinement)); err != nil {
 		return err
 	}
-	launcherDir := filepath.Join(c.dir, "launcher")
-	if err := os.Mkdir(launcherDir, 0o755); err != nil {
+	launcherDir := filepath.Join(launchersDir, filepath.Base(c.dir))
+	if err := os.MkdirAll(launcherDir, 0o755); err != nil {
 		return err
 	}
+	c.onRelease(func() error { return os.RemoveAll(launcherDir) })
 	if err := confine.Prepare(launcherDir, c.confinement, spec); err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 
+	"github.com/csbx/csbx/guest/internal/netconf"
 	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -28,5 +29,9 @@ func rehearse(calls streamListener) error {
 		Notice  protocol.Notice
 		Command protocol.Command
 	}{})
+	if hasScratchDisk() {
+		// A VM with one has a profile, and those filter the network.
+		netconf.Rehearse()
+	}
 	return errors.Join(err, codecErr, oci.Rehearse())
 }

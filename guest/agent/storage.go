@@ -75,6 +75,12 @@ func (s *storage) releaseSharedMemory(sources []string) (err error) {
 	return err
 }
 
+// hasScratchDisk tells that from the disk with the modules, which is read-only.
+func hasScratchDisk() bool {
+	readOnly, _ := os.ReadFile("/sys/block/" + filepath.Base(scratchDevice) + "/ro") // It may have no disk.
+	return string(readOnly) == "0\n"
+}
+
 // overlay is a container's folder on the scratch disk.
 type overlay string
 
@@ -82,8 +88,8 @@ func (o overlay) merged() string { return filepath.Join(string(o), "merged") }
 
 // mountOverlay puts a writable layer on the scratch disk over lower.
 func (s *storage) mountOverlay(name, lower string) (overlay, error) {
-	// The disk is thrown away, so nothing on it needs to be durable.
-	if err := s.mountOnce(scratchDevice, scratchDir, "ext4", unix.MS_NOATIME, "noinit_itable,nobarrier"); err != nil {
+	// The disk is thrown away, so nothing on it needs to be durable, or ready for later.
+	if err := s.mountOnce(scratchDevice, scratchDir, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,nobarrier"); err != nil {
 		return "", err
 	}
 	o := overlay(filepath.Join(scratchDir, name))

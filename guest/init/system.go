@@ -6,9 +6,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/balloon"
 	"github.com/csbx/csbx/guest/internal/modules"
 	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
@@ -66,7 +68,7 @@ func loadModules() error {
 		return err
 	}
 	for _, path := range files {
-		err := modules.Insert(path)
+		err := insert(path)
 		if errors.Is(err, unix.ENOSYS) {
 			break
 		}
@@ -75,6 +77,13 @@ func loadModules() error {
 		}
 	}
 	return os.RemoveAll(moduleDir)
+}
+
+func insert(path string) error {
+	if strings.HasSuffix(path, "-"+balloon.Module+".ko") {
+		return balloon.LoadDetached(func() error { return modules.Insert(path) })
+	}
+	return modules.Insert(path)
 }
 
 // offerModules lets the kernel ask for the other modules, if the VM has them.

@@ -100,3 +100,20 @@ func TestAnEmulatedKernelAvoidsCmpxchg16b(t *testing.T) {
 	// With it, a clone's kernel now and then dies of a double fault.
 	expect(t, fixture.Shell(t, `grep -ow -m 1 -e cx8 -e cx16 /proc/cpuinfo`).Run(), fixture.Result{Stdout: "cx8\n"})
 }
+
+func TestOnlyTheUsualDeviceRulesGetAFilterMadeAhead(t *testing.T) {
+	none := specs.LinuxDeviceCgroup{Access: "rwm"}
+	fuse := specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(10)), Minor: new(int64(229)), Access: "rwm"}
+	for want, rules := range map[string][]specs.LinuxDeviceCgroup{"refused\n": {none}, "opened\n": {none, fuse}} {
+		b := fixture.Shell(t, `mknod /dev/f c 10 229; if (: </dev/f) 2>/dev/null; then echo opened; else echo refused; fi`)
+		b.Spec.Linux.Resources.Devices = rules
+		expect(t, b.Run(), fixture.Result{Stdout: want})
+	}
+}
+
+func TestAProgramHasTheUsualTimerSlack(t *testing.T) {
+	b := fixture.Idle(t)
+	b.Grant("CAP_SYS_NICE")
+	b.Start()
+	expect(t, b.Exec("cat /proc/1/timerslack_ns /proc/self/timerslack_ns"), fixture.Result{Stdout: "50000\n50000\n"})
+}

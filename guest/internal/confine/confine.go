@@ -21,7 +21,8 @@ import (
 var launcherPath = "/bin/launcher"
 
 // Prepare fills the empty folder dir with the launcher and its policies, and
-// mounts it at /.csbx in spec. spec.Root.Path must be the container's overlay,
+// mounts it at /.csbx in spec. dir must be on the guest's own root, since the
+// launcher is linked there. spec.Root.Path must be the container's overlay,
 // already mounted.
 func Prepare(dir string, c *protocol.Confinement, spec *specs.Spec) error {
 	if err := errors.Join(fill(dir, c), clearMountPoint(spec.Root.Path)); err != nil {
@@ -38,25 +39,16 @@ func Prepare(dir string, c *protocol.Confinement, spec *specs.Spec) error {
 }
 
 func fill(dir string, c *protocol.Confinement) error {
-	launcher, err := os.ReadFile(launcherPath)
-	if err != nil {
-		return err
-	}
 	in := func(name string) string { return filepath.Join(dir, filepath.Base(name)) }
 	// A program that its user cannot read is not dumpable from its first
 	// instruction. That does for other users what the shield does for root.
-	errs := []error{
-		os.Chmod(dir, 0o755),
-		writeFile(in(policy.Init), launcher, 0o111),
-		os.Link(in(policy.Init), in(policy.Exec)),
-		os.Link(in(policy.Init), in(policy.Run)),
-	}
+	errs := []error{os.Chmod(dir, 0o755), os.Chmod(launcherPath, 0o111)}
 	for name, p := range map[string]protocol.Policy{policy.Init: c.Init, policy.Exec: c.Workload, policy.Run: c.StepDown} {
 		data, err := encode(p)
 		if err != nil {
 			return err
 		}
-		errs = append(errs, writeFile(in(name+policy.Suffix), data, 0o444))
+		errs = append(errs, os.Link(launcherPath, in(name)), writeFile(in(name+policy.Suffix), data, 0o444))
 	}
 	return errors.Join(errs...)
 }

@@ -13,8 +13,15 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
+func fakeLauncher(t *testing.T) {
+	launcherPath = filepath.Join(t.TempDir(), "launcher")
+	if err := os.WriteFile(launcherPath, nil, 0o755); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func TestPrepareRemovesTheImagesSymlink(t *testing.T) {
-	launcherPath = "confine.go"
+	fakeLauncher(t)
 	dir, root := t.TempDir(), t.TempDir()
 	link := filepath.Join(root, protocol.ConfinementDir)
 	if err := os.Symlink("/tmp", link); err != nil {
@@ -33,7 +40,7 @@ func TestPrepareRemovesTheImagesSymlink(t *testing.T) {
 }
 
 func TestPrepareRefusesAnEmptyFilter(t *testing.T) {
-	launcherPath = "confine.go"
+	fakeLauncher(t)
 	if Prepare(t.TempDir(), &protocol.Confinement{}, &specs.Spec{Root: &specs.Root{Path: t.TempDir()}}) == nil {
 		t.Error("no error")
 	}

@@ -2,14 +2,12 @@ package netconf
 
 import (
 	"encoding/binary"
-	"fmt"
 	"net"
 	"net/netip"
 	"os"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/ringbuf"
 	"golang.org/x/sys/unix"
 
@@ -34,47 +32,20 @@ func (s *Stack) watchAttempts() error {
 		return err
 	}
 	defer cgroup.Close()
-	seen, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.LRUHash, KeySize: recordPID, ValueSize: 1, MaxEntries: 256})
+	loaded, err := loadRecorders()
 	if err != nil {
 		return err
 	}
-	defer seen.Close()
-	records, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.RingBuf, MaxEntries: 64 << 10})
-	if err != nil {
+	if err := loaded.attach(cgroup); err != nil {
 		return err
 	}
-	defer records.Close()
-	for hook, ipv6 := range map[ebpf.AttachType]bool{
-		ebpf.AttachCGroupInet4Connect: false, ebpf.AttachCGroupUDP4Sendmsg: false,
-		ebpf.AttachCGroupInet6Connect: true, ebpf.AttachCGroupUDP6Sendmsg: true,
-	} {
-		if err := attach(cgroup, hook, recorder(ipv6, seen, records)); err != nil {
-			return fmt.Errorf("attach to %s: %w", hook, err)
-		}
-	}
-	kept, err := records.Clone()
-	if err != nil {
-		return err
-	}
-	go s.sendAttempts(kept)
+	go s.sendAttempts(loaded.records)
 	return nil
-}
-
-// attach leaves the program in place for as long as the cgroup exists.
-func attach(cgroup *os.File, hook ebpf.AttachType, instructions asm.Instructions) error {
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupSockAddr, AttachType: hook, Instructions: instructions})
-	if err != nil {
-		return err
-	}
-	defer program.Close()
-	return link.RawAttachProgram(link.RawAttachProgramOptions{
-		Target: int(cgroup.Fd()), Program: program, Attach: hook, Flags: unix.BPF_F_ALLOW_MULTI,
-	})
 }
 
 // recorder returns a program that lets every call go on, and makes a record
 // of one whose destination is not in seen.
-func recorder(ipv6 bool, seen, records *ebpf.Map) asm.Instructions {
+func recorder(ipv6 bool, salt, seen, records *ebpf.Map) asm.Instructions {
 	// Offsets in struct bpf_sock_addr, and of the record on the stack.
 	const userIPv4, userIPv6, userPort, record = 4, 8, 24, -recordSize
 	copyWord := func(to, from int16) asm.Instructions {
@@ -91,8 +62,9 @@ func recorder(ipv6 bool, seen, records *ebpf.Map) asm.Instructions {
 			asm.StoreImm(asm.RFP, record+8, 0, asm.Half), asm.StoreImm(asm.RFP, record+10, -1, asm.Half))
 	}
 	return append(program,
+		asm.LoadMapValue(asm.R1, salt.FD(), 0), asm.LoadMem(asm.R2, asm.R1, 0, asm.Word), asm.StoreMem(asm.RFP, record-saltSize, asm.R2, asm.Word),
 		asm.LoadMapPtr(asm.R1, seen.FD()),
-		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, record),
+		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, record-saltSize),
 		asm.Mov.Reg(asm.R3, asm.R2), // Any value will do.
 		asm.Mov.Imm(asm.R4, unix.BPF_NOEXIST),
 		asm.FnMapUpdateElem.Call(),
