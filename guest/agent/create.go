@@ -25,9 +25,9 @@ import (
 const (
 	containersDir = "/run/containers"
 	launchersDir  = "/launchers"
-	// balloonDelay keeps the balloon out of the first container's start, and
+	// tidyDelay keeps what can wait out of the first container's start, and
 	// spares a short job its cost altogether.
-	balloonDelay = 2 * time.Second
+	tidyDelay = 2 * time.Second
 )
 
 var namespaceFiles = map[specs.LinuxNamespaceType]string{
@@ -104,7 +104,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	s.containers[c.id] = c
 	if s.first == nil {
 		s.first = c
-		time.AfterFunc(balloonDelay, attachBalloon)
+		time.AfterFunc(tidyDelay, tidyUp)
 	}
 	s.mu.Unlock()
 	c.init.relay()
@@ -112,7 +112,8 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	return nil
 }
 
-func attachBalloon() {
+func tidyUp() {
+	oci.DismissStandby()
 	if err := balloon.Attach(); err != nil {
 		logrus.Warnf("freed memory will not go back to the host: %v", err)
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// Rehearse makes libcontainer build its tables and the usual device filters, as
-// it otherwise would for the first container. It must precede any call of [New].
+// Rehearse makes libcontainer's tables, the usual device filters and a [standby],
+// so that the first container need not. It must precede any call of [New].
 func Rehearse() error {
 	var filters []deviceFilter
 	for _, rules := range usualDeviceRules() {
@@ -23,7 +23,7 @@ func Rehearse() error {
 	}
 	reuseFilters(filters)
 	_, err := json.Marshal(libcontainer.State{})
-	return err
+	return errors.Join(err, startStandby())
 }
 
 func rehearseCgroup(rules []specs.LinuxDeviceCgroup) (deviceFilter, error) {

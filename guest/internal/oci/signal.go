@@ -53,7 +53,7 @@ func wouldMiss(status string, signal unix.Signal) bool {
 	for line := range strings.Lines(status) {
 		switch key, value, _ := strings.Cut(strings.TrimSpace(line), ":\t"); key {
 		case "Name":
-			isLibcontainer = value == "runc:[2:INIT]"
+			isLibcontainer = value == initName
 		case "State":
 			isBusy = strings.HasPrefix(value, "R") || strings.HasPrefix(value, "D")
 		case "NSpid":

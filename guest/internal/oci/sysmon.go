@@ -20,7 +20,7 @@ int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *)
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *arg) {
 	const unsigned long slack_ns = 10000000, usual = 0;
 	static int monitor_started;
-	if (__atomic_exchange_n(&monitor_started, 1, __ATOMIC_RELAXED) || !getenv("_LIBCONTAINER_INITPIPE"))
+	if (__atomic_exchange_n(&monitor_started, 1, __ATOMIC_RELAXED) || !(getenv("_LIBCONTAINER_INITPIPE") || getenv("_CSBX_STANDBY")))
 		return __real_pthread_create(thread, attr, run, arg);
 	prctl(PR_SET_TIMERSLACK, slack_ns);
 	int err = __real_pthread_create(thread, attr, run, arg);
