@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [seccomp, netgo, osusergo]
+  build-tags: [seccomp, netgo, osusergo, runc_nocriu]
   allow-serial-runners: true
 
 linters:
