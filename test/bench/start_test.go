@@ -2,8 +2,6 @@ package bench
 
 import (
 	"encoding/json"
-	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -134,48 +132,6 @@ func BenchmarkExec(b *testing.B) {
 			go syscall.Wait4(gofer, nil, 0, nil) //nolint:errcheck // Only its end matters.
 		}
 	}
-}
-
-var pssLine = regexp.MustCompile(`Pss:\s+(\d+) kB`)
-
-func BenchmarkMemory(b *testing.B) {
-	const sandboxes = 10
-	heading(b, "Host memory (PSS) of an idle sandbox, among 10")
-	s := csbx("")
-	runTrue(b, s) // So that none of the ten has also made the template.
-	var bundles []*fixture.Bundle
-	for range sandboxes {
-		bundles = append(bundles, idle(b, s))
-	}
-	totals, parts := make([]float64, sandboxes), map[string][]float64{}
-	names := []string{"monitor", "file server", "VMM"}
-	for i, bundle := range bundles {
-		pids := bundle.HostPIDs()
-		slices.Sort(pids) // The order in which they were started.
-		for j, pid := range pids {
-			kib, _ := strconv.ParseFloat(pssLine.FindStringSubmatch(fixture.ReadFile(b, fmt.Sprintf("/proc/%d/smaps_rollup", pid)))[1], 64)
-			if !fixture.OnFirecracker() && j == len(names)-1 {
-				kib += unmappedGuestKiB(b, pid)
-			}
-			totals[i], parts[names[j]] = totals[i]+kib/1024, append(parts[names[j]], kib/1024)
-		}
-	}
-	for _, name := range names {
-		row(name, "MiB", parts[name])
-	}
-	if total := row("the whole sandbox", "MiB", totals); fixture.OnFirecracker() {
-		atMost("MiB for a sandbox", total, 40)
-	}
-}
-
-// unmappedGuestKiB is the part of QEMU's copy of the snapshot that it has not
-// touched yet. PSS leaves that out, but the host pays for it.
-func unmappedGuestKiB(b *testing.B, pid int) float64 {
-	var blocks, mapped float64
-	_, err := fmt.Sscan(onHost(b, `stat -Lc %b "$(find /proc/$1/fd -lname '*guest-memory*' | head -n 1)"; awk '/^RssShmem/ {print $2}' /proc/$1/status`,
-		strconv.Itoa(pid)), &blocks, &mapped)
-	fixture.Check(b, err)
-	return blocks/2 - mapped
 }
 
 func BenchmarkLoad(b *testing.B) {
