@@ -50,7 +50,7 @@ func serve() error {
 	go func() { failed <- server.Serve(context.Background(), calls) }()
 	go func() { failed <- s.serveFiles() }()
 	go func() { failed <- s.serveControl(calls) }()
-	if err := rehearse(calls); err != nil {
+	if err := s.rehearse(calls); err != nil {
 		return fmt.Errorf("rehearse: %w", err)
 	}
 	fmt.Println(protocol.ReadyLine)

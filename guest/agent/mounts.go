@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path"
-	"path/filepath"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -132,7 +131,7 @@ func (c *container) mountOverlaid(export fileshare.Mount) (string, error) {
 	if err != nil || export.Type != unix.S_IFDIR {
 		return lower, err
 	}
-	overlay, err := c.sandbox.storage.mountOverlay(fmt.Sprintf("%s-%d", filepath.Base(c.dir), export.ID), lower)
+	overlay, err := c.sandbox.storage.mountOverlay(lower)
 	if err != nil {
 		return "", err
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net"
+	"os"
 
 	"github.com/csbx/csbx/guest/internal/netconf"
 	"github.com/csbx/csbx/guest/internal/oci"
@@ -14,7 +15,7 @@ import (
 // rehearse does ahead of time what libraries do on first use: they build
 // codecs and probe the kernel. A snapshot then holds the result, and no clone
 // pays for it. No container is made.
-func rehearse(calls streamListener) error {
+func (s *sandbox) rehearse(calls streamListener) error {
 	near, far := net.Pipe()
 	calls <- far
 	defer near.Close()
@@ -25,12 +26,15 @@ func rehearse(calls streamListener) error {
 		Header  protocol.Header
 		Create  protocol.CreateRequest
 		Clock   protocol.ClockRequest
+		Reading protocol.ClockResponse
+		Exec    protocol.ExecRequest
 		Network protocol.Network
 		Notice  protocol.Notice
 		Command protocol.Command
 	}{})
-	if hasScratchDisk() {
-		// A VM with one has a profile, and those filter the network.
+	if os.Getenv(protocol.ScratchVariable) != "" {
+		err = errors.Join(err, s.storage.prepare(overlayAt(1)))
+		// A VM with a scratch disk has a profile, and those filter the network.
 		netconf.Rehearse()
 	}
 	return errors.Join(err, codecErr, oci.Rehearse())

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -26,6 +27,8 @@ type storage struct {
 	mounted map[string]bool
 	// users counts the mounts of each shared memory.
 	users map[string]int
+	// overlays counts those that have been made. The first is number 1.
+	overlays atomic.Int64
 }
 
 func (s *storage) mountOnce(source, target, fstype string, flags uintptr, data string) error {
@@ -75,30 +78,30 @@ func (s *storage) releaseSharedMemory(sources []string) (err error) {
 	return err
 }
 
-// hasScratchDisk tells that from the disk with the modules, which is read-only.
-func hasScratchDisk() bool {
-	readOnly, _ := os.ReadFile("/sys/block/" + filepath.Base(scratchDevice) + "/ro") // It may have no disk.
-	return string(readOnly) == "0\n"
-}
-
 // overlay is a container's folder on the scratch disk.
 type overlay string
 
+func overlayAt(number int64) overlay { return overlay(filepath.Join(scratchDir, fmt.Sprint(number))) }
+
+func (o overlay) upper() string  { return filepath.Join(string(o), "upper") }
+func (o overlay) work() string   { return filepath.Join(string(o), "work") }
 func (o overlay) merged() string { return filepath.Join(string(o), "merged") }
 
-// mountOverlay puts a writable layer on the scratch disk over lower.
-func (s *storage) mountOverlay(name, lower string) (overlay, error) {
+// prepare makes the overlay's folders, unless that has been done ahead.
+func (s *storage) prepare(o overlay) error {
 	// The disk is thrown away, so nothing on it needs to be durable, or ready for later.
 	if err := s.mountOnce(scratchDevice, scratchDir, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,nobarrier"); err != nil {
-		return "", err
+		return err
 	}
-	o := overlay(filepath.Join(scratchDir, name))
-	upper, work := filepath.Join(string(o), "upper"), filepath.Join(string(o), "work")
+	return errors.Join(os.MkdirAll(o.upper(), 0o755), os.MkdirAll(o.work(), 0o755), os.MkdirAll(o.merged(), 0o755))
+}
+
+// mountOverlay puts a writable layer on the scratch disk over lower.
+func (s *storage) mountOverlay(lower string) (overlay, error) {
+	o := overlayAt(s.overlays.Add(1))
+	upper := o.upper()
 	var root unix.Stat_t
-	err := errors.Join(
-		unix.Stat(lower, &root),
-		os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755), os.MkdirAll(o.merged(), 0o755),
-	)
+	err := errors.Join(s.prepare(o), unix.Stat(lower, &root))
 	if err == nil {
 		// The overlay's root has the owner, mode and ACLs of the upper folder.
 		err = errors.Join(
@@ -107,7 +110,7 @@ func (s *storage) mountOverlay(name, lower string) (overlay, error) {
 		)
 	}
 	if err == nil {
-		options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile,redirect_dir=on", lower, upper, work)
+		options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile,redirect_dir=on", lower, upper, o.work())
 		err = unix.Mount("overlay", o.merged(), "overlay", 0, options)
 	}
 	if err != nil {

@@ -35,6 +35,10 @@ const (
 // kernel hands it to init as an environment variable.
 const TransportVariable = "CSBX_TRANSPORT"
 
+// ScratchVariable is the kernel argument that says that the VM has a scratch
+// disk, which the guest may mount at once: a snapshot is saved with it.
+const ScratchVariable = "CSBX_SCRATCH"
+
 // ReadyLine is what the guest prints on its console once it waits for the
 // host. It knows nothing of a container yet, so it can be snapshotted.
 const ReadyLine = "csbx: guest ready"

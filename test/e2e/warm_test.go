@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -116,4 +117,50 @@ func TestAProgramHasTheUsualTimerSlack(t *testing.T) {
 	b.Grant("CAP_SYS_NICE")
 	b.Start()
 	expect(t, b.Exec("cat /proc/1/timerslack_ns /proc/self/timerslack_ns"), fixture.Result{Stdout: "50000\n50000\n"})
+}
+
+// The first process of the usual container comes from the template. One with a time
+// namespace is started by libcontainer alone.
+func TestAFirstProcessFromTheTemplateIsLikeAnyOther(t *testing.T) {
+	const look = `echo $$ $PPID; umask; env | sort; ulimit -a; ls /proc/1/fd /sys/class/net; ip -o address
+		cut -d ' ' -f 4-6 /proc/1/stat; cut -d ' ' -f 2-4 /proc/1/mounts; cat /proc/1/oom_score_adj /proc/1/cgroup /sys/fs/cgroup/cgroup.procs >/dev/shm/f
+		head -n 3 /dev/shm/f; grep -E '^(Cap|Sig[BIC]|NoNew|Seccomp|[UG]id|Cpus_allowed)' /proc/1/status; true`
+	var sights []fixture.Result
+	for _, extra := range [][]specs.LinuxNamespace{nil, {{Type: specs.TimeNamespace}}} {
+		b := fixture.Shell(t, look)
+		b.Spec.Process.OOMScoreAdj = new(300)
+		b.Spec.Linux.Namespaces = append(b.Spec.Linux.Namespaces, extra...)
+		sights = append(sights, b.Run())
+	}
+	expect(t, sights[0], sights[1])
+	if !strings.Contains(sights[0].Stdout, "\n300\n0::/\n1\n") {
+		t.Errorf("the first process sees %v", sights[0])
+	}
+}
+
+func TestTheUsualContainersFirstProcessIsOlderThanItsStart(t *testing.T) {
+	data := t.TempDir()
+	var ticks [2]string
+	for i := range ticks {
+		// The field is the time from the guest's boot to the start of the process.
+		b := fixture.Shell(t, `cut -d ' ' -f 22 /proc/1/stat`)
+		b.Env = []string{"CSBX_DATA_DIR=" + data}
+		ticks[i] = b.Run().Stdout
+	}
+	if ticks[0] == "" || ticks[0] != ticks[1] {
+		t.Errorf("in two clones of a template it was started at %q", ticks)
+	}
+}
+
+func TestClonesOfATemplateHaveScratchDisksOfTheirOwn(t *testing.T) {
+	data := t.TempDir()
+	for range 2 {
+		b := underAProfile(t, fixture.Shell(t, `test ! -e /left; head -c 1m /dev/urandom >/left; sync; dd if=/left iflag=direct bs=1M status=none | cmp - /left`))
+		b.Spec.Process.Args = slices.Insert(b.Spec.Process.Args, 1, "-e")
+		b.Env = []string{"CSBX_DATA_DIR=" + data}
+		expect(t, b.Run(), fixture.Result{})
+	}
+	if disks, err := filepath.Glob(data + "/templates/*/disk"); err != nil || len(disks) != 1 {
+		t.Errorf("the templates have the disks %q: %v", disks, err)
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -54,6 +55,9 @@ func (m *monitor) startGuest(config vmm.Config) error {
 }
 
 func (m *monitor) boot(ctx context.Context, driver vmm.Driver, config vmm.Config) (vmm.VM, error) {
+	if err := formatScratchDisk(config); err != nil {
+		return nil, err
+	}
 	vm, err := driver.Boot(ctx, config)
 	if err == nil {
 		if err = vm.Process().AwaitReady(ctx); err == nil {
@@ -83,6 +87,9 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	if err := saved.Ensure(ctx, func(dir string) error { return m.makeTemplate(driver, config, dir) }); err != nil {
 		return err
 	}
+	if err := copyScratchDisk(config, filepath.Join(saved.Dir(), template.DiskFile)); err != nil {
+		return err
+	}
 	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
 	vm, err := driver.Restore(ctx, config, saved.Dir())
@@ -97,6 +104,9 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 }
 
 func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error {
+	if err := copyScratchDisk(config, m.config.Checkpoint.Disk); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
 	vm, err := driver.Restore(ctx, config, m.config.Checkpoint.Dir)
@@ -118,7 +128,10 @@ func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string)
 	defer vm.Process().Kill()
 	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
-	return vm.Snapshot(ctx, dir)
+	if err := vm.Snapshot(ctx, dir); err != nil || config.Disk == nil {
+		return err
+	}
+	return vmm.SaveSparse(filepath.Join(dir, template.DiskFile), m.disk)
 }
 
 // connect makes a waiting guest this sandbox's own, or ends its VM.

@@ -3,14 +3,11 @@ package monitor
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/disk"
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
@@ -36,7 +33,7 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 	if config.Disk != nil {
 		// The VM keeps the disk open, so its space is free when the VM ends.
 		defer os.Remove(config.DiskPath)
-		if err := m.makeScratchDisk(config); err != nil {
+		if err := createScratchDisk(config); err != nil {
 			return err
 		}
 	}
@@ -105,33 +102,4 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 	}
 	m.network, err = network.Open(config)
 	return err
-}
-
-func (m *monitor) makeScratchDisk(config vmm.Config) error {
-	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return fmt.Errorf("make the scratch disk: %w", err)
-	}
-	if saved := m.config.Checkpoint; saved != nil {
-		err = copyDisk(file, saved.Disk)
-	} else {
-		err = disk.FormatScratch(file, config.Disk.Bytes)
-	}
-	if err := errors.Join(err, file.Chown(config.User, config.User), file.Close()); err != nil {
-		return fmt.Errorf("fill the scratch disk in %s: %w", filepath.Dir(config.DiskPath), err)
-	}
-	return nil
-}
-
-func copyDisk(to *os.File, path string) error {
-	from, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer from.Close()
-	// Some file systems can share the blocks until they are written.
-	if unix.IoctlFileClone(int(to.Fd()), int(from.Fd())) == nil {
-		return nil
-	}
-	return vmm.CopySparse(to, from)
 }

@@ -123,6 +123,9 @@ func (c Config) CommandLine(transport protocol.Transport, driverArgs ...string) 
 		"transparent_hugepage=madvise",
 		protocol.TransportVariable + "=" + string(transport),
 	}
+	if c.Disk != nil {
+		args = append(args, protocol.ScratchVariable+"=1")
+	}
 	if c.Modules != "" {
 		args = append(args, guestboot.ModulesVariable+"=1")
 	}

@@ -28,6 +28,8 @@ import (
 const (
 	// MaxTemplates bounds the store. Each takes what its guest had touched.
 	MaxTemplates = 8
+	// DiskFile lies beside the snapshot of a machine that has a scratch disk.
+	DiskFile = "disk"
 
 	sealFile    = "seal"
 	lockSuffix  = ".lock"
@@ -35,7 +37,10 @@ const (
 )
 
 // Template is the place of one template in a store. It may not exist yet.
-type Template struct{ dir string }
+type Template struct {
+	dir     string
+	hasDisk bool
+}
 
 // Find returns the template for a machine on a VMM, in the folder store.
 func Find(store, program string, machine vmm.Machine) (Template, error) {
@@ -54,7 +59,7 @@ func Find(store, program string, machine vmm.Machine) (Template, error) {
 	}
 	// The host's boot stands for its CPU, microcode and KVM.
 	key := sha256.Sum256(fmt.Appendf(nil, "%d\n%s\n%s%s", protocol.Version, hostproc.BootID(), files, shape))
-	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12]))}, nil
+	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), hasDisk: machine.Disk != nil}, nil
 }
 
 // identify describes files so that any change to them shows. Hashing their
@@ -99,7 +104,7 @@ func (t Template) Ensure(ctx context.Context, snapshot func(dir string) error) e
 	if err := snapshot(draft); err != nil {
 		return err
 	}
-	if err := seal(draft); err != nil {
+	if err := t.seal(draft); err != nil {
 		return err
 	}
 	if err := os.Rename(draft, t.dir); err != nil {
@@ -117,22 +122,27 @@ func (t Template) use() bool {
 	if err != nil {
 		return false
 	}
-	now, err := identify(snapshotFiles(t.dir)...)
+	now, err := identify(t.files(t.dir)...)
 	return err == nil && now == string(sealed) && os.Chtimes(t.dir, time.Time{}, time.Now()) == nil
 }
 
-func snapshotFiles(dir string) []string {
-	return []string{filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile)}
+// files lists those that the template, or its draft, has in dir.
+func (t Template) files(dir string) []string {
+	paths := []string{filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile)}
+	if t.hasDisk {
+		paths = append(paths, filepath.Join(dir, DiskFile))
+	}
+	return paths
 }
 
 // seal needs no fsync: after a crash the host's boot, and so every key, is new.
-func seal(dir string) error {
-	for _, path := range snapshotFiles(dir) {
+func (t Template) seal(dir string) error {
+	for _, path := range t.files(dir) {
 		if err := os.Chmod(path, 0o444); err != nil {
 			return err
 		}
 	}
-	identity, err := identify(snapshotFiles(dir)...)
+	identity, err := identify(t.files(dir)...)
 	if err != nil {
 		return err
 	}

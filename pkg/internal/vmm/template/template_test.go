@@ -32,7 +32,7 @@ func (s *store) check(err error) {
 }
 
 func (s *store) find(memoryMiB int64) Template {
-	t, err := Find(s.dir, s.kernel, vmm.Machine{Kernel: s.kernel, Initramfs: s.kernel, MemoryMiB: memoryMiB})
+	t, err := Find(s.dir, s.kernel, vmm.Machine{Kernel: s.kernel, Initramfs: s.kernel, MemoryMiB: memoryMiB, Disk: &vmm.Disk{}})
 	s.check(err)
 	return t
 }
@@ -41,7 +41,7 @@ func (s *store) ensure(memoryMiB int64) Template {
 	t := s.find(memoryMiB)
 	s.check(t.Ensure(s.Context(), func(dir string) (err error) {
 		s.made.Add(1)
-		for _, path := range snapshotFiles(dir) {
+		for _, path := range t.files(dir) {
 			err = errors.Join(err, os.WriteFile(path, []byte("snapshot"), 0o644))
 		}
 		return err
@@ -74,11 +74,13 @@ func TestAChangeMeansANewTemplate(t *testing.T) {
 	s.check(os.WriteFile(s.kernel, []byte("another"), 0o644))
 	saved := s.ensure(256)
 	s.expectMade(3)
-	memory := filepath.Join(saved.Dir(), vmm.MemoryFile)
-	s.check(errors.Join(os.Chmod(memory, 0o644), os.Truncate(memory, 1)))
-	s.ensure(256)
-	s.ensure(256)
-	s.expectMade(4)
+	for i, name := range []string{vmm.MemoryFile, DiskFile} {
+		path := filepath.Join(saved.Dir(), name)
+		s.check(errors.Join(os.Chmod(path, 0o644), os.Truncate(path, 1)))
+		s.ensure(256)
+		s.ensure(256)
+		s.expectMade(4 + int32(i))
+	}
 }
 
 func TestAFailedSnapshotIsNotKept(t *testing.T) {

@@ -1,0 +1,57 @@
+package monitor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/disk"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+)
+
+// createScratchDisk makes the empty file. What it must hold depends on how the guest starts.
+func createScratchDisk(config vmm.Config) error {
+	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return fmt.Errorf("make the scratch disk: %w", err)
+	}
+	return errors.Join(file.Chown(config.User, config.User), file.Close())
+}
+
+// formatScratchDisk is for a guest that boots.
+func formatScratchDisk(config vmm.Config) error {
+	return fillScratchDisk(config, func(file *os.File) error { return disk.FormatScratch(file, config.Disk.Bytes) })
+}
+
+// copyScratchDisk is for a guest that is restored, and has the saved disk mounted.
+func copyScratchDisk(config vmm.Config, saved string) error {
+	return fillScratchDisk(config, func(to *os.File) error {
+		from, err := os.Open(saved)
+		if err != nil {
+			return err
+		}
+		defer from.Close()
+		// Some file systems can share the blocks until they are written.
+		if unix.IoctlFileClone(int(to.Fd()), int(from.Fd())) == nil {
+			return nil
+		}
+		return vmm.CopySparse(to, from)
+	})
+}
+
+func fillScratchDisk(config vmm.Config, fill func(*os.File) error) error {
+	if config.Disk == nil {
+		return nil
+	}
+	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_TRUNC, 0)
+	if err == nil {
+		err = errors.Join(fill(file), file.Close())
+	}
+	if err != nil {
+		return fmt.Errorf("fill the scratch disk in %s: %w", filepath.Dir(config.DiskPath), err)
+	}
+	return nil
+}
