@@ -26,7 +26,6 @@ func (s *sandbox) rehearse(calls streamListener) error {
 		Header  protocol.Header
 		Create  protocol.CreateRequest
 		Clock   protocol.ClockRequest
-		Reading protocol.ClockResponse
 		Exec    protocol.ExecRequest
 		Network protocol.Network
 		Notice  protocol.Notice

@@ -20,6 +20,9 @@ const (
 	// settleTime starts the growing pauses between corrections after a step. A
 	// time that the file server sent before the step may undo the first of them.
 	settleTime = time.Second / 4
+	// firstPause keeps corrections out of a start, in which the file server's
+	// replies bring the time.
+	firstPause = protocol.ClockInterval / 4
 )
 
 // watchHostClock returns a channel that tells of each step of the host's clock,
@@ -54,17 +57,17 @@ func watchHostClock() (<-chan bool, error) {
 
 // keepClock holds the guest's clock to the host's, for good.
 func (m *monitor) keepClock(steps <-chan bool) {
-	pause, back := protocol.ClockInterval, false
+	pause, back := firstPause, false
 	for {
-		if err := m.syncClock(back); err != nil {
-			logrus.Debugf("correct the guest's clock: %v", err)
-		} else if pause = min(4*pause, protocol.ClockInterval); pause == protocol.ClockInterval {
-			back = false
-		}
 		select {
 		case <-time.After(pause):
 		case wentBack := <-steps:
 			pause, back = settleTime, back || wentBack
+		}
+		if err := m.syncClock(back); err != nil {
+			logrus.Debugf("correct the guest's clock: %v", err)
+		} else if pause = min(4*pause, protocol.ClockInterval); pause == protocol.ClockInterval {
+			back = false
 		}
 	}
 }

@@ -100,6 +100,7 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	if err != nil {
 		return errors.Join(err, saved.Discard())
 	}
+	m.guest.Template = saved.Dir()
 	return nil
 }
 
@@ -168,7 +169,7 @@ func (m *monitor) greet(ctx context.Context, vm vmm.Connector) error {
 		return fmt.Errorf("%w: the initramfs %s speaks protocol %d and this runtime speaks %d; install both from one build",
 			protocol.ErrVersion, m.config.Machine.Initramfs, guest.Version, protocol.Version)
 	}
-	m.features = guest.Features
+	m.guest.Features = guest.Features
 	return nil
 }
 

@@ -40,9 +40,9 @@ type monitor struct {
 	disk    *os.File
 	standIn *standin.StandIn
 	// link is replaced for each checkpoint, while the gate is closed.
-	link     atomic.Pointer[link]
-	gate     gate
-	features protocol.Features
+	link  atomic.Pointer[link]
+	gate  gate
+	guest Guest
 	// lost takes the first reason for which the sandbox cannot go on.
 	lost      chan error
 	wallClock *wallClock
@@ -70,7 +70,7 @@ func Main() int {
 	m.standIn = standin.New(m.config.StandIn, inherited.stdio, m.recorder)
 	go inherited.exitUnlessCommitted()
 	err = m.setUp(inherited)
-	inherited.reportSetUp(m.features, err)
+	inherited.reportSetUp(m.guest, err)
 	if err != nil {
 		return standin.StatusLost
 	}

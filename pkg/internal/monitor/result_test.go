@@ -21,13 +21,14 @@ func TestTheCreatorGetsFeaturesAndCodes(t *testing.T) {
 	defer writer.Close()
 	pending, inherited := &Pending{setUp: reader}, &inheritance{setUp: writer}
 
-	inherited.reportSetUp(protocol.AllFeatures(), nil)
-	if err := pending.AwaitGuest(); err != nil || pending.Features != protocol.AllFeatures() {
-		t.Errorf("got %v, %v", pending.Features, err)
+	guest := Guest{Features: protocol.AllFeatures(), Template: "/templates/one"}
+	inherited.reportSetUp(guest, nil)
+	if err := pending.AwaitGuest(); err != nil || pending.Guest != guest {
+		t.Errorf("got %v, %v", pending.Guest, err)
 	}
 	for _, cause := range []error{unix.ENOSPC, protocol.ErrNoBoot, protocol.ErrVersion} {
 		sent := fmt.Errorf("set up: %w", cause)
-		inherited.reportSetUp(protocol.Features{}, sent)
+		inherited.reportSetUp(Guest{}, sent)
 		if err := pending.AwaitGuest(); !errors.Is(err, cause) || err.Error() != sent.Error() {
 			t.Errorf("sent %v, and got %#v", sent, err)
 		}

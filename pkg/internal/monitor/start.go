@@ -90,7 +90,14 @@ const (
 // setUpResult is the monitor's answer to its Config, and to [Start].
 type setUpResult struct {
 	protocol.Error
+	Guest
+}
+
+// Guest describes one that has started.
+type Guest struct {
 	Features protocol.Features `json:"features,omitzero"`
+	// Template is the folder that it was restored from, if it is a template's.
+	Template string `json:"template,omitempty"`
 }
 
 func resultOf(err error) setUpResult {
@@ -113,9 +120,9 @@ func (r setUpResult) err() error {
 // itself if its creator dies before [Pending.Commit].
 type Pending struct {
 	Cmd *exec.Cmd
-	// Features are the agent's, once [Pending.AwaitGuest] has returned.
-	Features protocol.Features
-	setUp    *os.File
+	// Guest is set by [Pending.AwaitGuest].
+	Guest
+	setUp *os.File
 }
 
 // Prepare returns a monitor's command, for the caller to give it stdio and
@@ -134,7 +141,7 @@ func Prepare(files Files, newNetwork bool) (*Pending, error) {
 		setUp: os.NewFile(uintptr(pair[0]), "set-up"),
 		Cmd: &exec.Cmd{
 			Path: "/proc/self/exe", Args: []string{ProgramName}, Dir: "/",
-			Env:         []string{"GOMAXPROCS=2", "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"},
+			Env:         []string{"GOMAXPROCS=2", "GODEBUG=disablethp=1", "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"},
 			ExtraFiles:  []*os.File{os.NewFile(uintptr(pair[1]), "set-up"), files.Listener, files.FileListener, files.Journal, files.Log},
 			SysProcAttr: &syscall.SysProcAttr{Cloneflags: flags},
 		},
@@ -154,7 +161,7 @@ func (p *Pending) AwaitGuest() error {
 	if err != nil {
 		return errors.New("the sandbox's monitor died while it started the VM; see the host's kernel log for an OOM kill")
 	}
-	p.Features = result.Features
+	p.Guest = result.Guest
 	return result.err()
 }
 
@@ -213,9 +220,9 @@ func inherit() (*inheritance, error) {
 	return i, nil
 }
 
-func (i *inheritance) reportSetUp(features protocol.Features, err error) {
+func (i *inheritance) reportSetUp(guest Guest, err error) {
 	result := resultOf(err)
-	result.Features = features
+	result.Guest = guest
 	// If the creator is gone, exitUnlessCommitted sees it.
 	_ = protocol.Write(i.setUp, result)
 }

@@ -12,6 +12,8 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -64,6 +66,11 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return GuestError{err}
 	}
 	a.sandbox.log.FromGuest(warnings)
+	if a.monitor != nil && a.monitor.Template != "" && a.place.settings.VMM == settings.Firecracker {
+		if err := firecracker.NoteWritten(a.monitor.Template, a.sandbox.vmmPID); err != nil {
+			a.sandbox.log.Debugf("list the pages that a start writes: %v", err)
+		}
+	}
 	for i, socket := range a.place.plan.Sockets {
 		if err := a.sandbox.forwardSocket(ctx, i, socket.Path); err != nil {
 			return fmt.Errorf("forward the host socket %s: %w", socket.Path, err)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/network"
@@ -81,7 +82,19 @@ func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vm
 		{name: vmm.StateFile, source: filepath.Join(dir, vmm.StateFile)},
 		{name: vmm.MemoryFile, source: filepath.Join(dir, vmm.MemoryFile)},
 	}
-	return d.start(ctx, config, files, func(v *vm) error { return v.api.loadSnapshot(ctx) })
+	return d.start(ctx, config, files, func(v *vm) error {
+		if err := v.api.loadSnapshot(ctx); err != nil {
+			return err
+		}
+		pid, procDir, err := v.process.Locate()
+		if err == nil {
+			err = copyWritten(dir, pid, procDir)
+		}
+		if err != nil {
+			logrus.Debugf("the guest must copy the template's pages as it goes: %v", err)
+		}
+		return v.api.resume(ctx)
+	})
 }
 
 func (d *Driver) start(ctx context.Context, config vmm.Config, files []jailFile, configure func(*vm) error) (vmm.VM, error) {

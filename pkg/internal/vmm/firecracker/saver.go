@@ -154,7 +154,7 @@ func (s *saver) Save(ctx context.Context) (state, memory *os.File, err error) {
 
 func (s *saver) Resume(ctx context.Context) error {
 	s.free()
-	return s.api.send(ctx, http.MethodPatch, "/vm", `{"state":"Resumed"}`)
+	return s.api.resume(ctx)
 }
 
 func (s *saver) Connect(ctx context.Context, port protocol.Port) (*os.File, error) {
