@@ -105,9 +105,6 @@ var batsDifferences = reasons{
 	"it updates a quota to more CPUs than the VM has": {
 		"update: update cgroup cpu.idle",
 	},
-	"it needs the verb checkpoint": {
-		"help: runc command -h",
-	},
 
 	// It wants runc's own words.
 	"it wants runc's debug text": {
