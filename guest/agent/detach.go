@@ -143,13 +143,16 @@ func (c *container) become(clone *protocol.Clone) error {
 func setHostname(pid int, name string) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	home, homeErr := os.Open("/proc/thread-self/ns/uts")
-	defer home.Close()
-	theirs, theirsErr := os.Open(fmt.Sprintf("/proc/%d/ns/uts", pid))
-	defer theirs.Close()
-	if err := errors.Join(homeErr, theirsErr); err != nil {
+	home, err := os.Open("/proc/thread-self/ns/uts")
+	if err != nil {
 		return err
 	}
+	defer home.Close()
+	theirs, err := os.Open(fmt.Sprintf("/proc/%d/ns/uts", pid))
+	if err != nil {
+		return err
+	}
+	defer theirs.Close()
 	if err := unix.Setns(int(theirs.Fd()), unix.CLONE_NEWUTS); err != nil {
 		return err
 	}

@@ -37,11 +37,11 @@ func loadRecorders() (*recorders, error) {
 	}
 	salt, saltErr := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: saltSize, MaxEntries: 1})
 	seen, seenErr := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.LRUHash, KeySize: saltSize + recordPID, ValueSize: 1, MaxEntries: 256})
-	defer seen.Close()
 	records, recordsErr := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.RingBuf, MaxEntries: 64 << 10})
 	if err := errors.Join(saltErr, seenErr, recordsErr); err != nil {
 		return nil, err
 	}
+	defer seen.Close()
 	r := &recorders{programs: map[ebpf.AttachType]*ebpf.Program{}, salt: salt, records: records}
 	for hook, ipv6 := range map[ebpf.AttachType]bool{
 		ebpf.AttachCGroupInet4Connect: false, ebpf.AttachCGroupUDP4Sendmsg: false,
