@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
@@ -39,6 +40,7 @@ func BenchmarkCloneMemory(b *testing.B) {
 
 // memoryRows takes the target for Firecracker. QEMU has none.
 func memoryRows(b *testing.B, bundles []*fixture.Bundle, targetMiB float64) {
+	time.Sleep(5 * time.Second) // By then the last one is idle too.
 	totals, parts := make([]float64, len(bundles)), map[string][]float64{}
 	names := []string{"monitor", "file server", "VMM"}
 	for i, bundle := range bundles {

@@ -164,3 +164,32 @@ func TestClonesOfATemplateHaveScratchDisksOfTheirOwn(t *testing.T) {
 		t.Errorf("the templates have the disks %q: %v", disks, err)
 	}
 }
+
+func TestOnlyTheVMMMayHaveHugePages(t *testing.T) {
+	b := fixture.Idle(t)
+	b.Start()
+	var allowed []int
+	for _, pid := range b.HostPIDs() {
+		if strings.Contains(fixture.ReadFile(t, fmt.Sprintf("/proc/%d/status", pid)), "THP_enabled:\t1") {
+			allowed = append(allowed, pid)
+		}
+	}
+	if len(allowed) != 1 || allowed[0] == b.State().Pid {
+		t.Errorf("of %v, these may: %v", b.HostPIDs(), allowed)
+	}
+}
+
+func TestLaterClonesGetTheListOfWrittenPages(t *testing.T) {
+	if !fixture.OnFirecracker() {
+		t.Skip("QEMU's clones each have a copy of all pages")
+	}
+	data := t.TempDir()
+	clone(t, data)
+	lists, err := filepath.Glob(data + "/templates/*/written")
+	if err != nil || len(lists) != 1 || fixture.ReadFile(t, lists[0]) == "" {
+		t.Fatalf("the lists are %q: %v", lists, err)
+	}
+	if _, log := clone(t, data); strings.Contains(log, "template's pages") {
+		t.Error(log)
+	}
+}

@@ -180,7 +180,9 @@ func operate(t *testing.T, r running) {
 	expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
 
 	refuseRuns(t, b)
-	expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "checkpoint")
+	if b.Spec.Annotations["io.kubernetes.cri.sandbox-id"] == "" { // No restart would help a pod.
+		expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "checkpoint")
+	}
 	expectRefusal(t, b.Call("update", "--allow-egress", "", b.ID), "narrowing-egress")
 
 	b.Must("pause", b.ID)

@@ -66,8 +66,7 @@ func start(argv []string, control *os.File, user int) (*Server, error) {
 	cmd.Env = []string{
 		userVariable + "=" + strconv.Itoa(user),
 		"GOMAXPROCS=2", "GOGC=50", "MALLOC_ARENA_MAX=1",
-		// Go would keep the host's cgroup files open, and take 2 MiB at a time for a small heap.
-		"GODEBUG=containermaxprocs=0,disablethp=1",
+		"GODEBUG=containermaxprocs=0", // or Go keeps the host's cgroup files open
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Setsid:     true,

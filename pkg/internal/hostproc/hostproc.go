@@ -1,4 +1,5 @@
-// Package hostproc names processes of the host in a way that can be saved.
+// Package hostproc names processes of the host in a way that can be saved, and
+// keeps those of csbx small.
 package hostproc
 
 import (

@@ -141,7 +141,7 @@ func Prepare(files Files, newNetwork bool) (*Pending, error) {
 		setUp: os.NewFile(uintptr(pair[0]), "set-up"),
 		Cmd: &exec.Cmd{
 			Path: "/proc/self/exe", Args: []string{ProgramName}, Dir: "/",
-			Env:         []string{"GOMAXPROCS=2", "GODEBUG=disablethp=1", "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"},
+			Env:         []string{"GOMAXPROCS=2", "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"},
 			ExtraFiles:  []*os.File{os.NewFile(uintptr(pair[1]), "set-up"), files.Listener, files.FileListener, files.Journal, files.Log},
 			SysProcAttr: &syscall.SysProcAttr{Cloneflags: flags},
 		},

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/hostsocket"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/network"
@@ -73,7 +74,7 @@ func (s *Sandbox) spawn(cmd *exec.Cmd, standIn StandIn, namespace string) (pid i
 		if err := unix.SchedSetaffinity(0, &all); err != nil {
 			return fmt.Errorf("reset the CPU affinity: %w", err)
 		}
-		return standIn.Start(cmd)
+		return hostproc.WithHugePages(false, func() error { return standIn.Start(cmd) })
 	}
 	// Either way on a thread of its own, so that the caller's stay as they are.
 	if namespace == "" {

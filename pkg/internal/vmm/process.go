@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -49,7 +50,7 @@ func StartProcess(name string, cmd *exec.Cmd, log io.Writer) (*Process, error) {
 	p := &Process{name: name, ready: make(chan struct{}), done: make(chan struct{}), log: log}
 	cmd.Stdout, cmd.Stderr = p, p
 	cmd.Env = []string{}
-	if err := cmd.Start(); err != nil {
+	if err := hostproc.WithHugePages(true, cmd.Start); err != nil {
 		return nil, fmt.Errorf("start %s: %w", name, err)
 	}
 	p.process = cmd.Process

@@ -86,7 +86,7 @@ func Start(config Config) (*Checker, error) {
 	cmd := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{programName, strconv.Itoa(config.User), strconv.Itoa(len(config.Listeners))},
 		// Without the last, Go keeps the host's cgroup files open.
-		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=96MiB", "MALLOC_ARENA_MAX=1", "GODEBUG=containermaxprocs=0,disablethp=1"},
+		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=96MiB", "MALLOC_ARENA_MAX=1", "GODEBUG=containermaxprocs=0"},
 		Stdin: output, Stdout: output, Stderr: output, ExtraFiles: append([]*os.File{theirs}, config.Listeners...),
 		SysProcAttr: &syscall.SysProcAttr{
 			Setsid: true, Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
