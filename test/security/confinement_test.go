@@ -22,7 +22,7 @@ import (
 func TestConfinementOfARestoredSandbox(t *testing.T) {
 	b := shell(t, idle)
 	b.Bind(built(t, "probe"), "/probe", "ro")
-	inspect(t, b, "state", "memory")
+	inspect(t, b, "state", "memory", "modules")
 	t.Run("descriptors of the workload", func(t *testing.T) {
 		got := strings.Fields(b.In(t).Output("ls /proc/1/fd; ls /proc/$$/fd; true"))
 		if !slices.Equal(got, []string{"0", "1", "2", "0", "1", "2"}) {
