@@ -116,7 +116,9 @@ func TestAProgramHasTheUsualTimerSlack(t *testing.T) {
 	b := fixture.Idle(t)
 	b.Grant("CAP_SYS_NICE")
 	b.Start()
-	expect(t, b.Exec("cat /proc/1/timerslack_ns /proc/self/timerslack_ns"), fixture.Result{Stdout: "50000\n50000\n"})
+	for range 5 { // An exec has that of whichever of the agent's threads starts it.
+		expect(t, b.Exec("cat /proc/1/timerslack_ns /proc/self/timerslack_ns"), fixture.Result{Stdout: "50000\n50000\n"})
+	}
 }
 
 // The first process of the usual container comes from the template. One with a time
