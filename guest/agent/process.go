@@ -153,11 +153,12 @@ func (p *process) copyOutput(stream io.WriteCloser, output *os.File) int64 {
 	}
 	to := p.run.LimitOutput(stream)
 	sent, err := copyChunks(to, output)
-	if !errors.Is(err, os.ErrDeadlineExceeded) {
+	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, unix.EIO) {
 		return sent
 	}
 	// A slow reader on the host may have let the deadline pass with the
-	// process's own last words still in the pipe.
+	// process's own last words still in the pipe. And a terminal can report its
+	// end just ahead of them.
 	_ = output.SetReadDeadline(time.Time{})
 	rest, _ := copyChunks(to, io.LimitReader(readyBytes{output}, maxBuffered))
 	return sent + rest

@@ -63,7 +63,10 @@ func (c consoles) CopyConsole(ctx context.Context, master console.Console, id, s
 		}()
 	}
 	drained.Go(func() {
-		_, _ = io.Copy(output, terminal) // A terminal's output ends with an error.
+		// A terminal's output ends with an error, which can come just ahead of its last bytes.
+		if _, err := io.Copy(output, terminal); errors.Is(err, syscall.EIO) {
+			_, _ = io.Copy(output, terminal)
+		}
 		hangUp()
 		if err := errors.Join(output.Close(), input.Close()); err != nil {
 			logrus.WithError(err).Debugf("close the terminal of %s", id)

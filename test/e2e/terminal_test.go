@@ -79,8 +79,9 @@ func throughAConsoleSocket(t *testing.T, b *fixture.Bundle, command ...string) s
 	master, err := socket.ReceiveMaster()
 	fixture.Check(t, err)
 	defer master.Close()
-	screen, _ := io.ReadAll(master) // It ends in EIO.
-	return string(screen)
+	screen, _ := io.ReadAll(master) // It ends in EIO, which can come just ahead of the last bytes.
+	rest, _ := io.ReadAll(master)
+	return string(screen) + string(rest)
 }
 
 func newConsoleSocket(t *testing.T) *gorunc.Socket {

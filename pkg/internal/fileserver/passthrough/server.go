@@ -108,7 +108,7 @@ func (s *Server) Serve(stream int) error {
 	}
 	if errors.Is(err, ErrDetached) {
 		_, _ = unix.Write(stop, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot be full.
-		_ = <-hungUp                                                      // It has only been told to stop.
+		<-hungUp                                                          //nolint:errcheck // It has only been told to stop.
 		closeFD(stop)
 		s.endStream()
 		return err
