@@ -58,7 +58,7 @@ type Part string
 const (
 	State  Part = vmm.StateFile
 	Memory Part = vmm.MemoryFile
-	Disk   Part = "disk"
+	Disk   Part = vmm.DiskFile
 	Files  Part = "files"
 )
 

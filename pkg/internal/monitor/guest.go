@@ -34,7 +34,7 @@ func (m *monitor) startGuest(config vmm.Config) error {
 	if err != nil {
 		return err
 	}
-	if m.config.Checkpoint != nil {
+	if m.config.CheckpointDir != "" {
 		return m.restoreCheckpoint(driver, config)
 	}
 	if m.config.TemplateDir != "" {
@@ -87,7 +87,7 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	if err := saved.Ensure(ctx, func(dir string) error { return m.makeTemplate(driver, config, dir) }); err != nil {
 		return err
 	}
-	if err := copyScratchDisk(config, filepath.Join(saved.Dir(), template.DiskFile)); err != nil {
+	if err := copyScratchDisk(config, saved.Dir()); err != nil {
 		return err
 	}
 	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
@@ -105,12 +105,12 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 }
 
 func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error {
-	if err := copyScratchDisk(config, m.config.Checkpoint.Disk); err != nil {
+	if err := copyScratchDisk(config, m.config.CheckpointDir); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
-	vm, err := driver.Restore(ctx, config, m.config.Checkpoint.Dir)
+	vm, err := driver.Restore(ctx, config, m.config.CheckpointDir)
 	if err != nil {
 		return fmt.Errorf("%s cannot load the checkpoint; use the version that made it (%w)", driver.Program(), err)
 	}
@@ -132,7 +132,7 @@ func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string)
 	if err := vm.Snapshot(ctx, dir); err != nil || config.Disk == nil {
 		return err
 	}
-	return vmm.SaveSparse(filepath.Join(dir, template.DiskFile), m.disk)
+	return vmm.SaveSparse(filepath.Join(dir, vmm.DiskFile), m.disk)
 }
 
 // connect makes a waiting guest this sandbox's own, or ends its VM.

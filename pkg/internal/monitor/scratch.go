@@ -26,10 +26,10 @@ func formatScratchDisk(config vmm.Config) error {
 	return fillScratchDisk(config, func(file *os.File) error { return disk.FormatScratch(file, config.Disk.Bytes) })
 }
 
-// copyScratchDisk is for a guest that is restored, and has the saved disk mounted.
-func copyScratchDisk(config vmm.Config, saved string) error {
+// copyScratchDisk is for a guest that is restored from dir, and has its disk mounted.
+func copyScratchDisk(config vmm.Config, dir string) error {
 	return fillScratchDisk(config, func(to *os.File) error {
-		from, err := os.Open(saved)
+		from, err := os.Open(filepath.Join(dir, vmm.DiskFile))
 		if err != nil {
 			return err
 		}

@@ -84,7 +84,7 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 		VMMUser:     vmmUser,
 		CheckerUser: m.config.User,
 		OnLost:      m.lose,
-		Restored:    m.config.Checkpoint != nil,
+		Restored:    m.config.CheckpointDir != "",
 		OpenStream:  m.openStream,
 		OnDenied:    m.recorder.Event,
 		Configure: func(ctx context.Context, wanted protocol.Network) error {

@@ -40,8 +40,8 @@ type Config struct {
 	BootTimeout    time.Duration
 	// TemplateDir is empty for a cold boot.
 	TemplateDir string
-	// Checkpoint, if set, is restored in place of either.
-	Checkpoint *Checkpoint
+	// CheckpointDir, if set, holds an unpacked one to restore in place of either.
+	CheckpointDir string
 	// DiskPath is where to make the scratch disk, if Machine has one.
 	DiskPath string
 	// ConsolePath is where to keep the guest's console, if anywhere.
@@ -55,12 +55,6 @@ type Config struct {
 
 	LogLevel logrus.Level
 	LogJSON  bool
-}
-
-// Checkpoint is a saved sandbox, unpacked.
-type Checkpoint struct {
-	// Dir holds the snapshot, and Disk is what the scratch disk is a copy of.
-	Dir, Disk string
 }
 
 // Egress restricts the network to Allow if it is Filtered, even to an empty list.

@@ -41,10 +41,10 @@ func (p *Place) unpack(ctx context.Context, config *monitor.Config) (err error) 
 	if p.unpacked, err = p.image.Unpack(ctx, p.settings.UnpackedDir()); err != nil {
 		return err
 	}
-	config.Checkpoint = &monitor.Checkpoint{Dir: p.unpacked, Disk: p.part(checkpoint.Disk)}
+	config.CheckpointDir = p.unpacked
 	if config.Machine.Modules != "" {
 		// They must be those of the guest's kernel, whatever has been installed since.
-		config.Machine.Modules = config.Checkpoint.Disk
+		config.Machine.Modules = p.part(checkpoint.Disk)
 	}
 	return nil
 }

@@ -67,6 +67,8 @@ type Saver interface {
 const (
 	StateFile  = "state"
 	MemoryFile = "memory"
+	// DiskFile is the VM's disk as it was then. No driver reads or writes it.
+	DiskFile = "disk"
 )
 
 // Machine is what a guest can tell of its VM, and so what a snapshot fixes.

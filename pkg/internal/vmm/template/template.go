@@ -28,8 +28,6 @@ import (
 const (
 	// MaxTemplates bounds the store. Each takes what its guest had touched.
 	MaxTemplates = 8
-	// DiskFile lies beside the snapshot of a machine that has a scratch disk.
-	DiskFile = "disk"
 
 	sealFile    = "seal"
 	lockSuffix  = ".lock"
@@ -130,7 +128,7 @@ func (t Template) use() bool {
 func (t Template) files(dir string) []string {
 	paths := []string{filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile)}
 	if t.hasDisk {
-		paths = append(paths, filepath.Join(dir, DiskFile))
+		paths = append(paths, filepath.Join(dir, vmm.DiskFile))
 	}
 	return paths
 }

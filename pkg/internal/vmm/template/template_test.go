@@ -74,7 +74,7 @@ func TestAChangeMeansANewTemplate(t *testing.T) {
 	s.check(os.WriteFile(s.kernel, []byte("another"), 0o644))
 	saved := s.ensure(256)
 	s.expectMade(3)
-	for i, name := range []string{vmm.MemoryFile, DiskFile} {
+	for i, name := range []string{vmm.MemoryFile, vmm.DiskFile} {
 		path := filepath.Join(saved.Dir(), name)
 		s.check(errors.Join(os.Chmod(path, 0o644), os.Truncate(path, 1)))
 		s.ensure(256)
