@@ -46,7 +46,13 @@ func fillScratchDisk(config vmm.Config, fill func(*os.File) error) error {
 	if config.Disk == nil {
 		return nil
 	}
-	file, err := os.OpenFile(config.DiskPath, os.O_WRONLY|os.O_TRUNC, 0)
+	// Only an earlier guest's data is cut off. ext4 writes a file out on close if
+	// it was truncated, even from nothing.
+	flags := os.O_WRONLY | os.O_TRUNC
+	if info, err := os.Stat(config.DiskPath); err == nil && info.Size() == 0 {
+		flags = os.O_WRONLY
+	}
+	file, err := os.OpenFile(config.DiskPath, flags, 0)
 	if err == nil {
 		err = errors.Join(fill(file), file.Close())
 	}
