@@ -77,7 +77,7 @@ func standBy() error {
 		return err
 	}
 	pid := string(message[:size])
-	// Decoding builds the codecs that the container's config will need.
+	// This builds the codecs that decoding the container's config will need.
 	_, codecErr := json.Marshal(configs.Config{})
 	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}
 	if err := errors.Join(codecErr, netlink.LinkSetUp(loopback), os.WriteFile("/proc/self/comm", []byte(initName), 0)); err != nil {
