@@ -2,7 +2,7 @@
 package version
 
 // Release is the version of csbx.
-const Release = "0.1.0"
+const Release = "0.3.0"
 
 // Commit is the source revision. The linker sets it.
 var Commit = "unknown"
