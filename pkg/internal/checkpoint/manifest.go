@@ -16,7 +16,9 @@ import (
 // Format is the version of the file, and of all in it that csbx reads: the
 // manifest, the file server's table, and the devices that a VM is given. Later
 // releases read every earlier one.
-const Format = 1
+//
+// Format 2 stores each [Term] as an identifier.
+const Format = 2
 
 // Origin is what a sandbox was made as. Only its creation can tell.
 type Origin struct {

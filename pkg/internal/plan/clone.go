@@ -1,9 +1,12 @@
 package plan
 
 import (
+	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
@@ -22,9 +25,16 @@ func (p *Plan) addTerms() {
 		}
 	}
 	slices.Sort(flags)
-	checkpoint.Set(p.Terms, "the flags of the binds' mounts on the host", flags)
-	checkpoint.Set(p.Terms, "the flags of the root's mount on the host", p.RootFlags)
-	checkpoint.Set(p.Terms, "the limits of its command", p.Limits)
+	checkpoint.Set(p.Terms, checkpoint.BindFlags, flags)
+	checkpoint.Set(p.Terms, checkpoint.RootFlags, p.RootFlags)
+	checkpoint.Set(p.Terms, checkpoint.CommandLimits, p.Limits)
+}
+
+// copyLimits returns a spec's limits, in a form that later changes to it leave alone.
+func copyLimits(spec *specs.Spec) (limits specs.LinuxResources) {
+	text, _ := json.Marshal(spec.Linux.Resources) // They were JSON before.
+	_ = json.Unmarshal(text, &limits)
+	return limits
 }
 
 // Clone turns the plan into that of a container restored from a checkpoint. It
@@ -34,8 +44,9 @@ func (p *Plan) Clone(saved *checkpoint.Manifest) error {
 		return errors.New("a restored container cannot be given a socket of the host; take it out of forward_sockets")
 	}
 	p.Size, p.Disk, p.SpareMiB, p.Volumes = saved.Size, saved.Machine.Disk, saved.Machine.SpareMiB, nil
-	if saved.WallClock > 0 {
-		p.WallClock = saved.WallClock
+	p.WallClock = saved.WallClock
+	if p.WriteBudget != nil && p.Disk != nil {
+		p.WriteBudget = &WriteBudget{Bytes: p.Disk.Bytes, BytesPerSecond: p.Disk.BytesPerSecond}
 	}
 	if name := bundle.Exceeds(p.Resources, saved.Resources); name != "" {
 		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")

@@ -1,0 +1,81 @@
+package plan
+
+import (
+	"encoding/json"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// termsInput has a value for each term that the plan adds.
+func termsInput(profileName string, mountFlags int64) Input {
+	in := input(settings.Settings{Profile: profileName})
+	in.Spec = &specs.Spec{
+		Version: specs.Version, Root: &specs.Root{Path: "rootfs"}, Process: &specs.Process{Args: []string{"sh"}, Cwd: "/"},
+		Mounts: []specs.Mount{{Destination: `/a "b"`, Source: "/source", Options: []string{"rbind"}}},
+		Linux: &specs.Linux{Resources: &specs.LinuxResources{}, Namespaces: []specs.LinuxNamespace{
+			{Type: specs.PIDNamespace}, {Type: specs.NetworkNamespace}, {Type: specs.IPCNamespace},
+		}},
+	}
+	in.Limits = protocol.Limits{CPUTime: time.Second, WallClock: time.Minute, Memory: 1 << 24, Output: 1}
+	in.Host.Inspect = func(string) (bundle.Source, error) { return bundle.Source{Type: unix.S_IFDIR, Flags: mountFlags}, nil }
+	return in
+}
+
+func mustPlan(t *testing.T, in Input) *Plan {
+	t.Helper()
+	p, err := New(in)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return p
+}
+
+// The file is what 0.2.0 stored for termsInput, and so must never change. If this
+// fails, stored checkpoints are refused, or are no longer compared in full.
+func TestStoredTermsAreComparedInFull(t *testing.T) {
+	const flags = unix.ST_NOSUID | unix.ST_NOEXEC
+	var stored checkpoint.Terms
+	text, err := os.ReadFile("testdata/terms-format-1.json")
+	if err == nil {
+		err = json.Unmarshal(text, &stored)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	differences := func(in Input) []checkpoint.Term {
+		now := mustPlan(t, in).Terms
+		return slices.DeleteFunc(slices.Sorted(maps.Keys(stored)), func(name checkpoint.Term) bool { return stored[name] == now[name] })
+	}
+	for _, name := range append(profile.Names(), "") {
+		if got := differences(termsInput(name, flags)); len(got) > 0 {
+			t.Errorf("under the profile %q, the same bundle differs in %q", name, got)
+		}
+	}
+	other := termsInput("", 0)
+	other.Limits.Output, other.Spec.Mounts[0].Destination = 2, "/other"
+	want := []checkpoint.Term{"command.limits", "host.bindFlags", "host.rootFlags", "mounts", `mounts:/a "b"`}
+	if got := differences(other); !slices.Equal(got, want) {
+		t.Errorf("another bundle differs in %q, want %q", got, want)
+	}
+}
+
+func TestTermsAreStoredUnderIdentifiers(t *testing.T) {
+	for name := range mustPlan(t, input(settings.Settings{})).Terms {
+		if strings.Contains(string(name), " ") {
+			t.Errorf("a term is stored under %q", name)
+		}
+	}
+}
