@@ -136,18 +136,6 @@ func (c *Container) SignalAll(signal unix.Signal) error {
 	return err
 }
 
-// Update sets the limits. The device rules stay as they are.
-func (c *Container) Update(resources *specs.LinuxResources) error {
-	dropAbsentPageSizes(resources)
-	spec := &specs.Spec{Linux: &specs.Linux{Resources: resources}}
-	converted, err := specconv.CreateCgroupConfig(&specconv.CreateOpts{Spec: spec}, nil)
-	if err != nil {
-		return err
-	}
-	converted.SkipDevices = true
-	return c.cgroup.Set(converted.Resources)
-}
-
 // Stats reads the container's cgroup.
 func (c *Container) Stats() (*cgroups.Stats, error) { return c.cgroup.GetStats() }
 
