@@ -78,6 +78,7 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	table := map[string]ttrpc.Method{}
 	protocol.Hello.Handle(table, hello)
 	protocol.SyncClock.Handle(table, syncClock)
+	protocol.RaiseKernelLimits.Handle(table, raiseKernelLimits)
 	protocol.ConfigureNetwork.Handle(table, done(s.configureNetwork))
 	protocol.CreateWithWarnings.Handle(table, warned(&s.warnings, s.create))
 	protocol.Start.Handle(table, done(s.byID((*container).start)))
