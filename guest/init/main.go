@@ -26,7 +26,7 @@ const (
 func main() {
 	if os.Args[0] == modprobePath {
 		// The kernel passes "-q -- NAME", and takes only a status.
-		if modules.Load(os.Args[len(os.Args)-1]) != nil {
+		if modules.Load(os.Args[len(os.Args)-1]) != nil || keepBinaryFormats() != nil {
 			os.Exit(1)
 		}
 		return
@@ -41,7 +41,7 @@ func main() {
 }
 
 func run() error {
-	for _, step := range []func() error{switchRoot, mountSystem, loadModules, offerModules, tuneKernel} {
+	for _, step := range []func() error{switchRoot, mountSystem, loadModules, offerModules, keepBinaryFormats, tuneKernel} {
 		if err := step(); err != nil {
 			return err
 		}

@@ -15,7 +15,10 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
-const moduleDir = "/modules"
+const (
+	moduleDir = "/modules"
+	inert     = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+)
 
 // switchRoot stacks a bind mount of the initramfs on itself. pivot_root
 // refuses the kernel's own root mount, and this way nothing is copied.
@@ -37,7 +40,6 @@ func switchRoot() error {
 }
 
 func mountSystem() error {
-	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	return errors.Join(
 		mount("proc", "/proc", "proc", inert, ""),
 		mount("sysfs", "/sys", "sysfs", inert, ""),
@@ -96,6 +98,25 @@ func offerModules() error {
 		}
 	}
 	return setKernel("/proc/sys/kernel/modprobe", helper)
+}
+
+// keepBinaryFormats mounts binfmt_misc once the kernel has it, as a host's init
+// does. The kernel forgets all handlers when the last mount goes, and the tools
+// that register them unmount theirs.
+func keepBinaryFormats() error {
+	const dir = "/run/binfmt_misc"
+	known, err := os.ReadFile("/proc/filesystems")
+	if err != nil || !strings.Contains(string(known), "\tbinfmt_misc\n") {
+		return err
+	}
+	if _, err := os.Stat(dir + "/register"); err == nil {
+		return nil
+	}
+	// Another modprobe may have been quicker.
+	if err := mount("binfmt_misc", dir, "binfmt_misc", inert, ""); !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil
 }
 
 func tuneKernel() error {
