@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -38,8 +39,22 @@ func (c *Container) Checkpoint(ctx context.Context, options CheckpointOptions) e
 	if options.LeaveRunning {
 		return nil
 	}
-	c.entry.StandIn.AwaitExit(killPatience) // One whose output nobody reads is killed.
+	if !c.awaitStandIn(ctx) {
+		return fmt.Errorf("container %s is saved, but its last output has not been read; read that, and then delete the container", c.entry.ID)
+	}
 	return c.destroy()
+}
+
+// awaitStandIn tells whether a saved container's stand-in has ended. That of 0.2.0
+// first writes output that is in no checkpoint, so it must not be killed.
+func (c *Container) awaitStandIn(ctx context.Context) bool {
+	const patience, step = 2 * time.Minute, time.Second
+	for deadline := time.Now().Add(patience); !c.entry.StandIn.AwaitExit(step); {
+		if ctx.Err() != nil || time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
 }
 
 func (c *Container) save(ctx context.Context, options CheckpointOptions) error {

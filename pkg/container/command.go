@@ -76,7 +76,7 @@ func (r *Runtime) EnterCommandBundle(command Command) (*CommandBundle, error) {
 		}
 		c.Volumes = append(c.Volumes, volume)
 	}
-	b := &CommandBundle{Dir: filepath.Join(s.DataDir, "do"), ID: "do-" + strings.ToLower(rand.Text()[:10]), Profile: s.Profile}
+	b := &CommandBundle{Dir: adhoc.BundleDir(s.DataDir), ID: "do-" + strings.ToLower(rand.Text()[:10]), Profile: s.Profile}
 	if b.Profile == "" {
 		b.Profile = profile.Build
 	}

@@ -1,8 +1,10 @@
 package protocol
 
 import (
+	"bytes"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 )
@@ -17,11 +19,13 @@ type LastingStream struct {
 	// current is nil while the stream is suspended.
 	current net.Conn
 	// earlier are the streams of past sessions, which may hold unread bytes.
-	earlier []net.Conn
-	// inWrite says that a write is under way on the newest stream.
-	inWrite       bool
-	closed, ended bool
-	written       int64
+	earlier []io.Reader
+	// peeked are the bytes that Peek has returned, and Discard has yet to drop.
+	peeked []byte
+	// inRead says that a read is under way, and inWrite a write on the newest stream.
+	inRead, inWrite bool
+	closed          bool
+	written         int64
 }
 
 // NewLastingStream starts with a stream of the present session.
@@ -35,20 +39,64 @@ func NewLastingStream(stream net.Conn) *LastingStream {
 func (l *LastingStream) Read(buffer []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	return l.read(buffer)
+}
+
+// Peek is for a reader that passes the bytes on, and does not use Read. They count
+// as unread until [LastingStream.Discard], which must drop all before the next Peek.
+func (l *LastingStream) Peek(buffer []byte) ([]byte, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	n, err := l.read(buffer)
+	l.peeked = buffer[:n]
+	return l.peeked, err
+}
+
+// Discard drops the first n bytes of those from [LastingStream.Peek].
+func (l *LastingStream) Discard(n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.peeked = l.peeked[n:]
+}
+
+// Unread returns a copy of the bytes that have arrived and are still to be read. The
+// stream must be suspended, and its session closed.
+func (l *LastingStream) Unread() []byte {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for l.inRead {
+		l.changed.Wait()
+	}
+	var rest bytes.Buffer
+	for _, stream := range l.earlier {
+		// A stream of a closed session can report an error ahead of its last bytes.
+		for n := int64(1); n > 0; {
+			n, _ = rest.ReadFrom(stream)
+		}
+	}
+	l.earlier = []io.Reader{&rest}
+	return slices.Concat(l.peeked, rest.Bytes())
+}
+
+// read is called with mu held.
+func (l *LastingStream) read(buffer []byte) (int, error) {
 	for {
-		stream := l.current
+		var stream io.Reader
 		switch {
 		case len(l.earlier) > 0:
 			stream = l.earlier[0]
-		case l.ended:
-			return 0, io.EOF
-		case stream == nil:
+		case l.current != nil:
+			stream = l.current
+		default:
 			l.changed.Wait()
 			continue
 		}
+		l.inRead = true
 		l.mu.Unlock()
 		n, err := stream.Read(buffer)
 		l.mu.Lock()
+		l.inRead = false
+		l.changed.Broadcast()
 		switch {
 		case err == nil || stream == l.current:
 			return n, err
@@ -66,11 +114,8 @@ func (l *LastingStream) Write(data []byte) (done int, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for {
-		for l.current == nil && !l.ended {
+		for l.current == nil {
 			l.changed.Wait()
-		}
-		if l.ended {
-			return done, io.ErrClosedPipe
 		}
 		stream := l.current
 		l.inWrite = true
@@ -122,12 +167,4 @@ func (l *LastingStream) Resume(stream net.Conn) {
 	if closed {
 		_ = CloseWrite(stream) // A session that has failed shows in the next read.
 	}
-}
-
-// End lets a suspended stream run out, when no session is to follow.
-func (l *LastingStream) End() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.ended = true
-	l.changed.Broadcast()
 }

@@ -107,13 +107,27 @@ func TestALastingStreamEndsOnlyWhenItsOtherSideHas(t *testing.T) {
 	if got, err := io.ReadAll(host); string(got) != "last words" || err != nil {
 		t.Errorf("got %q, %v", got, err)
 	}
+}
 
-	// With no session to follow, what has arrived can still be read.
-	_, err = host.Write([]byte("input"))
+func TestALastingStreamTellsWhatIsUnread(t *testing.T) {
+	l := newLine(t)
+	first, second := l.connect()
+	host, guest := NewLastingStream(first), NewLastingStream(second)
+	sent := make([]byte, 200_000)
+	_, _ = rand.Read(sent)
+	_, err := guest.Write(sent)
 	l.check(err)
 	l.hangUp(host, guest)
-	guest.End()
-	if got, err := io.ReadAll(guest); string(got) != "input" || err != nil {
-		t.Errorf("got %q, %v", got, err)
+	peeked, err := host.Peek(make([]byte, 100))
+	l.check(err)
+	host.Discard(10)
+	for range 2 {
+		if got := host.Unread(); !bytes.Equal(got, sent[10:]) {
+			t.Fatalf("%d bytes are unread, want %d", len(got), len(sent[10:]))
+		}
+	}
+	rest := make([]byte, len(sent)-len(peeked))
+	if _, err := io.ReadFull(host, rest); err != nil || !bytes.Equal(rest, sent[len(peeked):]) {
+		t.Errorf("the reader has lost bytes by it: %v", err)
 	}
 }

@@ -36,6 +36,10 @@ const resolvConf = "/etc/resolv.conf"
 // localSettings is an /etc that lies within the toolchain.
 const localSettings = "/usr/local/etc"
 
+// BundleDir is where every command's bundle lies, each in its own mount namespace.
+// No other container has its bundle there.
+func BundleDir(dataDir string) string { return filepath.Join(dataDir, "do") }
+
 // IsPrivate reports whether dir is, or holds, a home folder or the system's
 // settings. Starting a command there is no sign of a wish to share them.
 func IsPrivate(dir string, homes ...string) bool {

@@ -85,7 +85,7 @@ func (i *Image) readManifest() error {
 	}
 	for _, part := range parts {
 		_, has := i.Sections[part]
-		if needs := part != Disk || i.Machine.Disk != nil || i.Machine.Modules != ""; has != needs {
+		if needs := part != Disk || i.Machine.Disk != nil || i.Machine.Modules != ""; has != needs && part != Stdio {
 			return errDamaged
 		}
 	}

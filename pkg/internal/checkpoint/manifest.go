@@ -17,7 +17,7 @@ import (
 // manifest, the file server's table, and the devices that a VM is given. Later
 // releases read every earlier one.
 //
-// Format 2 stores each [Term] as an identifier.
+// Format 2 stores each [Term] as an identifier, and may have the part [Stdio].
 const Format = 2
 
 // Origin is what a sandbox was made as. Only its creation can tell.
@@ -56,12 +56,14 @@ type Manifest struct {
 // Part names a file that a checkpoint holds, and that file when it is unpacked.
 type Part string
 
-// The parts. Only a VM that has a disk has that one.
+// The parts. Only a VM that has a disk has that one, and Stdio is left out when
+// no bytes were on their way.
 const (
 	State  Part = vmm.StateFile
 	Memory Part = vmm.MemoryFile
 	Disk   Part = vmm.DiskFile
 	Files  Part = "files"
+	Stdio  Part = "stdio"
 )
 
-var parts = []Part{State, Memory, Disk, Files}
+var parts = []Part{State, Memory, Disk, Files, Stdio}

@@ -13,10 +13,10 @@ import (
 )
 
 // systemCalls are a stand-in's, and those for its helpers, its own socket,
-// netlink, name queries, forwarded ports and the files of a snapshot.
+// stdio, netlink, name queries, forwarded ports and the files of a snapshot.
 var systemCalls = allowlist.List{
 	Calls: standin.SystemCalls.Calls + `
-		ftruncate pidfd_send_signal wait4 waitid
+		ftruncate pidfd_send_signal ppoll wait4 waitid
 		accept4 bind connect listen recvfrom recvmsg sendmsg sendto setsockopt`,
 	Families: []uint64{unix.AF_NETLINK, unix.AF_INET, unix.AF_INET6},
 	Ioctls:   append([]uint64{unix.SIOCETHTOOL}, standin.SystemCalls.Ioctls...),

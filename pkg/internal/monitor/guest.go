@@ -105,7 +105,7 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 }
 
 func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error {
-	if err := copyScratchDisk(config, m.config.CheckpointDir); err != nil {
+	if err := errors.Join(copyScratchDisk(config, m.config.CheckpointDir), m.preloadStdio()); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)

@@ -44,7 +44,11 @@ type monitor struct {
 	gate  gate
 	guest Guest
 	// lost takes the first reason for which the sandbox cannot go on.
-	lost      chan error
+	lost chan error
+	// committed is closed when the container has been created.
+	committed chan struct{}
+	// saved takes the exit of a container that a checkpoint has ended.
+	saved     chan protocol.Exit
 	wallClock *wallClock
 }
 
@@ -65,10 +69,15 @@ func Main() int {
 		config:    inherited.config,
 		recorder:  report.NewRecorder(inherited.journal),
 		lost:      make(chan error, 1),
+		committed: make(chan struct{}),
+		saved:     make(chan protocol.Exit, 1),
 		wallClock: newWallClock(inherited.config.WallClock),
 	}
 	m.standIn = standin.New(m.config.StandIn, inherited.stdio, m.recorder)
-	go inherited.exitUnlessCommitted()
+	go func() {
+		inherited.exitUnlessCommitted()
+		close(m.committed)
+	}()
 	err = m.setUp(inherited)
 	inherited.reportSetUp(m.guest, err)
 	if err != nil {
@@ -102,6 +111,8 @@ func (m *monitor) await() (protocol.Exit, error) {
 	select {
 	case err := <-m.lost:
 		return protocol.Exit{}, err
+	case exit := <-m.saved:
+		return exit, nil
 	case <-m.wallClock.overdue:
 		m.recorder.Event(protocol.Event{Kind: protocol.EventWallClock, Detail: m.config.WallClock.String()})
 		return protocol.Exit{}, errors.New("the guest did not stop at its wall-clock limit")

@@ -2,15 +2,20 @@ package monitor
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -45,17 +50,18 @@ func (m *monitor) serveSave(conn *net.UnixConn) {
 	}
 
 	next, _ := protocol.Read[order](conn)
-	stopped := next == orderSnapshot
+	stopped, releaseStdio := next == orderSnapshot, func() {}
 	if stopped {
-		m.snapshot(conn, saver)
+		releaseStdio = m.snapshot(conn, saver)
 		next, _ = protocol.Read[order](conn)
 	}
 	if next == orderStop {
-		// The guest is not to run again, or its output would come twice.
+		// Neither the guest nor stdio is to go on, or output would come twice.
 		usage.Status, usage.Signal = 128+int(unix.SIGKILL), int(unix.SIGKILL)
-		m.standIn.Dismiss(usage)
+		m.saved <- usage
 		return
 	}
+	releaseStdio()
 	if err = m.attach(saver, stopped); err != nil {
 		m.lose(fmt.Errorf("go on after a checkpoint: %w", err))
 	}
@@ -95,19 +101,48 @@ func (m *monitor) hangUp() error {
 	return protocol.HangUp(old.port, deadline)
 }
 
-func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) {
+// snapshot stops the VM and stdio, and hands over what they hold.
+func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio func()) {
 	left := m.wallClock.stop()
 	// This takes as long as the disk does, and the guest has no say in it.
 	state, memory, err := saver.Save(context.Background())
 	logrus.Debug("phase: guest saved")
-	if protocol.Write(conn, snapshotResult{resultOf(err), left}) != nil || err != nil {
-		return
+	var backlog standin.Backlog
+	if err == nil {
+		// Until now, a reader that keeps up has been getting the last of the output.
+		backlog, releaseStdio, err = m.standIn.Hold()
+	}
+	// If the verb is gone, the next read says so.
+	if err != nil {
+		_ = protocol.Write(conn, snapshotResult{setUpResult: resultOf(err)})
+		return func() {}
+	}
+	var encoded []byte
+	if len(backlog) > 0 {
+		encoded, _ = json.Marshal(backlog) // It has only strings and bytes.
 	}
 	files := []*os.File{state, memory}
 	if m.disk != nil {
 		files = append(files, m.disk)
 	}
-	_ = sendFiles(conn, files...) // If the verb is gone, the next read says so.
+	_ = protocol.Write(conn, snapshotResult{WallClock: left, BacklogSize: int64(len(encoded))})
+	_, _ = conn.Write(encoded)
+	_ = sendFiles(conn, files...)
+	return releaseStdio
+}
+
+// preloadStdio gives the stand-in the backlog of the checkpoint that is being restored.
+func (m *monitor) preloadStdio() error {
+	var backlog standin.Backlog
+	encoded, err := os.ReadFile(filepath.Join(m.config.CheckpointDir, string(checkpoint.Stdio)))
+	if err == nil {
+		err = json.Unmarshal(encoded, &backlog)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("read the checkpoint's stdio: %w", err)
+	}
+	m.standIn.Preload(backlog, m.committed)
+	return nil
 }
 
 // attach is the same for a guest that has been saved and for one that has not.

@@ -1,9 +1,11 @@
 package monitor
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"time"
@@ -27,6 +29,8 @@ const (
 type snapshotResult struct {
 	setUpResult
 	WallClock time.Duration `json:"wallClock,omitempty"`
+	// BacklogSize counts the bytes that follow, ahead of the files.
+	BacklogSize int64 `json:"backlogSize,omitempty"`
 }
 
 // NewKit opens what a monitor needs to save the VM of the VMM with this pid. spool
@@ -65,6 +69,8 @@ func (s Saving) await() error {
 type Snapshot struct {
 	// Disk is nil for a VM that has none.
 	State, Memory, Disk *os.File
+	// Backlog is the stdio that is on its way, encoded. It is empty if there is none.
+	Backlog []byte
 	// WallClock is what is left of the container's, or zero if it has none.
 	WallClock time.Duration
 }
@@ -81,6 +87,10 @@ func (s Saving) Snapshot() (Snapshot, error) {
 	if err == nil {
 		err = result.err()
 	}
+	var backlog bytes.Buffer
+	if err == nil {
+		_, err = io.CopyN(&backlog, s.conn, result.BacklogSize)
+	}
 	if err != nil {
 		return Snapshot{}, err
 	}
@@ -90,7 +100,7 @@ func (s Saving) Snapshot() (Snapshot, error) {
 		return Snapshot{}, errors.Join(errors.New("the sandbox's monitor did not hand the snapshot over"), err)
 	}
 	files = append(files, nil)
-	return Snapshot{State: files[0], Memory: files[1], Disk: files[2], WallClock: result.WallClock}, nil
+	return Snapshot{State: files[0], Memory: files[1], Disk: files[2], Backlog: backlog.Bytes(), WallClock: result.WallClock}, nil
 }
 
 // Resume returns when the container is as it was before.
@@ -101,6 +111,5 @@ func (s Saving) Resume() error {
 	return s.await()
 }
 
-// Stop has the monitor exit as if the container had been killed, once it has
-// passed on the output from before.
+// Stop has the monitor exit as if the container had been killed.
 func (s Saving) Stop() error { return protocol.Write(s.conn, orderStop) }

@@ -11,19 +11,24 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/adhoc"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// CheckSavable refuses a container that is not alone in its sandbox.
+// CheckSavable refuses a container that is not alone in its sandbox, or that
+// nothing could restore.
 func (s *Sandbox) CheckSavable() error {
 	switch vm := s.entry.VM; {
 	case vm == nil:
 		return fmt.Errorf("it runs in the VM of container %s, as a sidecar or in a pod", s.entry.VMOwner)
 	case vm.PodResources != nil:
 		return errors.New("it is the sandbox of a pod")
+	case s.entry.Bundle == adhoc.BundleDir(filepath.Dir(filepath.Dir(vm.SpoolPath))):
+		// The spool is in scratch/ of the data directory that the sandbox was made with.
+		return errors.New("it was started by `do`, whose bundle ends with it, so nothing could restore it; start it from a bundle with `run --detach`")
 	default:
 		return vm.Features.Require(protocol.FeatureCheckpoint)
 	}
@@ -94,9 +99,30 @@ func (s *Sandbox) write(ctx context.Context, saving monitor.Saving, draft *check
 	if manifest.CPU, err = checkpoint.LocalCPU(); err != nil {
 		return err
 	}
-	return draft.Write(ctx, manifest, map[checkpoint.Part]*os.File{
+	parts := map[checkpoint.Part]*os.File{
 		checkpoint.State: snapshot.State, checkpoint.Memory: snapshot.Memory, checkpoint.Disk: snapshot.Disk, checkpoint.Files: table,
-	})
+	}
+	if len(snapshot.Backlog) > 0 {
+		stdio, err := newPart(checkpoint.Stdio)
+		if err != nil {
+			return err
+		}
+		defer stdio.Close()
+		if _, err := stdio.Write(snapshot.Backlog); err != nil {
+			return err
+		}
+		parts[checkpoint.Stdio] = stdio
+	}
+	return draft.Write(ctx, manifest, parts)
+}
+
+// newPart returns an empty file in memory.
+func newPart(name checkpoint.Part) (*os.File, error) {
+	fd, err := unix.MemfdCreate(string(name), unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	return os.NewFile(uintptr(fd), "the checkpoint's "+string(name)), nil
 }
 
 func (s *Sandbox) saveFiles(ctx context.Context) (*os.File, error) {
@@ -107,11 +133,10 @@ func (s *Sandbox) saveFiles(ctx context.Context) (*os.File, error) {
 		return nil, err
 	}
 	defer files.Close()
-	fd, err := unix.MemfdCreate("files", unix.MFD_CLOEXEC)
+	table, err := newPart(checkpoint.Files)
 	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
+		return nil, err
 	}
-	table := os.NewFile(uintptr(fd), "the table of files")
 	if err := files.Save(ctx, string(s.entry.ProcessID), table); err != nil {
 		return nil, errors.Join(err, table.Close())
 	}

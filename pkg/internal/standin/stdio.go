@@ -1,6 +1,7 @@
 package standin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,13 @@ import (
 // sayPatience bounds the wait for a stderr that nobody reads.
 const sayPatience = 5 * time.Second
 
+// stdioKinds are in the order of their descriptors.
+var stdioKinds = []protocol.StreamKind{protocol.StreamStdin, protocol.StreamStdout, protocol.StreamStderr}
+
+// endpoints has the process's stdio, once [TakeStdio] has taken it. Only then can
+// the stand-in be saved.
+var endpoints map[protocol.StreamKind]*endpoint
+
 // TakeStdio moves the process's stdio to other descriptors, and leaves
 // /dev/null in its place, so that no stray print or child can reach it.
 func TakeStdio() (Stdio, error) {
@@ -24,18 +32,18 @@ func TakeStdio() (Stdio, error) {
 		return Stdio{}, err
 	}
 	defer null.Close()
-	var files [3]*os.File
-	for fd, name := range []string{"stdin", "stdout", "stderr"} {
-		moved, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, len(files))
+	endpoints = map[protocol.StreamKind]*endpoint{}
+	for fd, kind := range stdioKinds {
+		moved, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, len(stdioKinds))
 		if err == nil {
 			err = unix.Dup3(int(null.Fd()), fd, 0)
 		}
 		if err != nil {
-			return Stdio{}, fmt.Errorf("take over %s: %w", name, err)
+			return Stdio{}, fmt.Errorf("take over %s: %w", kind, err)
 		}
-		files[fd] = os.NewFile(uintptr(moved), name)
+		endpoints[kind] = newEndpoint(moved, string(kind))
 	}
-	return Stdio{In: files[0], Out: files[1], Err: files[2]}, nil
+	return Stdio{In: endpoints[protocol.StreamStdin].file, Out: endpoints[protocol.StreamStdout].file, Err: endpoints[protocol.StreamStderr].file}, nil
 }
 
 func (s *StandIn) copyInput(stream io.ReadWriteCloser) {
@@ -46,9 +54,17 @@ func (s *StandIn) copyInput(stream io.ReadWriteCloser) {
 			s.stdio.In.Close()
 		}()
 	}
+	from, chunk := cmp.Or(endpoints[protocol.StreamStdin], plainEndpoint(s.stdio.In)), make([]byte, chunkSize)
 	// Whatever ends the copy, the process sees the end of its input.
-	_, _ = io.CopyBuffer(struct{ io.Writer }{stream}, struct{ io.Reader }{s.stdio.In}, make([]byte, chunkSize))
-	_ = stream.Close()
+	defer stream.Close()
+	for data, err := from.held, error(nil); err == nil; data, err = from.read(chunk) {
+		if len(data) == 0 {
+			continue
+		}
+		if _, err := stream.Write(data); err != nil {
+			return
+		}
+	}
 }
 
 // copied is what became of one output.
@@ -68,17 +84,14 @@ func (c copied) check(last protocol.Notice) error {
 	return nil
 }
 
-// copyOutput copies a stream to its end.
-func (s *StandIn) copyOutput(to *os.File, stream io.Reader, kind protocol.StreamKind) copied {
-	result, chunk := copied{kind: kind}, make([]byte, chunkSize)
-	var writeErr error
+// copyOutput copies a stream to its end, after the output that a checkpoint held.
+func (s *StandIn) copyOutput(file *os.File, stream *protocol.LastingStream, kind protocol.StreamKind) copied {
+	to, result, chunk := cmp.Or(endpoints[kind], plainEndpoint(file)), copied{kind: kind}, make([]byte, chunkSize)
+	writeErr := to.write(to.held, func(n int) { to.held = to.held[n:] })
 	for writeErr == nil {
-		n, err := stream.Read(chunk)
-		if n > 0 {
-			result.bytes += int64(n)
-			_, writeErr = to.Write(chunk[:n])
-		}
-		if err != nil && writeErr == nil {
+		data, err := stream.Peek(chunk)
+		result.bytes += int64(len(data))
+		if writeErr = to.write(data, stream.Discard); err != nil && writeErr == nil {
 			return result // The count tells whether this end came too soon.
 		}
 	}
