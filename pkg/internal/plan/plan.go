@@ -77,6 +77,8 @@ type Plan struct {
 	Verdict bool
 	// Terms are what a container that is restored from this one must share.
 	Terms checkpoint.Terms
+	// bundleLimits are the bundle's own, before a profile has narrowed them.
+	bundleLimits specs.LinuxResources
 }
 
 // WriteBudget is a total and a rate.
@@ -92,7 +94,7 @@ func New(in Input) (*Plan, error) {
 		return nil, err
 	}
 	p := &Plan{Egress: egress, LoadsModules: true, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
-	p.Terms = checkpoint.TermsOf(in.Spec)
+	p.Terms, p.bundleLimits = checkpoint.TermsOf(in.Spec), copyLimits(in.Spec)
 	bundle.UseOwnCgroups(in.Spec, in.Host.Host)
 	if chosen != nil {
 		chosen.Cache = profile.Cache(in.FilterDir)

@@ -48,7 +48,7 @@ func policiesOf(p Plan) policies {
 		brief.memoryCeiling = *p.Ceiling.Memory.Limit
 	}
 	p.Plan, p.Confinement, p.Ceiling, p.Egress.Allow, p.ProfileOrigin = bundle.Plan{}, nil, nil, nil, nil
-	p.Terms = nil
+	p.Terms, p.bundleLimits = nil, specs.LinuxResources{}
 	brief.Plan = p
 	return brief
 }
