@@ -107,7 +107,7 @@ func checkersPeakKiB(t *testing.T, b *fixture.Bundle) (peak int) {
 func TestEgressIsBoundToTheName(t *testing.T) {
 	b := fixture.Idle(t)
 	withHostsPrograms(t, b)
-	b.Flags = []string{"--allow-egress", "one.test"}
+	b.Flags = []string{"--allow-egress", "one.test", "--allow-egress", "one.test:22"}
 	w := wireOnly(t, b, "10.0.0.1")
 	w.world.serveNames("10.0.0.1:53", sitesZone)
 	s := serveSites(t, w.world)
@@ -139,7 +139,7 @@ func TestEgressOfDo(t *testing.T) {
 	host.sayHello("10.0.0.1:80", "127.0.0.1:80")
 	s := serveSites(t, host)
 	fixture.WriteFile(t, b.Dir+"/resolv.conf", "search secret.test\nnameserver 127.0.0.53\n", 0o644)
-	fixture.WriteFile(t, b.Dir+"/online.toml", "extends = 'c-build'\n[network]\nallow = ['one.test']\n", 0o644)
+	fixture.WriteFile(t, b.Dir+"/online.toml", "extends = 'c-build'\n[network]\nallow = ['one.test', 'one.test:22']\n", 0o644)
 	describeHost := func() string {
 		return host.ip("link", "address", "rule", "route show table all") + host.run("nft", "list", "ruleset")
 	}

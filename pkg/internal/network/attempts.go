@@ -78,9 +78,16 @@ func (d *denials) release(due func(destination) bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, to := range d.waiting {
-		if due(to) {
-			d.report(newEvent(protocol.EventAddress, to.String(), d.askers[to]))
+		if !due(to) {
+			continue
 		}
+		// A verdict tells of the first event, and so names the entry to add.
+		if d.missingEntry != nil {
+			if entry := d.missingEntry(netip.AddrPort(to)); entry != "" {
+				d.report(newEvent(protocol.EventName, entry, d.askers[to]))
+			}
+		}
+		d.report(newEvent(protocol.EventAddress, to.String(), d.askers[to]))
 	}
 	d.waiting = slices.DeleteFunc(d.waiting, due)
 }

@@ -140,7 +140,7 @@ func bothWays(t *testing.T, test func(t *testing.T, uplink bool)) {
 
 func TestANameOpensOnlyItsOwnSite(t *testing.T) {
 	bothWays(t, func(t *testing.T, uplink bool) {
-		s := newSites(t, must(egress.Parse([]string{"one.test", "far.test:80"})), uplink)
+		s := newSites(t, must(egress.Parse([]string{"one.test", "one.test:22", "far.test:80"})), uplink)
 		s.world.echo(":443")
 		for i, address := range sharedAddresses {
 			conn := s.connect(address + ":80")
@@ -209,7 +209,7 @@ func TestTheUplinksOwnAddressesStayClosed(t *testing.T) {
 
 func TestNarrowing(t *testing.T) {
 	bothWays(t, func(t *testing.T, uplink bool) {
-		s := newSites(t, must(egress.Parse([]string{"one.test", "two.test", "far.test", "203.0.113.3"})), uplink)
+		s := newSites(t, must(egress.Parse([]string{"one.test", "one.test:22", "two.test", "far.test", "far.test:22", "203.0.113.3"})), uplink)
 		var kept, cut []net.Conn
 		for _, address := range sharedAddresses {
 			kept, cut = append(kept, s.connect(address+":80")), append(cut, s.connect(address+":80"))

@@ -24,6 +24,8 @@ const (
 // denials reports each denied name and address once.
 type denials struct {
 	report func(protocol.Event)
+	// missingEntry is [ruleset.missingEntry], or nil.
+	missingEntry func(netip.AddrPort) string
 
 	mu   sync.Mutex
 	seen map[protocol.EventKind]map[string]bool

@@ -27,8 +27,7 @@ const (
 
 	fromFrontChain = "from-front"
 
-	// resolvedSet holds the addresses of allowed names, each with a port or
-	// egress.AnyPort.
+	// resolvedSet holds the addresses of allowed names, each with a port.
 	resolvedSet = "resolved"
 )
 
@@ -80,25 +79,20 @@ func (p peer) portIsNot(ports ...egress.Port) (all nft.Expr) {
 	return all
 }
 
-// resolved returns the matches for an address that a name has opened for the
-// packet's port, and for one that it has opened for [egress.AnyPort].
-func (p peer) resolved(f family) (onePort, anyPort nft.Expr) {
-	set := resolvedSet + f.suffix
-	return nft.Key{p.address, p.port}.In(set), nft.Key{p.address, nft.Constant(nft.Short(uint16(egress.AnyPort))...)}.In(set)
+// resolved matches an address that a name has opened for the packet's port.
+func (p peer) resolved(f family) nft.Expr {
+	return nft.Key{p.address, p.port}.In(resolvedSet + f.suffix)
 }
 
 // allowedFlows returns a match for each kind of packet that the policy allows
 // with no further check.
-func allowedFlows(policy *egress.Policy, f family, far peer) []nft.Expr {
-	onePort, anyPort := far.resolved(f)
-	unchecked, notDNS := far.portIsNot(egress.CheckedPorts...), far.portIsNot(egress.DNSPort)
-	hosts := []nft.Expr{nft.All(onePort, unchecked), nft.All(anyPort, unchecked, notDNS)}
-	flows := []nft.Expr{nft.All(f.isICMP(far.echo), anyPort)}
+func allowedFlows(policy *egress.Policy, f family, far peer) (flows []nft.Expr) {
+	hosts := []nft.Expr{nft.All(far.resolved(f), far.portIsNot(egress.CheckedPorts...))}
 	for _, r := range policy.Ranges() {
 		switch {
 		case familyOf(r.Prefix.Addr()).suffix != f.suffix:
 		case r.Port == egress.AnyPort:
-			hosts = append(hosts, nft.All(far.address.Within(r.Prefix), notDNS))
+			hosts = append(hosts, nft.All(far.address.Within(r.Prefix), far.portIsNot(egress.DNSPort)))
 			flows = append(flows, nft.All(f.isICMP(far.echo), far.address.Within(r.Prefix)))
 		default:
 			hosts = append(hosts, nft.All(far.address.Within(r.Prefix), far.portIs(r.Port)))
@@ -114,9 +108,8 @@ func allowedFlows(policy *egress.Policy, f family, far peer) []nft.Expr {
 
 // checkedFlows returns a match for each kind of packet whose connection must state a name.
 func checkedFlows(f family, far peer) (flows []nft.Expr) {
-	onePort, anyPort := far.resolved(f)
 	for _, port := range egress.CheckedPorts {
-		flows = append(flows, nft.All(f.is(), far.portIs(port), onePort), nft.All(f.is(), far.portIs(port), anyPort))
+		flows = append(flows, nft.All(f.is(), far.portIs(port), far.resolved(f)))
 	}
 	return flows
 }
@@ -219,6 +212,13 @@ func (r *ruleset) reach(to netip.AddrPort, name egress.Name) []netip.Addr {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.grants.Reach(to, name)
+}
+
+// missingEntry is [egress.Grants.MissingEntry], under a policy.
+func (r *ruleset) missingEntry(to netip.AddrPort) string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.grants.MissingEntry(to)
 }
 
 // open lets the guest reach the addresses of a name, as far as the policy that

@@ -73,7 +73,7 @@ func TestAllowedNames(t *testing.T) {
 	if !isolated(t) {
 		return
 	}
-	s := newSandbox(t, must(egress.Parse([]string{"one.test:82", "*.any.test"})))
+	s := newSandbox(t, must(egress.Parse([]string{"one.test:82", "*.any.test:81", "*.any.test:82"})))
 	s.plugInternet()
 	records := []string{"one.test. A 203.0.113.1", "one.test. AAAA 2001:db8::1", "a.any.test. A 203.0.113.2", "secret.test. A 203.0.113.3"}
 	for i := range 100 {

@@ -72,7 +72,7 @@ func TestNameFilter(t *testing.T) {
 		{about: "allowed", name: "One.Test.", records: []string{"one.test. A 192.0.2.1"}, asks: true, opened: []string{"192.0.2.1 [443]"}},
 		{
 			about: "wildcard", name: "a.many.test.", kind: dns.TypeAAAA, records: []string{"a.many.test. AAAA 2001:db8::1"},
-			asks: true, opened: []string{"2001:db8::1 [0]"},
+			asks: true, opened: []string{"2001:db8::1 [80 443]"},
 		},
 		{
 			about: "alias, and a record that nobody asked for", name: "one.test.",

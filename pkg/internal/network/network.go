@@ -104,7 +104,7 @@ func Open(config Config) (*Network, error) {
 		return nil, errors.Join(fmt.Errorf("make tap %s: %w", TapName, err), lock.Close())
 	}
 	n := &Network{config: config, rules: &ruleset{}, denials: &denials{report: config.OnDenied}, exchange: resolver.Exchange}
-	n.held = []io.Closer{lock, n.rules}
+	n.held, n.denials.missingEntry = []io.Closer{lock, n.rules}, n.rules.missingEntry
 	n.resolvers.Store(new([]netip.Addr))
 	n.links.Store(new([]link))
 	if config.Policy != nil {

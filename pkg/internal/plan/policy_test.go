@@ -24,7 +24,7 @@ func TestAnnotationsOnlyNarrow(t *testing.T) {
 		"an annotated list":    {annotations: annotations{EgressAnnotation: "a.example:443, b.example"}, want: listed},
 		"an empty annotation":  {annotations: annotations{EgressAnnotation: ""}, want: []string{}},
 		"a narrower list": {
-			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{EgressAnnotation: "b.example:22"}, want: []string{"b.example:22"},
+			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{EgressAnnotation: "b.example:80"}, want: []string{"b.example:80"},
 		},
 		"a wider list": {
 			operator: settings.Settings{AllowEgress: listed}, annotations: annotations{EgressAnnotation: "a.example"}, refusal: EgressAnnotation,

@@ -13,7 +13,8 @@ import (
 type Port uint16
 
 const (
-	// AnyPort stands for ping and every port but [DNSPort].
+	// AnyPort is that of an entry that names none. For an address it stands for
+	// ping and every port but [DNSPort], and for a name for [CheckedPorts].
 	AnyPort Port = 0
 	// DNSPort is open only where an entry names it: a resolver that the guest
 	// can reach by itself would carry the names that the policy denies.
@@ -187,7 +188,20 @@ func (e entry) matches(name Name) bool {
 	return e.name != "" && e.name == name
 }
 
-// covers reports whether e allows all that other does.
+// parts returns what e stands for. A name with no port opens only those at which
+// it is checked, since at any other its address may serve every site of a CDN.
+func (e entry) parts() (parts []entry) {
+	if e.name == "" || e.port != AnyPort {
+		return []entry{e}
+	}
+	for _, port := range CheckedPorts {
+		e.port = port
+		parts = append(parts, e)
+	}
+	return parts
+}
+
+// covers reports whether e allows all that other does. Both are from [entry.parts].
 func (e entry) covers(other entry) bool {
 	switch {
 	case !e.port.covers(other.port):

@@ -24,13 +24,14 @@ type Grants struct {
 	policy   *Policy
 	names    map[Name][]netip.Addr
 	bindings int
-	// opened has port 0 for [AnyPort].
-	opened map[netip.AddrPort]bool
+	opened   map[netip.AddrPort]bool
+	// bare has the last name with no port that resolved to each address.
+	bare map[netip.Addr]Name
 }
 
 // NewGrants returns the grants of a policy none of whose names has been resolved.
 func NewGrants(policy *Policy) *Grants {
-	return &Grants{policy: policy, names: map[Name][]netip.Addr{}, opened: map[netip.AddrPort]bool{}}
+	return &Grants{policy: policy, names: map[Name][]netip.Addr{}, opened: map[netip.AddrPort]bool{}, bare: map[netip.Addr]Name{}}
 }
 
 // Policy returns the list in force.
@@ -50,6 +51,9 @@ func (g *Grants) Learn(name Name, address netip.Addr) (opened []netip.AddrPort, 
 		g.names[name] = append(g.names[name], address)
 		g.bindings++
 	}
+	if g.policy.isBare(name) {
+		g.bare[address] = name
+	}
 	for _, port := range ports {
 		to := netip.AddrPortFrom(address, uint16(port))
 		g.opened[to] = true
@@ -60,6 +64,16 @@ func (g *Grants) Learn(name Name, address netip.Addr) (opened []netip.AddrPort, 
 
 // Opened yields all that [Grants.Learn] has returned.
 func (g *Grants) Opened() iter.Seq[netip.AddrPort] { return maps.Keys(g.opened) }
+
+// MissingEntry returns the entry that would allow a destination, if that is
+// closed because its name is listed with no port. Otherwise it returns "".
+func (g *Grants) MissingEntry(to netip.AddrPort) string {
+	name, port := g.bare[to.Addr()], Port(to.Port())
+	if name == "" || port == AnyPort || slices.Contains(g.policy.Ports(name), port) {
+		return ""
+	}
+	return entry{name: name, port: port}.String()
+}
 
 // Under returns what is left of the grants under a narrower policy.
 func (g *Grants) Under(policy *Policy) (*Grants, error) {
@@ -83,13 +97,11 @@ func (g *Grants) Reach(to netip.AddrPort, name Name) []netip.Addr {
 	case !isRemote(address):
 		return nil
 	case name == "":
-		resolved := g.opened[to] || AnyPort.covers(port) && g.opened[netip.AddrPortFrom(address, uint16(AnyPort))]
-		if g.policy.Lists(to) || resolved && !port.IsChecked() {
+		if g.policy.Lists(to) || g.opened[to] && !port.IsChecked() {
 			return []netip.Addr{address}
 		}
 		return nil
-	case !slices.Contains(g.names[name], address),
-		!slices.ContainsFunc(g.policy.Ports(name), func(p Port) bool { return p.covers(port) }):
+	case !slices.Contains(g.names[name], address), !slices.Contains(g.policy.Ports(name), port):
 		return nil
 	}
 	// A version of IP that the host lacks is the likeliest reason to need another.

@@ -34,7 +34,8 @@ func TestReach(t *testing.T) {
 		{first, "192.0.2.1:443", "", "[]"},
 		{first, "192.0.2.1:80", "", "[]"},
 		{first, "192.0.2.1:53", "", "[]"},
-		{first, "192.0.2.1:22", "", "[192.0.2.1]"},
+		{first, "192.0.2.1:22", "", "[]"},
+		{first, "192.0.2.1:8443", "a.test", "[]"},
 		{first, "192.0.2.1:443", "b.test", "[]"},
 		{first, "192.0.2.3:443", "b.test", "[192.0.2.3 10.0.0.1]"},
 		{first, "192.0.2.3:80", "b.test", "[]"},
@@ -68,7 +69,7 @@ func TestGrantsAreBounded(t *testing.T) {
 			t.Fatalf("name %d gave %v", i, err)
 		}
 	}
-	if opened, err := grants.Learn("0.test", address); len(opened) != 1 {
+	if opened, err := grants.Learn("0.test", address); len(opened) != len(CheckedPorts) {
 		t.Errorf("a known name gave %v", err)
 	}
 }

@@ -3,6 +3,8 @@
 package egress
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -14,7 +16,22 @@ const maxEntries = 1024
 
 // Policy is an allow-list. With no entries it denies everything.
 type Policy struct {
-	entries []entry
+	// entries are as they were listed, and parts is what they stand for.
+	entries, parts []entry
+}
+
+func (p *Policy) add(e entry) {
+	p.entries, p.parts = append(p.entries, e), append(p.parts, e.parts()...)
+}
+
+// allows reports whether the policy allows all that wanted does.
+func (p *Policy) allows(wanted entry) bool {
+	for _, part := range wanted.parts() {
+		if !slices.ContainsFunc(p.parts, func(e entry) bool { return e.covers(part) }) {
+			return false
+		}
+	}
+	return true
 }
 
 // Parse reads entries of the form HOST[:PORT], where HOST is a name, a *.
@@ -30,7 +47,7 @@ func Parse(entries []string) (*Policy, error) {
 			return nil, fmt.Errorf("invalid egress entry %.300q: %w", text, err)
 		}
 		if !slices.Contains(policy.entries, parsed) {
-			policy.entries = append(policy.entries, parsed)
+			policy.add(parsed)
 		}
 	}
 	return policy, nil
@@ -44,25 +61,28 @@ func (p *Policy) Narrow(entries []string) (*Policy, error) {
 		return narrowed, err
 	}
 	for _, wanted := range narrowed.entries {
-		if !slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) }) {
-			allowed := "nothing"
-			if len(p.entries) > 0 {
-				allowed = strings.Join(p.Strings(), ", ")
-			}
-			return nil, fmt.Errorf("egress entry %q would widen the list in force, which allows %s", wanted, allowed)
+		if p.allows(wanted) {
+			continue
 		}
+		allowed := cmp.Or(strings.Join(p.Strings(), ", "), "nothing")
+		if p.isBare(wanted.name) {
+			allowed += "; a name with no port opens only 80 and 443"
+		}
+		return nil, fmt.Errorf("egress entry %q would widen the list in force, which allows %s", wanted, allowed)
 	}
 	return narrowed, nil
 }
 
-// Intersect returns the entries of each policy that the other allows whole.
+// Intersect returns the entries of each policy, or else their parts, that the
+// other allows whole.
 func (p *Policy) Intersect(other *Policy) *Policy {
 	both := &Policy{}
 	for _, pair := range [][2]*Policy{{p, other}, {other, p}} {
 		for _, wanted := range pair[0].entries {
-			covers := func(e entry) bool { return e.covers(wanted) }
-			if slices.ContainsFunc(pair[1].entries, covers) && !slices.ContainsFunc(both.entries, covers) {
-				both.entries = append(both.entries, wanted)
+			for _, e := range append([]entry{wanted}, wanted.parts()...) {
+				if pair[1].allows(e) && !both.allows(e) {
+					both.add(e)
+				}
 			}
 		}
 	}
@@ -78,9 +98,13 @@ func (p *Policy) Strings() []string {
 	return texts
 }
 
+// ErrNoChecker refuses a list that needs a checker to a sandbox that has none.
+var ErrNoChecker = errors.New("a sandbox that was created with no egress list cannot check names; " +
+	"narrow it to addresses or to nothing, or create it with --allow-egress")
+
 // NeedsChecker reports whether a name is allowed at one of [CheckedPorts].
 func (p *Policy) NeedsChecker() bool {
-	return slices.ContainsFunc(p.entries, func(e entry) bool { return e.name != "" && slices.ContainsFunc(CheckedPorts, e.port.covers) })
+	return slices.ContainsFunc(p.parts, func(e entry) bool { return e.name != "" && e.port.IsChecked() })
 }
 
 // Range is a block of addresses that is open from the start.
@@ -102,20 +126,24 @@ func (p *Policy) Ranges() []Range {
 
 // Lists reports whether an address or a range among the entries allows to.
 func (p *Policy) Lists(to netip.AddrPort) bool {
-	wanted := entry{prefix: netip.PrefixFrom(to.Addr(), to.Addr().BitLen()), port: Port(to.Port())}
-	return slices.ContainsFunc(p.entries, func(e entry) bool { return e.covers(wanted) })
+	return p.allows(entry{prefix: netip.PrefixFrom(to.Addr(), to.Addr().BitLen()), port: Port(to.Port())})
 }
 
 // Ports returns the ports to open at the addresses of name. There are none
 // if the name is denied.
 func (p *Policy) Ports(name Name) []Port {
 	var ports []Port
-	for _, e := range p.entries {
+	for _, e := range p.parts {
 		if e.matches(name) && !slices.Contains(ports, e.port) {
 			ports = append(ports, e.port)
 		}
 	}
 	return ports
+}
+
+// isBare reports whether an entry with no port allows name.
+func (p *Policy) isBare(name Name) bool {
+	return slices.ContainsFunc(p.entries, func(e entry) bool { return e.port == AnyPort && e.matches(name) })
 }
 
 // AcceptsAnswer reports whether an allowed name may lead to address. Whoever

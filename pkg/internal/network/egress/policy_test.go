@@ -97,6 +97,8 @@ func TestNarrow(t *testing.T) {
 		"*.many.test:80":     true,
 		"a.b.many.test":      true,
 		"*.a.many.test":      true,
+		"a.many.test:22":     false,
+		"*.many.test:8443":   false,
 		"many.test":          false,
 		"xmany.test":         false,
 		"*.test":             false,
@@ -129,8 +131,8 @@ func TestPorts(t *testing.T) {
 	policy := mustParse(t, "one.test:443", "one.test:22", "*.many.test", "a.many.test:53", "192.0.2.1")
 	for name, want := range map[Name][]Port{
 		"one.test":           {443, 22},
-		"a.many.test":        {AnyPort, 53},
-		"a.b.many.test":      {AnyPort},
+		"a.many.test":        {80, 443, 53},
+		"a.b.many.test":      {80, 443},
 		"many.test":          nil,
 		"notmany.test":       nil,
 		"a.one.test":         nil,
