@@ -77,14 +77,17 @@ func (f nameFilter) decide(query *dns.Msg) (reply *dns.Msg, denied string) {
 
 	// A new query leaves the guest no bits to fill but the name's own: not
 	// the ID, the flags, the letters' case or an extra record.
-	upstream := new(dns.Msg).SetQuestion(string(name)+".", question.Qtype).SetEdns0(udpSize, false)
-	response, err := f.ask(upstream)
+	upstream := func() *dns.Msg { return new(dns.Msg).SetQuestion(string(name)+".", question.Qtype) }
+	response, err := f.ask(upstream().SetEdns0(udpSize, false))
+	if rejectsEDNS(response) {
+		response, err = f.ask(upstream())
+	}
 	if err != nil || response.Rcode != dns.RcodeSuccess && response.Rcode != dns.RcodeNameError {
 		return replyTo(query, dns.RcodeServerFailure), ""
 	}
 	reply = replyTo(query, response.Rcode)
 	var accepted []netip.Addr
-	for _, record := range addressRecords(response, upstream.Question[0]) {
+	for _, record := range addressRecords(response, upstream().Question[0]) {
 		address := addressIn(record)
 		if !f.policy.AcceptsAnswer(address) {
 			denied = fmt.Sprintf("%s (its address %s is not public, and must be allowed too)", name, address)
@@ -100,6 +103,21 @@ func (f nameFilter) decide(query *dns.Msg) (reply *dns.Msg, denied string) {
 		return replyTo(query, dns.RcodeServerFailure), fmt.Sprintf("%s (%v)", name, err)
 	}
 	return reply, denied
+}
+
+// rejectsEDNS reports whether a response, which may be nil or only partly read, is
+// how a server that does not know EDNS fails (RFC 6891, section 7).
+func rejectsEDNS(response *dns.Msg) bool {
+	if response == nil {
+		return false
+	}
+	switch response.Rcode {
+	case dns.RcodeFormatError, dns.RcodeNotImplemented, dns.RcodeBadVers:
+		return true
+	case dns.RcodeServerFailure, dns.RcodeRefused:
+		return response.IsEdns0() == nil
+	}
+	return false
 }
 
 func replyTo(query *dns.Msg, code int) *dns.Msg {

@@ -8,18 +8,23 @@ import (
 	"math"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// timeout is below the C library's five seconds, so that a client hears of a
-// failure and moves on to its next resolver.
-const timeout = 4 * time.Second
+const (
+	// timeout is below the C library's five seconds, so that a client hears of a
+	// failure and moves on to its next resolver.
+	timeout = 4 * time.Second
+	// firstResend is the wait before a datagram is sent again. Each later one is double.
+	firstResend = 400 * time.Millisecond
+	idSize      = 2
+)
 
 // Exchange returns the server's answer to a query.
 func Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
-	const idSize = 2
 	if len(query) < idSize {
 		return nil, errors.New("the query is cut short")
 	}
@@ -41,6 +46,20 @@ func Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
 			return nil, err
 		}
 		return protocol.ReadDNS(conn)
+	}
+	// All copies have one port and ID, so a slow answer to the first still counts.
+	for wait := firstResend; ; wait *= 2 {
+		left := time.Until(dialer.Deadline)
+		answer, err := exchangeDatagram(conn, query, min(wait, left))
+		if !errors.Is(err, os.ErrDeadlineExceeded) || wait >= left {
+			return answer, err
+		}
+	}
+}
+
+func exchangeDatagram(conn net.Conn, query []byte, wait time.Duration) ([]byte, error) {
+	if err := conn.SetDeadline(time.Now().Add(wait)); err != nil {
+		return nil, err
 	}
 	if _, err := conn.Write(query); err != nil {
 		return nil, err
