@@ -141,6 +141,11 @@ func ReadDNS(r io.Reader) ([]byte, error) {
 // [ForwardReply], and the connection's bytes follow.
 type ForwardRequest struct {
 	Port uint16 `json:"port"`
+	// ID lets a later request abort this one.
+	ID uint64 `json:"id,omitempty"`
+	// Abort, in place of the above, is the ID of a connection whose client has
+	// gone. The end of a stream cannot say that, as it stands for a half-close.
+	Abort uint64 `json:"abort,omitempty"`
 }
 
 // ForwardReply says whether anything in the guest took the connection.
@@ -148,20 +153,33 @@ type ForwardReply struct {
 	Connected bool `json:"connected"`
 }
 
+// Aborter is a stream that can make its other end give the connection up.
+type Aborter interface{ Abort() }
+
 // Splice copies between a TCP connection and a [StreamForward] until both
 // directions have ended, and closes the two. Closing a stream ends only its
-// sending half, which is how a half-close crosses.
+// sending half, which is how a half-close crosses. If a direction fails, it
+// aborts a stream that is an [Aborter].
 func Splice(conn *net.TCPConn, stream net.Conn) {
+	abort := func() {}
+	if aborter, ok := stream.(Aborter); ok {
+		abort = aborter.Abort
+	}
 	sent := make(chan struct{})
 	go func() {
 		defer close(sent)
-		_, _ = io.Copy(stream, conn)
+		if _, err := io.Copy(stream, conn); err != nil {
+			abort()
+		}
 		_ = stream.Close()
 	}()
 	if _, err := io.Copy(conn, stream); err == nil {
 		_ = conn.CloseWrite()
 	} else {
 		_ = conn.Close()
+		abort()
+		// Or the other end would wait for ever to write the rest.
+		_, _ = io.Copy(io.Discard, stream)
 	}
 	<-sent
 	_ = conn.Close()

@@ -29,6 +29,8 @@ var rehearsed atomic.Pointer[recorders]
 func Rehearse() {
 	r, _ := loadRecorders() // Whoever needs them tries again, and reports it.
 	rehearsed.Store(r)
+	s, _ := loadSteering()
+	rehearsedSteering.Store(s)
 }
 
 func loadRecorders() (*recorders, error) {

@@ -6,6 +6,7 @@
 package netconf
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -37,6 +38,10 @@ type Stack struct {
 	// it, not from the kernel, so that the workload's own changes stay.
 	applied protocol.Network
 	stubs   map[netip.Addr]bool
+	// steering is nil until there is a stub.
+	steering *steering
+	// forwards ends each forwarded connection, by its ID.
+	forwards map[uint64]context.CancelFunc
 }
 
 // New returns a stack that reaches the host through openStream.
@@ -46,6 +51,7 @@ func New(openStream func(protocol.StreamKind) (net.Conn, error)) *Stack {
 		queries:    make(chan struct{}, protocol.MaxNameQueries),
 		cgroup:     "/sys/fs/cgroup",
 		stubs:      map[netip.Addr]bool{},
+		forwards:   map[uint64]context.CancelFunc{},
 	}
 }
 
@@ -79,7 +85,7 @@ func (s *Stack) Apply(namespace *os.File, wanted protocol.Network) error {
 		s.applied = wanted
 		for _, resolver := range wanted.Resolvers {
 			if !s.stubs[resolver] {
-				if err := s.startStub(resolver); err != nil {
+				if err := s.startStub(resolver, isOwn(resolver, wanted)); err != nil {
 					return fmt.Errorf("stand in for resolver %s: %w", resolver, err)
 				}
 				s.stubs[resolver] = true
@@ -125,27 +131,3 @@ func (s *Stack) enter(work func() error) error {
 }
 
 var localhosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
-
-// Forward connects a [protocol.StreamForward] to the port of the sandbox's
-// localhost that it asks for, and closes it when the connection has ended.
-func (s *Stack) Forward(stream net.Conn) {
-	defer stream.Close()
-	request, err := protocol.Read[protocol.ForwardRequest](stream)
-	if err != nil {
-		return
-	}
-	var conn *net.TCPConn
-	err = s.enter(func() (err error) {
-		for _, localhost := range localhosts {
-			if conn, err = net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(localhost, request.Port))); err == nil {
-				break
-			}
-		}
-		return err
-	})
-	// If the stream is broken, Splice finds that out and closes conn.
-	_ = protocol.Write(stream, protocol.ForwardReply{Connected: err == nil})
-	if err == nil {
-		protocol.Splice(conn, stream)
-	}
-}

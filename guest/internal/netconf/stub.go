@@ -2,11 +2,15 @@ package netconf
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"io"
 	"math"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -23,46 +27,93 @@ const (
 	loopbackIndex = 1
 
 	queryTimeout = time.Minute
-	// maxClients bounds the TCP connections to one stub; further ones wait.
+	// clientPatience is how long the C library waits for an answer over UDP.
+	clientPatience = 5 * time.Second
+	// maxClients bounds the TCP connections to one stub, and maxWaiting its
+	// queries over UDP. Further ones wait.
 	maxClients = 64
+	maxWaiting = 1024
 )
 
-// startStub takes the queries for a resolver in the caller's namespace, and
-// passes them to the host. It never looks inside one.
-func (s *Stack) startStub(resolver netip.Addr) error {
+// stub takes the queries for a resolver, and passes them to the host. It never
+// looks inside one.
+type stub struct {
+	stack    *Stack
+	steering *steering
+	resolver netip.Addr
+	// own says that the workload may have a server of its own at that address.
+	own bool
+}
+
+// startStub needs s.mu, and a thread in the sandbox's namespace.
+func (s *Stack) startStub(resolver netip.Addr, own bool) (err error) {
 	if resolver.Is6() && !hasIPv6("lo") {
 		return nil // No client can ask there.
+	}
+	if s.steering == nil {
+		if s.steering, err = startSteering(s.namespace); err != nil {
+			return err
+		}
 	}
 	if !resolver.IsLoopback() {
 		if err := attract(resolver); err != nil {
 			return err
 		}
 	}
-	config := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error {
-		var result error
-		err := socket.Control(func(fd uintptr) {
-			// The address may be no interface's. SO_REUSEADDR leaves the
-			// workload's own server room to bind the wildcard address.
-			result = errors.Join(unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1),
-				unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
-		})
-		return errors.Join(err, result)
+	return (&stub{stack: s, steering: s.steering, resolver: resolver, own: own}).start()
+}
+
+func (s *stub) start() error {
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
+		// The address may be no interface's.
+		return control(raw, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1) })
 	}}
 	config.SetMultipathTCP(false)
-	address := netip.AddrPortFrom(resolver, protocol.DNSPort).String()
-	packets, err := config.ListenPacket(context.Background(), "udp", address)
+	anyPort := netip.AddrPortFrom(s.resolver, 0).String()
+	answers, err := openAnswers(s.resolver)
 	if err != nil {
-		return except(err, unix.EADDRINUSE)
+		return err
 	}
-	go s.serveUDP(packets.(*net.UDPConn), resolver)
-	// A stub can be added to a running container, whose own server may have
-	// the port by then.
-	listener, err := config.Listen(context.Background(), "tcp", address)
+	queries, err := config.ListenPacket(context.Background(), "udp", anyPort)
 	if err != nil {
-		return except(err, unix.EADDRINUSE)
+		return err
 	}
-	go s.serveTCP(listener, resolver)
-	return nil
+	listener, err := config.Listen(context.Background(), "tcp", anyPort)
+	if err != nil {
+		return err
+	}
+	go s.serveUDP(queries.(*net.UDPConn), answers)
+	go s.serveTCP(listener.(*net.TCPListener))
+	return errors.Join(
+		s.steering.add(serviceAt(unix.IPPROTO_UDP, s.resolver), queries.(*net.UDPConn)),
+		s.steering.add(serviceAt(unix.IPPROTO_TCP, s.resolver), listener.(*net.TCPListener)))
+}
+
+// openAnswers returns a raw socket, since no other can send from a port that it has not bound.
+func openAnswers(resolver netip.Addr) (net.PacketConn, error) {
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
+		return control(raw, func(fd int) error {
+			takeNothing := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
+			err := unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &takeNothing)
+			if resolver.Is4() {
+				return errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1))
+			}
+			// Only IPv4 lets a datagram go without a checksum.
+			const checksumAt = 6
+			return errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_TRANSPARENT, 1),
+				unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_CHECKSUM, checksumAt))
+		})
+	}}
+	return config.ListenPacket(context.Background(), "ip:"+strconv.Itoa(unix.IPPROTO_UDP), resolver.String())
+}
+
+// datagram puts a UDP header from port 53 before an answer.
+func datagram(clientPort uint16, answer []byte) (packet []byte) {
+	const headerSize = 8
+	for _, field := range []uint16{protocol.DNSPort, clientPort, uint16(headerSize + len(answer)), 0} {
+		packet = binary.BigEndian.AppendUint16(packet, field)
+	}
+	return append(packet, answer...)
 }
 
 // attract makes port 53 of a remote address local. Its other ports stay
@@ -86,43 +137,78 @@ func attract(resolver netip.Addr) error {
 	return except(netlink.RuleAdd(rule), unix.EEXIST)
 }
 
-func (s *Stack) serveUDP(conn *net.UDPConn, resolver netip.Addr) {
-	buffer := make([]byte, math.MaxUint16)
+func (s *stub) serveUDP(queries *net.UDPConn, answers net.PacketConn) {
+	buffer, waiting := make([]byte, math.MaxUint16), make(chan struct{}, maxWaiting)
 	for {
-		size, client, err := conn.ReadFromUDPAddrPort(buffer)
+		waiting <- struct{}{}
+		size, client, err := queries.ReadFromUDPAddrPort(buffer)
 		if err != nil {
 			return
 		}
 		query := slices.Clone(buffer[:size])
-		s.queries <- struct{}{}
 		go func() {
-			defer func() { <-s.queries }()
+			defer func() { <-waiting }()
 			// A client asks again if no answer comes.
-			if answer, err := s.askHost(protocol.NameQuery{Resolver: resolver}, query, client.Port()); err == nil {
-				_, _ = conn.WriteToUDPAddrPort(answer, client)
+			if answer, err := s.answerOverUDP(query, client.Port()); err == nil {
+				_, _ = answers.WriteTo(datagram(client.Port(), answer), &net.IPAddr{IP: client.Addr().AsSlice(), Zone: client.Addr().Zone()})
 			}
 		}()
 	}
 }
 
-func (s *Stack) serveTCP(listener net.Listener, resolver netip.Addr) {
+func (s *stub) answerOverUDP(query []byte, clientPort uint16) ([]byte, error) {
+	if server, release := s.dialWorkload(false); server != nil {
+		defer release()
+		// One that is bound to the other version of IP refuses.
+		if answer, err := exchangeDatagram(server, query); !errors.Is(err, unix.ECONNREFUSED) {
+			return answer, err
+		}
+	}
+	select {
+	case s.stack.queries <- struct{}{}:
+		defer func() { <-s.stack.queries }()
+		return s.stack.askHost(protocol.NameQuery{Resolver: s.resolver}, query, clientPort)
+	case <-time.After(clientPatience):
+		// Its client has given up, and it would only delay the queries behind it.
+		return nil, os.ErrDeadlineExceeded
+	}
+}
+
+func (s *stub) serveTCP(listener *net.TCPListener) {
 	clients := make(chan struct{}, maxClients)
 	for {
 		clients <- struct{}{}
-		conn, err := listener.Accept()
+		conn, err := listener.AcceptTCP()
 		if err != nil {
 			return
 		}
 		go func() {
 			defer func() { <-clients }()
-			for s.answerOverTCP(conn, resolver) == nil {
-			}
-			_ = conn.Close()
+			s.serveClient(conn)
 		}()
 	}
 }
 
-func (s *Stack) answerOverTCP(conn net.Conn, resolver netip.Addr) error {
+func (s *stub) serveClient(conn *net.TCPConn) {
+	defer conn.Close()
+	if server, release := s.dialWorkload(true); server != nil {
+		defer release()
+		if server.SetDeadline(time.Now().Add(queryTimeout)) == nil && conn.SetDeadline(time.Now().Add(queryTimeout)) == nil {
+			protocol.Splice(conn, halfCloser{server})
+		}
+		return
+	}
+	var err error
+	for err == nil {
+		err = s.answerOverTCP(conn)
+	}
+	if !errors.Is(err, io.EOF) {
+		// Whoever closes first keeps its port in TIME_WAIT, and this one's is 53.
+		_ = conn.SetLinger(0)
+	}
+}
+
+func (s *stub) answerOverTCP(conn net.Conn) error {
 	if err := conn.SetDeadline(time.Now().Add(queryTimeout)); err != nil {
 		return err
 	}
@@ -130,9 +216,9 @@ func (s *Stack) answerOverTCP(conn net.Conn, resolver netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	s.queries <- struct{}{}
-	answer, err := s.askHost(protocol.NameQuery{Resolver: resolver, TCP: true}, query, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Port())
-	<-s.queries
+	s.stack.queries <- struct{}{}
+	answer, err := s.stack.askHost(protocol.NameQuery{Resolver: s.resolver, TCP: true}, query, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Port())
+	<-s.stack.queries
 	if err != nil {
 		return err
 	}

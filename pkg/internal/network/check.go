@@ -1,7 +1,9 @@
 package network
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"time"
@@ -11,8 +13,12 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// inquiryTimeout bounds the guest's answer to a [protocol.Inquiry].
-const inquiryTimeout = 30 * time.Second
+const (
+	// inquiryTimeout bounds the guest's answer to a [protocol.Inquiry].
+	inquiryTimeout = 30 * time.Second
+	// maxHeld bounds the connections that a guest can have the host look at.
+	maxHeld = 1 << 16
+)
 
 // startChecker needs root and /proc.
 func (n *Network) startChecker() (err error) {
@@ -21,7 +27,7 @@ func (n *Network) startChecker() (err error) {
 	}
 	n.held, n.rules.front = append(n.held, n.front), n.front.device
 	err = Enter(n.config.Uplink, func() (err error) {
-		n.checker, err = checker.Start(checker.Config{Listeners: n.front.listeners, User: n.config.CheckerUser, Judge: n.judge})
+		n.checker, err = checker.Start(checker.Config{Listeners: n.front.listeners, User: n.config.CheckerUser, Judge: n.judge, Held: n.heldByGuest})
 		return err
 	})
 	if err != nil {
@@ -65,6 +71,28 @@ func (n *Network) holderOf(port uint16) (asker protocol.Asker) {
 		asker, _ = protocol.Read[protocol.Asker](stream)
 	}
 	return asker
+}
+
+// heldByGuest returns the connections that the guest says its processes have open.
+func (n *Network) heldByGuest() (held []protocol.Connection, err error) {
+	stream, err := n.inquire(protocol.Inquiry{})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	for range maxHeld {
+		open, err := protocol.Read[protocol.Connection](stream)
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return held, err
+		}
+		// A zone could be of any length.
+		if open.Local.Addr().Zone() == "" && open.Remote.Addr().Zone() == "" {
+			held = append(held, open)
+		}
+	}
+	return held, nil
 }
 
 func (n *Network) inquire(inquiry protocol.Inquiry) (net.Conn, error) {

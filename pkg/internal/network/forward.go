@@ -5,13 +5,17 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/sirupsen/logrus"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/network/nft"
+	"github.com/csbx/csbx/pkg/internal/network/slots"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -71,49 +75,123 @@ func portOf(address net.Addr) uint16 {
 }
 
 func (n *Network) acceptForwards(listener *net.TCPListener) {
-	slots := make(chan struct{}, maxForwards)
-	for {
-		slots <- struct{}{}
-		conn, err := listener.AcceptTCP()
+	table := slots.New(maxForwards, heldHere)
+	for id := uint64(1); ; id++ {
+		client, err := listener.AcceptTCP()
 		if err != nil {
 			if !errors.Is(err, net.ErrClosed) {
 				logrus.WithError(err).Warn("port forwarding has stopped")
 			}
 			return
 		}
+		f := &forward{network: n, id: id, client: client}
+		release := table.Take(f)
 		go func() {
-			defer func() { <-slots }()
-			// A diverted connection keeps the address that was dialled.
-			stream, err := n.dialGuest(portOf(conn.LocalAddr()))
-			if err != nil {
-				logrus.WithError(err).Debugf("cannot forward %s", conn.LocalAddr())
-				// It is too late to refuse the connection, so reset it.
-				_ = conn.SetLinger(0)
-				_ = conn.Close()
-				return
-			}
-			protocol.Splice(conn, stream)
+			defer release()
+			f.carry()
 		}()
 	}
 }
 
-func (n *Network) dialGuest(port uint16) (net.Conn, error) {
+// heldHere returns the connections over IPv4 that a process of this namespace has open.
+func heldHere() (held []protocol.Connection, err error) {
+	sockets, err := netlink.SocketDiagTCP(unix.AF_INET)
+	end := func(ip net.IP, port uint16) netip.AddrPort {
+		address, _ := netip.AddrFromSlice(ip)
+		return netip.AddrPortFrom(address.Unmap(), port)
+	}
+	for _, s := range sockets {
+		if s.INode != 0 {
+			held = append(held, protocol.Connection{Local: end(s.ID.Source, s.ID.SourcePort), Remote: end(s.ID.Destination, s.ID.DestinationPort)})
+		}
+	}
+	return held, err
+}
+
+// forward is a connection that is relayed to the guest.
+type forward struct {
+	network *Network
+	id      uint64
+	client  *net.TCPConn
+	// delivered says that the guest has been sent all that the client sent.
+	delivered atomic.Bool
+	aborting  sync.Once
+}
+
+func (f *forward) carry() {
+	// A diverted connection keeps the address that was dialled.
+	stream, err := f.network.askGuest(protocol.ForwardRequest{Port: portOf(f.client.LocalAddr()), ID: f.id})
+	if err == nil {
+		protocol.Splice(f.client, forwardStream{stream, f})
+		return
+	}
+	logrus.WithError(err).Debugf("cannot forward %s", f.client.LocalAddr())
+	if !errors.Is(err, unix.ECONNREFUSED) {
+		f.abort() // The guest may still be trying.
+	}
+	// It is too late to refuse the connection, so reset it.
+	_ = f.client.SetLinger(0)
+	_ = f.client.Close()
+}
+
+// abort has the guest close its end, which it would keep for as long as its server does.
+func (f *forward) abort() {
+	f.aborting.Do(func() {
+		// The answer is a refusal, since this asks for no connection.
+		if stream, err := f.network.askGuest(protocol.ForwardRequest{Abort: f.id}); err == nil {
+			_ = stream.Close()
+		}
+	})
+}
+
+// Client implements [slots.Connection].
+func (f *forward) Client() *net.TCPConn { return f.client }
+
+// Progress implements [slots.Connection].
+func (f *forward) Progress() slots.Progress {
+	if f.delivered.Load() {
+		return slots.Delivered
+	}
+	return slots.Carrying
+}
+
+// Drop implements [slots.Connection].
+func (f *forward) Drop() {
+	_ = f.client.Close()
+	go f.abort()
+}
+
+// forwardStream tells its forward what [protocol.Splice] does with a stream.
+type forwardStream struct {
+	net.Conn
+	of *forward
+}
+
+// Abort implements [protocol.Aborter].
+func (s forwardStream) Abort() { go s.of.abort() }
+
+func (s forwardStream) Close() error {
+	s.of.delivered.Store(true)
+	return s.Conn.Close()
+}
+
+func (n *Network) askGuest(request protocol.ForwardRequest) (net.Conn, error) {
 	stream, err := n.config.OpenStream(protocol.StreamForward)
 	if err != nil {
 		return nil, err
 	}
-	if err := requestForward(stream, port); err != nil {
+	if err := requestForward(stream, request); err != nil {
 		_ = stream.Close()
 		return nil, err
 	}
 	return stream, nil
 }
 
-func requestForward(stream net.Conn, port uint16) error {
+func requestForward(stream net.Conn, request protocol.ForwardRequest) error {
 	if err := stream.SetDeadline(time.Now().Add(connectTimeout)); err != nil {
 		return err
 	}
-	if err := protocol.Write(stream, protocol.ForwardRequest{Port: port}); err != nil {
+	if err := protocol.Write(stream, request); err != nil {
 		return err
 	}
 	reply, err := protocol.Read[protocol.ForwardReply](stream)

@@ -8,11 +8,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/network/egress"
-	"github.com/csbx/csbx/pkg/protocol"
 )
-
-// maxCut bounds the connections that a guest can have the host look at.
-const maxCut = 1 << 16
 
 // Narrow puts a list in force that allows no more than the present one. When it
 // returns, nothing else passes, not even on connections that were open.
@@ -36,8 +32,7 @@ func (n *Network) Narrow(ctx context.Context, entries []string, refusals *os.Fil
 		return err
 	}
 	if policy.NeedsChecker() && n.checker == nil {
-		return errors.New("a sandbox that was created with no egress list cannot check names; " +
-			"narrow it to addresses or to nothing, or create it with --allow-egress")
+		return egress.ErrNoChecker
 	}
 	if err := n.enforce(policy); err != nil {
 		return err
@@ -73,20 +68,12 @@ func (n *Network) enforce(policy *egress.Policy) error {
 // denied. A reset needs the sequence number, so each is made to send a packet,
 // which is then refused like any other.
 func (n *Network) cutConnections() error {
-	stream, err := n.inquire(protocol.Inquiry{})
-	if err != nil {
-		return err
-	}
-	defer stream.Close()
-	for range maxCut {
-		open, err := protocol.Read[protocol.Connection](stream)
-		if err != nil {
-			break
-		}
+	held, err := n.heldByGuest()
+	for _, open := range held {
 		l, isOwn := n.ruled.linkWhere(func(l link) bool { return l.has(open.Local.Addr()) })
 		if isOwn && open.Remote.Addr().BitLen() == open.Local.Addr().BitLen() && len(n.rules.reach(open.Remote, "")) == 0 {
 			n.refuser.send(prod(open), n.tap, l.MAC)
 		}
 	}
-	return nil
+	return err
 }

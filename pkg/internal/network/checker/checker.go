@@ -43,6 +43,12 @@ type Question struct {
 	Report bool
 }
 
+// parentRequest is the first message of a stream that the checker opens. With no
+// Question it asks for the list of [Config.Held].
+type parentRequest struct {
+	Question *Question
+}
+
 // order is the first message of a stream that the parent opens. With no
 // Resolver it asks for a review, and the answer is an empty order.
 type order struct {
@@ -61,6 +67,8 @@ type Config struct {
 	// Judge returns the addresses that a connection may be led to, best first.
 	// It must take the question for hostile. Calls overlap.
 	Judge func(Question) []netip.Addr
+	// Held returns the connections that the guest's processes have open.
+	Held func() ([]protocol.Connection, error)
 }
 
 // Checker is a checker's process, as its parent sees it.
@@ -107,11 +115,11 @@ func Start(config Config) (*Checker, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("start the egress checker: %w", err), ours.Close(), words.Close())
 	}
-	go c.answer(config.Judge)
+	go c.answer(config)
 	return c, nil
 }
 
-func (c *Checker) answer(judge func(Question) []netip.Addr) {
+func (c *Checker) answer(config Config) {
 	slots := make(chan struct{}, maxQuestions)
 	for {
 		slots <- struct{}{}
@@ -121,8 +129,18 @@ func (c *Checker) answer(judge func(Question) []netip.Addr) {
 		}
 		go func() {
 			defer func() { <-slots }()
-			if question, err := protocol.Read[Question](stream); err == nil {
-				_ = protocol.Write(stream, judge(question)) // No answer is a denial.
+			switch asked, err := protocol.Read[parentRequest](stream); {
+			case err != nil:
+			case asked.Question != nil:
+				_ = protocol.Write(stream, config.Judge(*asked.Question)) // No answer is a denial.
+			default:
+				_ = protocol.WriteList(stream, func(add func(protocol.Connection) error) error {
+					held, err := config.Held()
+					for i := 0; err == nil && i < len(held); i++ {
+						err = add(held[i])
+					}
+					return err
+				})
 			}
 			// A stream is forgotten only when both sides have closed it.
 			stream.Close()
@@ -132,7 +150,7 @@ func (c *Checker) answer(judge func(Question) []netip.Addr) {
 }
 
 // open returns a stream of the link, on which message has been sent.
-func open[Message Question | order](link *yamux.Session, message Message) (net.Conn, error) {
+func open[Message parentRequest | order](link *yamux.Session, message Message) (net.Conn, error) {
 	stream, err := link.Open()
 	if err != nil {
 		return nil, err

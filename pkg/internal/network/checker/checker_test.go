@@ -11,6 +11,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/network/slots"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // patience bounds every wait. Nothing should come near it.
@@ -49,7 +52,7 @@ func newRig(t *testing.T) *rig {
 			r.reports <- question.Name
 		}
 		return nil
-	})
+	}, nil)
 	return r
 }
 
@@ -62,7 +65,7 @@ func (r *rig) track(conn net.Conn) *net.TCPConn {
 // connect returns the guest's end of a connection that is checked.
 func (r *rig) connect() *net.TCPConn {
 	guest := r.track(must(net.Dial("tcp", r.front.Addr().String())))
-	go r.carry(must(r.front.AcceptTCP()), addressOf(r.site.Addr()))
+	r.carry(must(r.front.AcceptTCP()), addressOf(r.site.Addr()))
 	return guest
 }
 
@@ -110,7 +113,7 @@ func receiveAll(t *testing.T, conn net.Conn, want string) {
 func wantReset(t *testing.T, conn net.Conn) {
 	t.Helper()
 	if got, err := io.ReadAll(conn); !errors.Is(err, unix.ECONNRESET) {
-		t.Errorf("received %q, %v, want a reset", got, err)
+		t.Errorf("received %.100q, %v, want a reset", got, err)
 	}
 }
 
@@ -166,7 +169,7 @@ func TestAnotherAddressOfTheNameIsTried(t *testing.T) {
 
 func TestConnectionsAreBounded(t *testing.T) {
 	r := newRig(t)
-	r.slots = make(chan struct{}, 1)
+	r.slots = slots.New(1, func() ([]protocol.Connection, error) { return nil, nil })
 	asked := make(chan netip.AddrPort, 2)
 	r.judge = func(question Question) []netip.Addr { asked <- question.From; return nil }
 	go r.server.accept(r.front)

@@ -9,9 +9,11 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/network/slots"
 )
 
 const (
@@ -47,6 +49,9 @@ type connection struct {
 	// mu guards the setting of peer.
 	mu   sync.Mutex
 	peer *net.TCPConn
+	// delivered says that the server has been sent all that the guest can send for
+	// now, and answered that the guest has been sent all that the server will.
+	delivered, answered atomic.Bool
 
 	// asking is held from a question until it is among permits, so that no review misses it.
 	asking  sync.Mutex
@@ -200,9 +205,11 @@ func (c *connection) relay(send func()) error {
 		if pass(c.guest, c.fromPeer) != nil || c.guest.CloseWrite() != nil {
 			c.cut()
 		}
+		c.answered.Store(true)
 	})
 	send()
 	_ = c.peer.CloseWrite()
+	c.delivered.Store(true)
 	receiving.Wait()
 	return nil
 }
@@ -218,6 +225,24 @@ func pass(to io.Writer, from *bufio.Reader) error {
 	_, err := from.WriteTo(struct{ io.Writer }{to})
 	return err
 }
+
+// Client implements [slots.Connection].
+func (c *connection) Client() *net.TCPConn { return c.guest }
+
+// Progress implements [slots.Connection].
+func (c *connection) Progress() slots.Progress {
+	switch {
+	case c.answered.Load() && slots.IsClosed(c.peer):
+		return slots.Finished
+	case c.delivered.Load():
+		return slots.Delivered
+	}
+	return slots.Carrying
+}
+
+// Drop implements [slots.Connection]. After a plain close, the kernel still sends
+// what it has been given.
+func (c *connection) Drop() { c.close(c.Progress() == slots.Carrying) }
 
 // cut resets both sides, and drops what they have not taken.
 func (c *connection) cut() { c.close(true) }

@@ -3,13 +3,10 @@ package checker
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strconv"
-	"sync"
 	"syscall"
 	"time"
 
@@ -18,6 +15,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
 	"github.com/csbx/csbx/pkg/internal/network/resolver"
+	"github.com/csbx/csbx/pkg/internal/network/slots"
 	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -69,7 +67,9 @@ func run(args []string) error {
 	if err != nil {
 		return err
 	}
-	s := newServer(func(question Question) []netip.Addr { return ask(link, question) })
+	s := newServer(
+		func(question Question) []netip.Addr { return ask(link, question) },
+		func() ([]protocol.Connection, error) { return askHeld(link) })
 	for _, listener := range listeners {
 		go s.accept(listener.(*net.TCPListener))
 	}
@@ -99,7 +99,7 @@ func confine(user int) error {
 
 // ask takes any failure for a denial.
 func ask(link *yamux.Session, question Question) []netip.Addr {
-	stream, err := open(link, question)
+	stream, err := open(link, parentRequest{&question})
 	if err != nil {
 		return nil
 	}
@@ -108,19 +108,25 @@ func ask(link *yamux.Session, question Question) []netip.Addr {
 	return addresses
 }
 
+func askHeld(link *yamux.Session) ([]protocol.Connection, error) {
+	stream, err := open(link, parentRequest{})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	return protocol.ReadList[protocol.Connection](stream)
+}
+
 // server carries the guest's connections.
 type server struct {
 	judge func(Question) []netip.Addr
 	// patience bounds each wait for a hello or a request's head, and for its answer.
 	patience time.Duration
-	slots    chan struct{}
-
-	mu          sync.Mutex
-	connections map[*connection]bool
+	slots    *slots.Table
 }
 
-func newServer(judge func(Question) []netip.Addr) *server {
-	return &server{judge: judge, patience: time.Minute, slots: make(chan struct{}, maxConnections), connections: map[*connection]bool{}}
+func newServer(judge func(Question) []netip.Addr, held func() ([]protocol.Connection, error)) *server {
+	return &server{judge: judge, patience: time.Minute, slots: slots.New(maxConnections, held)}
 }
 
 func (s *server) accept(listener *net.TCPListener) {
@@ -133,31 +139,23 @@ func (s *server) accept(listener *net.TCPListener) {
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
-		s.slots <- struct{}{}
-		go func() {
-			defer func() { <-s.slots }()
-			s.carry(guest, addressOf(guest.LocalAddr()))
-		}()
+		s.carry(guest, addressOf(guest.LocalAddr()))
 	}
 }
 
+// carry returns once the connection has a slot.
 func (s *server) carry(guest *net.TCPConn, to netip.AddrPort) {
 	c := newConnection(s, guest, to)
-	s.mu.Lock()
-	s.connections[c] = true
-	s.mu.Unlock()
-	c.serve()
-	s.mu.Lock()
-	delete(s.connections, c)
-	s.mu.Unlock()
+	release := s.slots.Take(c)
+	go func() {
+		defer release()
+		c.serve()
+	}()
 }
 
 func (s *server) review() {
-	s.mu.Lock()
-	connections := slices.Collect(maps.Keys(s.connections))
-	s.mu.Unlock()
-	for _, c := range connections {
-		c.review()
+	for _, c := range s.slots.Connections() {
+		c.(*connection).review()
 	}
 }
 

@@ -37,7 +37,9 @@ func (c *connection) serveTLS() error {
 		return err
 	}
 	c.expect(c.peer)
+	c.delivered.Store(true) // A client waits for the answer to its hello.
 	retry, err := readServerHello(c.fromPeer, c.guest)
+	c.delivered.Store(false)
 	return c.relay(func() {
 		if err == nil && retry {
 			// Not every server insists that the second hello has the first one's name.

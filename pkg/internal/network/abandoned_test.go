@@ -1,0 +1,133 @@
+package network
+
+import (
+	"bufio"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+// hang serves a line of "echo" by sending it back, and never answers anything else.
+// It returns the connections whose first line is "wait", or a request for /wait.
+func (n namespace) hang(t *testing.T, address string) <-chan net.Conn {
+	var listener net.Listener
+	n.do(func() { listener = must(net.Listen("tcp", address)) })
+	waiting := make(chan net.Conn, 1)
+	go func() {
+		for {
+			conn := must(listener.Accept())
+			t.Cleanup(func() { conn.Close() }) // This also keeps it from the garbage collector.
+			go func() {
+				switch line, _ := bufio.NewReader(conn).ReadString('\n'); {
+				case strings.Contains(line, "wait"):
+					waiting <- conn
+				case strings.Contains(line, "echo"):
+					_, _ = io.WriteString(conn, line)
+				}
+			}()
+		}
+	}()
+	return waiting
+}
+
+func request(path string) string { return "GET /" + path + " HTTP/1.1\r\nHost: one.test\r\n\r\n" }
+
+func wantLine(t *testing.T, conn net.Conn, want string) {
+	t.Helper()
+	check(t, conn.SetDeadline(time.Now().Add(patience)))
+	if line, err := bufio.NewReader(conn).ReadString('\n'); !strings.Contains(line, want) {
+		t.Fatalf("got %q, %v, want %q", line, err, want)
+	}
+}
+
+// outlast checks that a new connection, an idle one and a half-closed one all work
+// after flood. The last two are the oldest.
+func outlast(t *testing.T, connect func() net.Conn, waiting <-chan net.Conn, flood func()) {
+	var clients, servers []net.Conn
+	for range 2 {
+		clients = append(clients, connect())
+		must(io.WriteString(clients[len(clients)-1], request("wait")))
+		servers = append(servers, <-waiting)
+	}
+	check(t, clients[0].(*net.TCPConn).CloseWrite())
+	flood()
+	fresh := connect()
+	must(io.WriteString(fresh, request("echo")))
+	wantLine(t, fresh, "echo")
+	for i, server := range servers {
+		must(io.WriteString(server, "at last\n"))
+		wantLine(t, clients[i], "at last")
+	}
+}
+
+// helloOnly gives up on a handshake as soon as it has sent its hello.
+type helloOnly struct{ net.Conn }
+
+func (helloOnly) Read([]byte) (int, error) { return 0, io.EOF }
+
+func TestAbandonedConnectionsMakeRoom(t *testing.T) {
+	bothWays(t, func(t *testing.T, uplink bool) {
+		s := newSites(t, must(egress.Parse([]string{"one.test:443"})), uplink)
+		waiting := s.world.hang(t, ":443")
+		for _, send := range []func(net.Conn){
+			func(conn net.Conn) { must(io.WriteString(conn, request("hang"))) },
+			func(conn net.Conn) {
+				config := &tls.Config{ServerName: "one.test", CurvePreferences: []tls.CurveID{tls.X25519}}
+				_ = tls.Client(helloOnly{conn}, config).Handshake()
+			},
+		} {
+			outlast(t, func() net.Conn { return s.connect("203.0.113.1:443") }, waiting, func() {
+				for range 1100 {
+					conn := must(s.guest.dial("tcp", "203.0.113.1:443"))
+					send(conn)
+					check(t, conn.Close())
+				}
+			})
+		}
+	})
+}
+
+func TestAbandonedForwardsMakeRoom(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	s := newSandbox(t, nil)
+	s.join(JoinOptions{Pod: true})
+	waiting := s.guest.hang(t, "127.0.0.1:8080")
+	go func() {
+		var open sync.Map
+		for {
+			stream := must(s.guestEnd.Accept())
+			asked := must(protocol.Read[protocol.ForwardRequest](stream))
+			if conn, ok := open.Load(asked.Abort); ok {
+				must(0, protocol.Write(stream, protocol.ForwardReply{}))
+				_, _ = conn.(net.Conn).Close(), stream.Close()
+				continue
+			}
+			conn := must(s.guest.dial("tcp", fmt.Sprint("127.0.0.1:", asked.Port)))
+			must(0, conn.SetDeadline(time.Time{}))
+			open.Store(asked.ID, conn)
+			must(0, protocol.Write(stream, protocol.ForwardReply{Connected: true}))
+			go protocol.Splice(conn.(*net.TCPConn), stream)
+		}
+	}()
+	connect := func() net.Conn { return must(s.host.dial("tcp", "127.0.0.1:8080")) }
+	outlast(t, connect, waiting, func() {
+		for range 1100 {
+			conn := connect()
+			must(io.WriteString(conn, request("hang")))
+			check(t, conn.Close())
+		}
+	})
+	if streams := s.hostEnd.NumStreams(); streams > 2*maxForwards {
+		t.Errorf("%d streams to the guest are left", streams)
+	}
+}
