@@ -110,7 +110,7 @@ func load(t testing.TB, dir, store string) (*Image, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	defer image.Close()
+	t.Cleanup(image.Close)
 	unpacked, err := image.Unpack(t.Context(), store)
 	return image, unpacked, err
 }
@@ -123,6 +123,11 @@ func expectExample(t *testing.T, dir string) {
 	if image.Sections = nil; !reflect.DeepEqual(image.Manifest, exampleManifest()) {
 		t.Errorf("got %+v\nwant %+v", image.Manifest, exampleManifest())
 	}
+	expectParts(t, unpacked)
+}
+
+func expectParts(t *testing.T, unpacked string) {
+	t.Helper()
 	for part, want := range exampleParts() {
 		if got, err := os.ReadFile(filepath.Join(unpacked, string(part))); !bytes.Equal(got, want) {
 			t.Errorf("%s has %d of %d bytes: %v", part, len(got), len(want), err)
@@ -193,24 +198,6 @@ func TestADraftReplacesACheckpointOnlyWhenCommitted(t *testing.T) {
 	expect("job1")
 	check(t, os.WriteFile(filepath.Join(dir, nextName), nil, 0o600), draft.Commit())
 	expect("job2")
-}
-
-func TestCopiesShareOneUnpackingThatEndsWithThem(t *testing.T) {
-	dir, content := save(t)
-	other, store := t.TempDir(), t.TempDir()
-	check(t, os.WriteFile(filepath.Join(other, FileName), content, 0o600))
-	_, first, firstErr := load(t, dir, store)
-	_, second, secondErr := load(t, other, store)
-	check(t, firstErr, secondErr)
-	Sweep(store)
-	if _, err := os.Stat(first); err != nil || first != second {
-		t.Fatalf("they are in %s and %s: %v", first, second, err)
-	}
-	check(t, os.RemoveAll(dir), os.RemoveAll(other))
-	Sweep(store)
-	if _, err := os.Stat(first); err == nil {
-		t.Error("the unpacked copy has outlived the checkpoint")
-	}
 }
 
 func TestAdmit(t *testing.T) {

@@ -14,6 +14,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/vmm/template"
 )
 
 const maxManifest = 1 << 20
@@ -29,6 +31,10 @@ type Image struct {
 	file *os.File
 	// digest is the same for copies of one checkpoint, and for no others.
 	digest [sha256.Size]byte
+
+	// Unpack sets the rest.
+	store       string
+	shared, own template.Held
 }
 
 // Open opens the checkpoint in a folder.
@@ -51,8 +57,14 @@ func Open(dir string) (*Image, error) {
 	return image, nil
 }
 
-// Close closes the file.
-func (i *Image) Close() { i.file.Close() }
+// Close closes the file, and ends the directory that [Image.Unpack] returned.
+func (i *Image) Close() {
+	i.file.Close()
+	i.shared.Close()
+	if i.own.Close(); i.store != "" {
+		Sweep(i.store)
+	}
+}
 
 func (i *Image) refuse(reason error) error {
 	return fmt.Errorf("the checkpoint %s cannot be used: %w", i.file.Name(), reason)

@@ -5,10 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
 	"github.com/moby/sys/atomicwriter"
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/vmm/template"
@@ -36,52 +38,105 @@ func readSource(dir string) (s source, err error) {
 	return s, err
 }
 
-// Unpack returns a folder in store that holds the parts. All clones of one
-// checkpoint share it, and so on Firecracker the memory that they leave alone.
-// A file is read whole just once, unless it changes.
-func (i *Image) Unpack(ctx context.Context, store string) (string, error) {
+// restoringDir lies beside the store, and has a directory for each restore under way.
+func restoringDir(store string) string { return filepath.Join(filepath.Dir(store), "restoring") }
+
+// Unpack returns a directory that holds the parts until the image is closed.
+//
+// They are links to a copy in store, which all clones of one checkpoint share, and
+// so on Firecracker the memory that they leave alone. A user may remove the store at
+// any time, and open files would not do, since only one with a name can be mounted.
+func (i *Image) Unpack(ctx context.Context, store string) (dir string, err error) {
+	i.store = store
+	if err := os.MkdirAll(restoringDir(store), 0o700); err != nil {
+		return "", err
+	}
+	if i.own, err = template.HoldNew(restoringDir(store), ""); err != nil {
+		return "", err
+	}
+	dir = i.own.Name()
+	if err = i.share(ctx); err == nil {
+		err = i.link(dir)
+	}
+	if err == nil || ctx.Err() != nil || errors.Is(err, errDamaged) || errors.Is(err, errCutShort) {
+		return dir, err
+	}
+	logrus.Debugf("this clone gets a copy of its own of the checkpoint: %v", err)
+	for _, name := range i.partNames() {
+		// Writing through a link would change the shared copy.
+		if err := os.RemoveAll(filepath.Join(dir, name)); err != nil {
+			return "", err
+		}
+	}
+	return dir, i.unpack(dir)
+}
+
+func (i *Image) partNames() (names []string) {
+	for _, part := range parts {
+		if _, has := i.Sections[part]; has {
+			names = append(names, string(part))
+		}
+	}
+	return names
+}
+
+// share holds the copy in the store. A file is read whole just once, unless it changes.
+func (i *Image) share(ctx context.Context) (err error) {
 	var stat unix.Stat_t
 	if err := unix.Fstat(int(i.file.Fd()), &stat); err != nil {
-		return "", err
+		return err
 	}
 	this := sourceOf(i.file.Name(), &stat)
 	note := func(dir string) error {
 		text, _ := json.Marshal(this) // It has only numbers and a string.
 		return atomicwriter.WriteFile(filepath.Join(dir, sourceFile), text, 0o600)
 	}
-	unpacked := template.Named(store, fmt.Sprintf("%x", i.digest))
-	err := unpacked.Ensure(ctx, func(dir string) error {
-		Sweep(store)
+	i.shared, err = template.Named(i.store, fmt.Sprintf("%x", i.digest), i.partNames()).Ensure(ctx, func(dir string) error {
+		Sweep(i.store)
 		if err := i.unpack(dir); err != nil {
 			return err
 		}
 		return note(dir)
 	})
 	if err != nil {
-		return "", err
+		return err
 	}
-	if last, _ := readSource(unpacked.Dir()); last == this {
-		return unpacked.Dir(), nil
+	if last, _ := readSource(i.shared.Path()); last == this {
+		return nil
 	}
 	if err := i.unpack(""); err != nil {
-		return "", err
+		return err
 	}
-	return unpacked.Dir(), note(unpacked.Dir())
+	return note(i.shared.Path())
+}
+
+func (i *Image) link(dir string) error {
+	for _, name := range i.partNames() {
+		if err := os.Link(filepath.Join(i.shared.Path(), name), filepath.Join(dir, name)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Sweep removes the unpacked copies whose checkpoint has been removed or replaced,
-// since they hold its secrets. Clones that run from one keep its files open.
+// and what killed restores left, since they hold its secrets. It leaves what a restore
+// is using, which sweeps when it is done. Clones that run keep their files open.
 func Sweep(store string) {
-	entries, _ := os.ReadDir(store) // Before the first restore there is none.
-	for _, entry := range entries {
-		dir := filepath.Join(store, entry.Name())
-		last, err := readSource(dir)
-		if err != nil {
-			continue // It is a lock, or is being unpacked.
-		}
-		var stat unix.Stat_t
-		if err := unix.Stat(last.Path, &stat); errors.Is(err, unix.ENOENT) || err == nil && sourceOf(last.Path, &stat) != last {
-			_ = os.RemoveAll(dir) // The next sweep tries again.
-		}
+	// After a failure, the next sweep tries again.
+	_ = template.Sweep(store, isOrphan)
+	restores, _ := os.ReadDir(restoringDir(store))
+	for _, restore := range restores {
+		_ = template.RemoveUnheld(filepath.Join(restoringDir(store), restore.Name()))
 	}
+}
+
+func isOrphan(dir string) bool {
+	last, err := readSource(dir)
+	if err != nil {
+		return errors.Is(err, fs.ErrNotExist) // Someone has removed a part of it.
+	}
+	var stat unix.Stat_t
+	err = unix.Stat(last.Path, &stat)
+	return errors.Is(err, unix.ENOENT) || err == nil && sourceOf(last.Path, &stat) != last
 }

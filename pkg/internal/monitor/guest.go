@@ -84,21 +84,23 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	// One timeout for the boot and one for the snapshot, ours or another maker's.
 	ctx, cancel := context.WithTimeout(context.Background(), 2*m.config.BootTimeout)
 	defer cancel()
-	if err := saved.Ensure(ctx, func(dir string) error { return m.makeTemplate(driver, config, dir) }); err != nil {
+	held, err := saved.Ensure(ctx, func(dir string) error { return m.makeTemplate(driver, config, dir) })
+	if err != nil {
 		return err
 	}
-	if err := copyScratchDisk(config, saved.Dir()); err != nil {
+	defer held.Close()
+	if err := copyScratchDisk(config, held.Path()); err != nil {
 		return err
 	}
 	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
-	vm, err := driver.Restore(ctx, config, saved.Dir())
+	vm, err := driver.Restore(ctx, config, held.Path())
 	if err == nil {
 		logrus.Debug("phase: guest restored")
 		err = m.connect(ctx, vm)
 	}
 	if err != nil {
-		return errors.Join(err, saved.Discard())
+		return errors.Join(err, saved.Discard(held))
 	}
 	m.guest.Template = saved.Dir()
 	return nil

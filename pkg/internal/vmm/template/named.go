@@ -8,9 +8,9 @@ import (
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 )
 
-// Named returns the place for a snapshot that comes from elsewhere, and that
-// name identifies. Like any, it lasts for one boot of the host.
-func Named(store, name string) Template {
+// Named returns the place for a snapshot of these files that comes from elsewhere,
+// and that name identifies. Like any, it lasts for one boot of the host.
+func Named(store, name string, files []string) Template {
 	key := sha256.Sum256([]byte(hostproc.BootID() + "\n" + name))
-	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12]))}
+	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), files: files}
 }

@@ -1,9 +1,10 @@
 // Package template keeps snapshots of booted guests that have never seen a
 // container, so that a sandbox can start by restoring one.
 //
-// A template is a folder named by a hash of all that makes it valid. It gets
-// its name only when it is whole, and never changes after that. Removing one
-// is safe at any time, since a clone holds its files open.
+// A template is a directory named by a hash of all that makes it valid. It gets
+// its name only when it is whole, and never changes after that. csbx removes none
+// that is [Held]. A user may remove any at any time: a clone that runs has its
+// files open, and one that is starting gets an error, and never a mix of two.
 package template
 
 import (
@@ -14,7 +15,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -36,8 +36,9 @@ const (
 
 // Template is the place of one template in a store. It may not exist yet.
 type Template struct {
-	dir     string
-	hasDisk bool
+	dir string
+	// files are the names that it must hold.
+	files []string
 }
 
 // Find returns the template for a machine on a VMM, in the folder store.
@@ -47,7 +48,7 @@ func Find(store, program string, machine vmm.Machine) (Template, error) {
 	if machine.Modules != "" {
 		paths = append(paths, machine.Modules)
 	}
-	files, err := identify(paths...)
+	files, err := identify(paths, true)
 	if err != nil {
 		return Template{}, err
 	}
@@ -57,90 +58,115 @@ func Find(store, program string, machine vmm.Machine) (Template, error) {
 	}
 	// The host's boot stands for its CPU, microcode and KVM.
 	key := sha256.Sum256(fmt.Appendf(nil, "%d\n%s\n%s%s", protocol.Version, hostproc.BootID(), files, shape))
-	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), hasDisk: machine.Disk != nil}, nil
+	t := Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), files: []string{vmm.StateFile, vmm.MemoryFile}}
+	if machine.Disk != nil {
+		t.files = append(t.files, vmm.DiskFile)
+	}
+	return t, nil
 }
 
 // identify describes files so that any change to them shows. Hashing their
-// contents would take longer than a warm start does.
-func identify(paths ...string) (string, error) {
+// contents would take longer than a warm start does. The time of the last change to
+// the inode is left out for files that get further links.
+func identify(paths []string, withChangeTime bool) (string, error) {
 	var identity strings.Builder
 	for _, path := range paths {
 		var stat unix.Stat_t
 		if err := unix.Stat(path, &stat); err != nil {
 			return "", &os.PathError{Op: "stat", Path: path, Err: err}
 		}
+		if !withChangeTime {
+			stat.Ctim = unix.Timespec{}
+		}
 		fmt.Fprintln(&identity, stat.Dev, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano())
 	}
 	return identity.String(), nil
 }
 
-// Dir is the folder of the snapshot.
+// Dir is the directory of the snapshot.
 func (t Template) Dir() string { return t.dir }
 
 // Ensure makes the template with snapshot, unless it is there and intact. Of
-// concurrent callers one makes it, and the others wait.
-func (t Template) Ensure(ctx context.Context, snapshot func(dir string) error) error {
-	if t.use() {
-		return nil
+// concurrent callers one makes it, and the others wait. The caller closes the result.
+func (t Template) Ensure(ctx context.Context, snapshot func(dir string) error) (Held, error) {
+	if held, ok := t.use(); ok {
+		return held, nil
 	}
-	if err := os.MkdirAll(filepath.Dir(t.dir), 0o700); err != nil {
-		return err
+	store, key := filepath.Split(t.dir)
+	if err := os.MkdirAll(store, 0o700); err != nil {
+		return Held{}, err
 	}
 	lock, err := t.lock(ctx)
 	if err != nil {
-		return err
+		return Held{}, err
 	}
 	defer lock.Close()
-	if t.use() {
-		return nil
+	if held, ok := t.use(); ok {
+		return held, nil
 	}
-	draft := t.dir + draftSuffix
-	defer os.RemoveAll(draft)
-	if err := errors.Join(t.Discard(), os.RemoveAll(draft), os.Mkdir(draft, 0o700)); err != nil {
-		return err
+	if err := errors.Join(os.RemoveAll(t.dir), t.removeDrafts()); err != nil {
+		return Held{}, err
 	}
-	if err := snapshot(draft); err != nil {
-		return err
-	}
-	if err := t.seal(draft); err != nil {
-		return err
-	}
-	if err := os.Rename(draft, t.dir); err != nil {
-		return err
-	}
-	return prune(filepath.Dir(t.dir))
-}
-
-// Discard removes the template.
-func (t Template) Discard() error { return os.RemoveAll(t.dir) }
-
-// use tells whether the template is as it was sealed, and marks it as used.
-func (t Template) use() bool {
-	sealed, err := os.ReadFile(filepath.Join(t.dir, sealFile))
+	// A user who removes the lock lets a second maker in, so each has its own draft.
+	draft, err := HoldNew(store, key+draftSuffix)
 	if err != nil {
-		return false
+		return Held{}, err
 	}
-	now, err := identify(t.files(t.dir)...)
-	return err == nil && now == string(sealed) && os.Chtimes(t.dir, time.Time{}, time.Now()) == nil
+	if err = snapshot(draft.Name()); err == nil {
+		err = t.seal(draft.Name())
+	}
+	if err == nil {
+		err = os.Rename(draft.Name(), t.dir)
+	}
+	if err == nil {
+		err = prune(store)
+	}
+	if err != nil {
+		defer draft.Close()
+		return Held{}, errors.Join(err, os.RemoveAll(draft.Name()))
+	}
+	return draft, nil
 }
 
-// files lists those that the template, or its draft, has in dir.
-func (t Template) files(dir string) []string {
-	paths := []string{filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile)}
-	if t.hasDisk {
-		paths = append(paths, filepath.Join(dir, vmm.DiskFile))
+// Discard empties a template that has proved useless, so that it is made anew.
+func (t Template) Discard(held Held) (err error) {
+	for _, path := range append(t.paths(held.Path()), filepath.Join(held.Path(), sealFile)) {
+		err = errors.Join(err, os.RemoveAll(path))
+	}
+	return err
+}
+
+// use holds the template if it is as it was sealed, and marks it as used.
+func (t Template) use() (Held, bool) {
+	held, err := hold(t.dir)
+	if err != nil {
+		return Held{}, false
+	}
+	sealed, sealErr := os.ReadFile(filepath.Join(held.Path(), sealFile))
+	now, err := identify(t.paths(held.Path()), false)
+	if sealErr == nil && err == nil && now == string(sealed) && os.Chtimes(held.Path(), time.Time{}, time.Now()) == nil {
+		return held, true
+	}
+	held.Close()
+	return Held{}, false
+}
+
+// paths lists the files that the template, or its draft, has in dir.
+func (t Template) paths(dir string) (paths []string) {
+	for _, name := range t.files {
+		paths = append(paths, filepath.Join(dir, name))
 	}
 	return paths
 }
 
 // seal needs no fsync: after a crash the host's boot, and so every key, is new.
 func (t Template) seal(dir string) error {
-	for _, path := range t.files(dir) {
+	for _, path := range t.paths(dir) {
 		if err := os.Chmod(path, 0o444); err != nil {
 			return err
 		}
 	}
-	identity, err := identify(t.files(dir)...)
+	identity, err := identify(t.paths(dir), false)
 	if err != nil {
 		return err
 	}
@@ -162,46 +188,7 @@ func (t Template) lock(ctx context.Context) (*os.File, error) {
 	}
 }
 
+// tryLock takes the lock for making or removing the template.
 func (t Template) tryLock() (*os.File, error) {
-	lock, err := os.OpenFile(t.dir+lockSuffix, os.O_CREATE|os.O_RDWR, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	var stat unix.Stat_t
-	if err = unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
-		err = unix.Fstat(int(lock.Fd()), &stat)
-	}
-	if err == nil && stat.Nlink == 0 {
-		err = unix.EWOULDBLOCK // It was pruned meanwhile, and guards nothing.
-	}
-	if err != nil {
-		lock.Close()
-		return nil, err
-	}
-	return lock, nil
-}
-
-// prune keeps the most recently used templates, and removes the others and
-// what dead makers left. Every template has a lock file, made before all else.
-func prune(store string) error {
-	locks, err := filepath.Glob(filepath.Join(store, "*"+lockSuffix))
-	if err != nil {
-		return err
-	}
-	used := map[Template]time.Time{}
-	var all []Template
-	for _, lock := range locks {
-		t := Template{dir: strings.TrimSuffix(lock, lockSuffix)}
-		if info, err := os.Stat(t.dir); err == nil {
-			used[t] = info.ModTime()
-		}
-		all = append(all, t)
-	}
-	slices.SortFunc(all, func(a, b Template) int { return used[b].Compare(used[a]) })
-	for _, t := range all[min(MaxTemplates, len(used)):] {
-		if lock, lockErr := t.tryLock(); lockErr == nil {
-			err = errors.Join(err, t.Discard(), os.RemoveAll(t.dir+draftSuffix), os.Remove(lock.Name()), lock.Close())
-		}
-	}
-	return err
+	return lockFile(t.dir+lockSuffix, os.O_CREATE|os.O_RDWR, unix.LOCK_EX)
 }

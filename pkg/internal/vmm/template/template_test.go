@@ -38,15 +38,23 @@ func (s *store) find(memoryMiB int64) Template {
 }
 
 func (s *store) ensure(memoryMiB int64) Template {
+	s.hold(memoryMiB).Close()
+	return s.find(memoryMiB)
+}
+
+func (s *store) hold(memoryMiB int64) Held {
 	t := s.find(memoryMiB)
-	s.check(t.Ensure(s.Context(), func(dir string) (err error) {
-		s.made.Add(1)
-		for _, path := range t.files(dir) {
-			err = errors.Join(err, os.WriteFile(path, []byte("snapshot"), 0o644))
-		}
-		return err
-	}))
-	return t
+	held, err := t.Ensure(s.Context(), func(dir string) error { return s.fill(t, dir, "snapshot") })
+	s.check(err)
+	return held
+}
+
+func (s *store) fill(t Template, dir, content string) (err error) {
+	s.made.Add(1)
+	for _, path := range t.paths(dir) {
+		err = errors.Join(err, os.WriteFile(path, []byte(content), 0o644))
+	}
+	return err
 }
 
 func (s *store) expectMade(want int32) {
@@ -86,7 +94,7 @@ func TestAChangeMeansANewTemplate(t *testing.T) {
 func TestAFailedSnapshotIsNotKept(t *testing.T) {
 	s := newStore(t)
 	failure := errors.New("disk full")
-	if err := s.find(256).Ensure(t.Context(), func(string) error { return failure }); !errors.Is(err, failure) {
+	if _, err := s.find(256).Ensure(t.Context(), func(string) error { return failure }); !errors.Is(err, failure) {
 		t.Errorf("got %v", err)
 	}
 	s.ensure(256)
@@ -104,5 +112,54 @@ func TestTheStoreIsBounded(t *testing.T) {
 	s.expectMade(2 * MaxTemplates)
 	if entries, err := os.ReadDir(s.dir); err != nil || len(entries) != 2*MaxTemplates {
 		t.Errorf("want %d templates and their locks, got %v (%v)", MaxTemplates, entries, err)
+	}
+}
+
+func TestATemplateThatIsHeldIsNotRemoved(t *testing.T) {
+	s := newStore(t)
+	s.ensure(1)
+	// One was found, and one made.
+	inUse := []Held{s.hold(1), s.hold(2)}
+	for size := range int64(2 * MaxTemplates) {
+		s.ensure(100 + size)
+	}
+	all := func(string) bool { return true }
+	s.check(Sweep(s.dir, all))
+	for _, held := range inUse {
+		_, err := os.Stat(filepath.Join(held.Path(), vmm.MemoryFile))
+		s.check(err)
+		held.Close()
+	}
+	s.check(Sweep(s.dir, all))
+	if left, err := os.ReadDir(s.dir); err != nil || len(left) > 0 {
+		t.Errorf("%v is left (%v)", left, err)
+	}
+}
+
+func TestRemovingTheStoreNeverMixesTwoSnapshots(t *testing.T) {
+	s := newStore(t)
+	template, earlier := s.find(1), s.hold(2)
+	var second Held
+	first, err := template.Ensure(t.Context(), func(dir string) error {
+		s.check(os.RemoveAll(s.dir))
+		var err error
+		second, err = template.Ensure(t.Context(), func(other string) error {
+			s.check(s.fill(template, other, "second"))
+			_ = s.fill(template, dir, "first") // The first maker goes on meanwhile.
+			return nil
+		})
+		return err
+	})
+	defer second.Close()
+	if first.Close(); err == nil {
+		t.Error("the first maker has succeeded without its files")
+	}
+	if got, err := os.ReadFile(filepath.Join(second.Path(), vmm.MemoryFile)); string(got) != "second" {
+		t.Errorf("the second maker's template holds %q (%v)", got, err)
+	}
+	s.ensure(2)
+	defer earlier.Close()
+	if _, err := os.Stat(filepath.Join(earlier.Path(), vmm.MemoryFile)); err == nil {
+		t.Error("one who holds a removed template is given a file of its successor")
 	}
 }

@@ -1,0 +1,102 @@
+package checkpoint
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
+)
+
+func newStore(t *testing.T) string { return filepath.Join(t.TempDir(), "unpacked") }
+
+// filesBeside lists all in the data directory that holds a store.
+func filesBeside(t *testing.T, store string) (files []string) {
+	check(t, filepath.WalkDir(filepath.Dir(store), func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files = append(files, path)
+		}
+		return err
+	}))
+	return files
+}
+
+func TestCopiesShareOneUnpackingThatEndsWithThem(t *testing.T) {
+	dir, content := save(t)
+	other, store := t.TempDir(), newStore(t)
+	check(t, os.WriteFile(filepath.Join(other, FileName), content, 0o600))
+	firstImage, first, firstErr := load(t, dir, store)
+	secondImage, second, secondErr := load(t, other, store)
+	check(t, firstErr, secondErr)
+	if !bundle.SameFile(filepath.Join(first, string(Memory)), filepath.Join(second, string(Memory))) {
+		t.Error("each has a memory file of its own")
+	}
+	firstImage.Close()
+	secondImage.Close()
+	if len(filesBeside(t, store)) == 0 {
+		t.Error("nothing is kept for the next restore")
+	}
+	check(t, os.RemoveAll(dir), os.RemoveAll(other))
+	Sweep(store)
+	if left := filesBeside(t, store); len(left) > 0 {
+		t.Errorf("these have outlived the checkpoint: %v", left)
+	}
+}
+
+func TestASweepLeavesWhatARestoreIsUsing(t *testing.T) {
+	dir, _ := save(t)
+	store := newStore(t)
+	image, unpacked, err := load(t, dir, store)
+	check(t, err, os.RemoveAll(dir))
+	Sweep(store)
+	expectParts(t, unpacked)
+	expectParts(t, image.shared.Path())
+	image.Close()
+	if left := filesBeside(t, store); len(left) > 0 {
+		t.Errorf("these have outlived the restore: %v", left)
+	}
+}
+
+func TestASweepRemovesWhatAKilledRestoreLeft(t *testing.T) {
+	store := newStore(t)
+	for _, dir := range []string{filepath.Join(store, "key.draft1"), filepath.Join(restoringDir(store), "1")} {
+		check(t, os.MkdirAll(dir, 0o700), os.WriteFile(filepath.Join(dir, string(Memory)), nil, 0o600))
+	}
+	Sweep(store)
+	if left := filesBeside(t, store); len(left) > 0 {
+		t.Errorf("%v is left", left)
+	}
+}
+
+func TestTheStoreMayBeRemovedAtAnyTime(t *testing.T) {
+	dir, _ := save(t)
+	store := newStore(t)
+	_, unpacked, err := load(t, dir, store)
+	check(t, err, os.RemoveAll(store))
+	expectParts(t, unpacked)
+
+	var restores sync.WaitGroup
+	for range 4 {
+		restores.Go(func() {
+			for range 25 {
+				if _, unpacked, err := load(t, dir, store); err != nil {
+					t.Error(err)
+				} else {
+					expectParts(t, unpacked)
+				}
+			}
+		})
+	}
+	done := make(chan struct{})
+	go func() { restores.Wait(); close(done) }()
+	for {
+		select {
+		case <-done:
+			return
+		default:
+			_ = os.RemoveAll(store) // It fails if a restore has just added to it.
+		}
+	}
+}
