@@ -13,6 +13,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/csbx/csbx/guest/internal/connlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -92,21 +93,43 @@ func (h *hostSockets) serve(process protocol.ProcessID, stream net.Conn) {
 		<-session.CloseChan()
 		listener.Close() // From now on the socket refuses connections.
 	}()
-	for slots := make(chan struct{}, protocol.MaxSocketConnections); ; {
-		slots <- struct{}{}
+	for limit := connlimit.New(protocol.MaxSocketConnections, silenceGrace); ; {
 		conn, err := listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
+		if err != nil {
+			time.Sleep(time.Second) // Memory or descriptors are short, and no event tells of more.
+			continue
+		}
+		slot := limit.Admit(conn)
 		go func() {
-			defer func() { <-slots }()
-			if err != nil {
-				time.Sleep(time.Second) // Memory or descriptors are short, and no event tells of more.
-			} else if stream, err := session.Open(); err != nil {
+			defer slot.Release()
+			if stream, err := session.Open(); err != nil {
 				conn.Close()
 			} else {
-				protocol.JoinSocket(conn, stream)
+				protocol.JoinSocket(conn, noticingUse{stream, sync.OnceFunc(slot.Busy)})
 			}
 		}()
 	}
+}
+
+// silenceGrace is how long a connection that has carried nothing may keep another
+// waiting. One that has been used may be waiting for news, and is never closed.
+const silenceGrace = 5 * time.Second
+
+// noticingUse calls used when anything crosses a stream.
+type noticingUse struct {
+	net.Conn
+	used func()
+}
+
+func (n noticingUse) Read(buffer []byte) (int, error) {
+	defer n.used()
+	return n.Conn.Read(buffer)
+}
+
+func (n noticingUse) Write(data []byte) (int, error) {
+	n.used()
+	return n.Conn.Write(data)
 }

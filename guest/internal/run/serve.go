@@ -17,12 +17,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/confine/policy"
+	"github.com/csbx/csbx/guest/internal/connlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// maxCallers bounds the connections that a container has the agent serve at
-// once. Further ones wait.
-const maxCallers = 256
+const (
+	// maxCallers bounds the connections that a container has the agent serve at
+	// once, and apart from those the ones whose runs have ended. Further ones wait.
+	maxCallers = 256
+	// idleGrace is how long a connection with no run may keep another waiting.
+	idleGrace = 2 * time.Second
+)
 
 const acceptPause = 100 * time.Millisecond
 
@@ -66,22 +71,21 @@ func (d *Door) Close() error {
 
 // Serve makes runs in the group until the door is closed.
 func (d *Door) Serve(g *Group) {
-	for slots := make(chan struct{}, maxCallers); ; {
-		slots <- struct{}{}
+	callers, draining := connlimit.New(maxCallers, idleGrace), connlimit.New(maxCallers, idleGrace)
+	for {
 		conn, err := d.listener.AcceptUnix()
 		if err != nil {
 			if errors.Is(err, net.ErrClosed) {
 				return
 			}
 			// The agent is short of descriptors or memory, until some run ends.
-			<-slots
 			time.Sleep(acceptPause)
 			continue
 		}
+		v := visit{door: d, group: g, conn: conn, slot: callers.Admit(conn), draining: draining}
 		go func() {
-			defer func() { <-slots }()
+			defer v.slot.Release()
 			defer conn.Close()
-			v := visit{door: d, group: g, conn: conn}
 			if err := v.serve(); err != nil {
 				v.send(policy.Reply{Kind: policy.Refused}, err.Error(), "")
 			}
@@ -94,6 +98,9 @@ type visit struct {
 	door  *Door
 	group *Group
 	conn  *net.UnixConn
+	slot  *connlimit.Slot
+	// draining has the waiters that are passing on an ended run's output.
+	draining *connlimit.Limit
 }
 
 func (v visit) serve() error {
@@ -101,6 +108,7 @@ func (v visit) serve() error {
 	if err != nil {
 		return err
 	}
+	v.slot.Busy()
 	request, wantsScratch, err := parseRequest(words)
 	if err != nil {
 		return err
@@ -146,6 +154,9 @@ func (v visit) serve() error {
 	_ = waiter.Signal(unix.SIGCONT)
 	if request.Limits.Output > 0 {
 		v.send(policy.Reply{Kind: policy.Ended}, "", "")
+		// This takes as long as the caller likes.
+		defer v.draining.Admit(v.conn).Release()
+		v.slot.Release()
 		<-drained
 	}
 	result, receipt := r.Conclude(exit.Status)

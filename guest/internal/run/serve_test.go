@@ -1,0 +1,41 @@
+package run
+
+import (
+	"io"
+	"net"
+	"path"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/guest/internal/confine/policy"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
+	dir := t.TempDir()
+	door, err := OpenDoor(dir, filepath.Join(dir, "runs"), &protocol.Confinement{}, &specs.Spec{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer door.Close()
+	go door.Serve(nil)
+	var last net.Conn
+	for range maxCallers + 50 {
+		if last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(policy.Socket))); err != nil {
+			t.Fatal(err)
+		}
+		defer last.Close()
+	}
+	// This is answered without a cgroup.
+	_ = last.SetDeadline(time.Now().Add(time.Minute))
+	if _, err := io.WriteString(last, "a.out\x00memory\x00plenty"); err != nil {
+		t.Fatal(err)
+	}
+	if answer, err := io.ReadAll(last); !strings.Contains(string(answer), "plenty") {
+		t.Errorf("got %q, %v", answer, err)
+	}
+}
