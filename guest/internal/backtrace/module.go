@@ -1,6 +1,7 @@
 package backtrace
 
 import (
+	"cmp"
 	"debug/dwarf"
 	"debug/elf"
 	"encoding/binary"
@@ -36,9 +37,7 @@ type module struct {
 
 // isSystem tells a library that came with the image from the programmer's own.
 func (m *module) isSystem() bool {
-	dir, name := path.Split(m.Path)
-	inSystem := strings.HasPrefix(strings.TrimPrefix(dir, "/usr"), "/lib") && strings.Contains(name, ".so")
-	return inSystem || m.Path == scene.VDSO || m.isSanitizer()
+	return isSystemLibrary(m.Path) || m.Path == scene.VDSO || m.isSanitizer()
 }
 
 func (m *module) isSanitizer() bool {
@@ -150,12 +149,11 @@ func (m *module) framesAt(pc uint64) ([]scene.Frame, error) {
 		library = "libclang_rt.a"
 	} else if m.isLinkedLibrary(address, *outer) {
 		library = "libc.a"
+	} else if outer.File == "" {
+		library = archiveOfSymbol(outer.Function)
 	}
 	for i := range frames {
-		// Headers have inline wrappers, such as those of _FORTIFY_SOURCE.
-		if frames[i].Library = library; library == "" && strings.HasPrefix(frames[i].File, "/usr/include/") {
-			frames[i].Library = path.Base(frames[i].File)
-		}
+		frames[i].Library = cmp.Or(library, frames[i].Library)
 	}
 	return frames, nil
 }

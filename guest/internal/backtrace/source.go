@@ -48,6 +48,7 @@ func (m *module) sourceAt(address uint64) ([]scene.Frame, error) {
 		frame := scene.Frame{Function: m.nameOf(function)}
 		if place.File != nil {
 			frame.File, frame.Line = fileName(unit, place.File), place.Line
+			frame.Library = libraryOfSource(fullName(unit, place.File))
 		}
 		frames = append(frames, frame)
 
@@ -86,6 +87,15 @@ func lineAt(lines *dwarf.LineReader, address uint64) (dwarf.LineEntry, error) {
 func fileName(unit *dwarf.Entry, file *dwarf.LineFile) string {
 	dir, _ := unit.Val(dwarf.AttrCompDir).(string)
 	return strings.TrimPrefix(path.Clean(file.Name), strings.TrimSuffix(path.Clean(dir), "/")+"/")
+}
+
+// fullName starts with the directory where the compiler ran, if the file's own name does not.
+func fullName(unit *dwarf.Entry, file *dwarf.LineFile) string {
+	dir, _ := unit.Val(dwarf.AttrCompDir).(string)
+	if path.IsAbs(file.Name) {
+		dir = ""
+	}
+	return path.Join(dir, file.Name)
 }
 
 // functionsAt returns the function of a unit that has the address, and then
