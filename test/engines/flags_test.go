@@ -3,6 +3,8 @@ package engines
 import (
 	"fmt"
 	"strings"
+
+	"github.com/opencontainers/cgroups"
 )
 
 func flags(s *session) {
@@ -70,6 +72,10 @@ func limits(s *session) {
 		s.wantMatch("stats", stats, `^[\d.]+ ?[kKM]i?B / (128MiB|134.2MB) 2$`)
 	}
 
+	if s.client == "docker" && (s.csbx || !cgroups.IsCgroup2UnifiedMode()) { // runc refuses only on cgroup v1.
+		s.sh("dd if=/dev/zero of=/dev/shm/held bs=1M count=24")
+		s.wantMatch("a limit below the usage", s.try("update -m 16m --memory-swap 16m main").Stderr, "unable to set memory limit")
+	}
 	if s.client != "podman" { // Podman 4.3 cannot update the pids limit.
 		s.must("update -m 96m --memory-swap 96m --cpus 0.8 --pids-limit 10 main")
 		s.execFacts("", limitFacts(96, 80000, 10))
@@ -93,7 +99,6 @@ func refusals(s *session) {
 	refused := map[string]string{
 		"--network host":        "host.*network|network.*host",
 		"--pid host":            "host.*(pid|PID)|(pid|PID).*host",
-		"--ipc host":            "host.*(ipc|IPC)|(ipc|IPC).*host",
 		"--device /dev/kmsg":    "/dev/kmsg",
 		"--pid container:other": "pid namespace.*add --network container:",
 	}

@@ -15,7 +15,7 @@ import (
 // the words of its failure. docs/kubernetes.md gives the reasons.
 var differences = map[string]string{
 	"runtime should support HostPID":                                                        "hostPID",
-	"runtime should support HostIpc is true":                                                "hostIPC",
+	"runtime should support HostIpc is true":                                                "to contain substring",
 	"runtime should support HostNetwork is true":                                            "hostNetwork",
 	"runtime should support portforward in host network":                                    "hostNetwork",
 	"should support non-recursive readonly mounts":                                          "Read-only file system",

@@ -35,6 +35,7 @@ func testCRI(t *testing.T, r release) {
 	before := n.holdings(t)
 	t.Run("refusals", n.testRefusals)
 	t.Run("pod", n.testPod)
+	t.Run("hostIPC", n.testHostIPC)
 	t.Run("profile", n.testProfile)
 	t.Run("nothing is left", func(t *testing.T) {
 		// A shim answers its last call, and then exits.
@@ -52,12 +53,23 @@ func (n node) holdings(t testing.TB) string {
 }
 
 func (n node) testRefusals(t *testing.T) {
-	for name, namespace := range map[string]string{"hostNetwork": "network", "hostPID": "pid", "hostIPC": "ipc"} {
+	for name, namespace := range map[string]string{"hostNetwork": "network", "hostPID": "pid"} {
 		_, result := n.tryPod(t, podSpec{handler: "csbx", namespaces: object{namespace: namespaceOfNode}})
 		expectRefusal(t, result, name)
 	}
 	_, result := n.tryPod(t, podSpec{handler: "csbx-c-build", annotations: map[string]string{"io.csbx.profile": "c-debug"}})
 	expectRefusal(t, result, "would widen the pinned profile c-build")
+}
+
+func (n node) testHostIPC(t *testing.T) {
+	n.WriteFile(t, "/dev/shm/of-the-node", "")
+	p := n.runPod(t, podSpec{handler: "csbx", namespaces: object{"ipc": namespaceOfNode}})
+	defer n.Must(t, "crictl", "rmp", "--force", p.id)
+	security := object{"namespace_options": object{"ipc": namespaceOfNode, "pid": namespaceOfContainer}}
+	writer := p.start(t, containerSpec{name: "writer", security: security, script: "dd if=/dev/zero of=/dev/shm/of-the-pod bs=1M count=70"})
+	expect(t, "the writer's end", writer.wait(t), "0 Completed")
+	p.start(t, containerSpec{name: "reader", security: security, script: "echo has $(ls /dev/shm)."}).awaitOutput(t, "has of-the-pod.")
+	expect(t, "the node's files", n.Must(t, "ls", "/dev/shm"), "of-the-node")
 }
 
 // identity prints what the containers of a pod share.

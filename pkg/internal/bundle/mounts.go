@@ -106,6 +106,10 @@ func (p *planner) planBind(index int, mount *specs.Mount) error {
 		}
 		mount.Source = own
 		return nil
+	case p.sharesIPC && bindsItself(path, mount.Destination, sharedMemoryDir):
+		p.SharedMemory[index] = protocol.SharedMemory{Key: source.Identity, Size: max(source.Capacity, leastHostSharedMemory)}
+		p.Notes = append(p.Notes, "the host's /dev/shm is not shared with a VM; the container gets one that is private to its sandbox")
+		return nil
 	case source.Type == unix.S_IFDIR && source.FileSystem == unix.TMPFS_MAGIC && isSharedMemory(mount.Destination, path):
 		p.SharedMemory[index] = protocol.SharedMemory{Key: source.Identity, Size: source.Capacity}
 		return nil
@@ -144,7 +148,7 @@ func isWithin(path, folder string) bool {
 // isSharedMemory recognises the tmpfs that Podman and CRI make for /dev/shm.
 // A folder that a user mounts there is shared like any other.
 func isSharedMemory(destination, source string) bool {
-	return filepath.Clean(destination) == "/dev/shm" && filepath.Base(source) == "shm" && source != "/dev/shm"
+	return filepath.Clean(destination) == sharedMemoryDir && filepath.Base(source) == "shm" && source != sharedMemoryDir
 }
 
 // isReadOnly follows mount(8), where the last option wins. The recursive

@@ -53,7 +53,7 @@ func NewPlan(dir string, spec *specs.Spec, host Host) (*Plan, error) {
 		Namespaces:   map[specs.LinuxNamespaceType]string{},
 	}}
 	for _, step := range []func() error{
-		p.refuseHostFeatures, p.planLabels, p.planNamespaces, p.planRoot, p.planMounts,
+		p.refuseHostFeatures, p.planLabels, p.planNamespaces, p.planIPC, p.planRoot, p.planMounts,
 		p.planOwnKernel, p.planDevices, p.planHooks, p.planResources,
 	} {
 		if err := step(); err != nil {
@@ -67,6 +67,8 @@ type planner struct {
 	*Plan
 	dir  string
 	host Host
+	// sharesIPC says that the spec has the host's IPC namespace, or another container's.
+	sharesIPC bool
 }
 
 // refuse words the error for a setting that cannot cross into a VM.
@@ -128,7 +130,6 @@ var hostNamespaceRemedies = []struct {
 }{
 	{specs.NetworkNamespace, "the host network (--network host, hostNetwork)", "use a bridge network and publish ports"},
 	{specs.PIDNamespace, "the host's pid namespace (--pid host, hostPID)", "remove that option, or " + useRunc},
-	{specs.IPCNamespace, "the host's IPC namespace (--ipc host, hostIPC)", "remove that option, or " + useRunc},
 }
 
 func (p *planner) planNamespaces() error {

@@ -81,7 +81,6 @@ func TestWhatCannotCrossIsRefusedByName(t *testing.T) {
 		{"host network", namespace(specs.NetworkNamespace, "")},
 		{"host network", namespace(specs.NetworkNamespace, "/host/netns")},
 		{"hostPID", namespace(specs.PIDNamespace, "")},
-		{"hostIPC", namespace(specs.IPCNamespace, "")},
 		{"host device /dev/kvm", func(s *specs.Spec) { s.Linux.Devices = []specs.LinuxDevice{kvm} }},
 		{"host device /dev/sda", bind("/dev/sda", "/disk")},
 		{"the host's proc", bind("/proc", "/host-proc")},
