@@ -24,8 +24,9 @@ func createFrom(ctx context.Context, init *process.Init, r *taskapi.CreateTaskRe
 		defer func() { client.ExtraArgs = flags }()
 		client.ExtraArgs = slices.Concat(flags, []string{"--create-from", r.Checkpoint})
 	}
+	streams := init.Stdio()
 	return init.Create(ctx, &process.CreateConfig{
-		ID: r.ID, Bundle: r.Bundle, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr,
+		ID: r.ID, Bundle: r.Bundle, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: streams.Stdout, Stderr: streams.Stderr,
 	})
 }
 

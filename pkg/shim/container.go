@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -16,7 +15,6 @@ import (
 
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
-	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/errdefs"
 	"github.com/containerd/containerd/mount"
@@ -24,6 +22,7 @@ import (
 	"github.com/containerd/containerd/pkg/process"
 	"github.com/containerd/containerd/pkg/stdio"
 	"github.com/sirupsen/logrus"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/csbx/csbx/pkg/internal/failure"
 )
@@ -59,7 +58,7 @@ type container struct {
 }
 
 // createContainer mounts the root, creates the container and sends TaskCreate.
-func createContainer(ctx context.Context, name name, consoles consoles, queue *eventQueue, r *taskapi.CreateTaskRequest) (*container, error) {
+func (s *service) createContainer(ctx context.Context, r *taskapi.CreateTaskRequest) (*container, error) {
 	if r.ParentCheckpoint != "" {
 		return nil, fmt.Errorf("a parent checkpoint needs CRIU: %w", errdefs.ErrNotImplemented)
 	}
@@ -71,25 +70,26 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 	if err != nil {
 		return nil, err
 	}
-	opts, err := parseOptions(r.Options)
+	opts, err := chooseOptions(r.Options, func() (*anypb.Any, error) { return s.daemon.runtimeOptions(ctx, namespace, r.ID) })
 	if err != nil {
 		return nil, err
 	}
 	opts.systemdCgroup = opts.systemdCgroup || spec.usesSystemd()
-	runtime, err := saveRuntime(r.Bundle, name, namespace, opts)
+	runtime, err := saveRuntime(r.Bundle, s.name, namespace, opts)
 	if err != nil {
 		return nil, err
 	}
 
 	requested := stdio.Stdio{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}
-	streams, err := separateFiles(ctx, requested)
+	streams, logger, err := adaptStreams(ctx, requested)
 	if err != nil {
 		return nil, err
 	}
+	defer logger.close()
 	init := process.New(r.ID, runtime.client(), streams)
 	init.Bundle = r.Bundle
 	init.Rootfs = filepath.Join(r.Bundle, "rootfs")
-	init.Platform = consoles
+	init.Platform = s.consoles
 	init.IoUID, init.IoGID = opts.ioUID, opts.ioGID
 	init.NoPivotRoot, init.NoNewKeyring = opts.noPivotRoot, opts.noNewKeyring
 
@@ -98,16 +98,21 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 	if err == nil {
 		err = createFrom(ctx, init, r)
 	}
+	if err == nil {
+		if err = logger.await(ctx); err != nil {
+			err = errors.Join(err, init.Delete(context.WithoutCancel(ctx)))
+		}
+	}
 	if err != nil {
 		exit.cancel()
 		return nil, errors.Join(err, mount.UnmountRecursive(init.Rootfs, 0))
 	}
 
 	c := &container{
-		id: r.ID, init: init, first: track(init, requested), runtime: runtime, events: queue,
+		id: r.ID, init: init, first: track(init, requested), runtime: runtime, events: s.events,
 		ending: make(chan struct{}), exited: make(chan struct{}), execs: map[string]*tracked{},
 	}
-	queue.send(&events.TaskCreate{
+	c.events.send(&events.TaskCreate{
 		ContainerID: r.ID,
 		Bundle:      r.Bundle,
 		Rootfs:      r.Rootfs,
@@ -122,23 +127,6 @@ func createContainer(ctx context.Context, name name, consoles consoles, queue *e
 		c.finish(background, exit.wait(init.Pid()), !spec.ownsPidNamespace())
 	}()
 	return c, nil
-}
-
-func mountRoot(layers []*types.Mount, target string) error {
-	if len(layers) == 0 {
-		return nil
-	}
-	if err := os.MkdirAll(target, 0o711); err != nil {
-		return err
-	}
-	var mounts []mount.Mount
-	for _, m := range layers {
-		mounts = append(mounts, mount.Mount{Type: m.Type, Source: m.Source, Target: m.Target, Options: m.Options})
-	}
-	if err := mount.All(mounts, target); err != nil {
-		return fmt.Errorf("mount the container's root: %w", err)
-	}
-	return nil
 }
 
 func (c *container) isEnding() bool {

@@ -3,6 +3,7 @@ package shim
 import (
 	"context"
 	"fmt"
+	"syscall"
 
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -37,15 +38,20 @@ func (c *container) execIDs() map[int]string {
 	return ids
 }
 
-func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) error {
+func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) (err error) {
 	if r.Spec == nil {
 		return fmt.Errorf("exec %s has no process spec: %w", r.ExecID, errdefs.ErrInvalidArgument)
 	}
 	requested := stdio.Stdio{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}
-	streams, err := separateFiles(ctx, requested)
+	streams, logger, err := adaptStreams(ctx, requested)
 	if err != nil {
 		return err
 	}
+	defer func() {
+		if err != nil {
+			logger.close()
+		}
+	}()
 	p, err := c.init.Exec(ctx, c.init.Bundle, &process.ExecConfig{
 		ID: r.ExecID, Terminal: r.Terminal, Stdin: r.Stdin, Stdout: streams.Stdout, Stderr: streams.Stderr, Spec: r.Spec,
 	})
@@ -59,6 +65,7 @@ func (c *container) addExec(ctx context.Context, r *taskapi.ExecProcessRequest) 
 		return fmt.Errorf("exec %s in container %s: %w", r.ExecID, c.id, errdefs.ErrAlreadyExists)
 	}
 	c.execs[r.ExecID] = track(p, requested)
+	c.execs[r.ExecID].logger = logger
 	c.events.send(&events.TaskExecAdded{ContainerID: c.id, ExecID: r.ExecID})
 	return nil
 }
@@ -87,6 +94,11 @@ func (c *container) startExec(ctx context.Context, p *tracked) error {
 		defer c.stragglers.Done()
 		c.setExited(p, exit.wait(p.Pid()))
 	}()
+	// The process package starts an exec together with its logger.
+	if err := p.logger.await(ctx); err != nil {
+		_ = p.Kill(context.WithoutCancel(ctx), uint32(syscall.SIGKILL), false) // It may have ended.
+		return err
+	}
 	return nil
 }
 
@@ -94,6 +106,7 @@ func (c *container) deleteExec(ctx context.Context, p *tracked) error {
 	if err := p.Delete(ctx); err != nil {
 		return err
 	}
+	p.logger.close()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.execs, p.ID())

@@ -25,6 +25,24 @@ type options struct {
 	ioUID, ioGID  int
 }
 
+// chooseOptions adds the container's configuration to the options of a create
+// request. A client may send runc's options for the task, as ctr 2.0.0 to 2.0.4
+// does for --no-pivot or --uidmap. The daemon then passes those on in place of the
+// container's, which may name a profile.
+func chooseOptions(requested *anypb.Any, ofContainer func() (*anypb.Any, error)) (options, error) {
+	opts, err := parseOptions(requested)
+	if err != nil || !requested.MessageIs(&runcoptions.Options{}) {
+		return opts, err
+	}
+	encoded, err := ofContainer()
+	if err != nil {
+		return options{}, fmt.Errorf("ask containerd for the container's runtime options: %w", err)
+	}
+	own, err := parseOptions(encoded)
+	opts.configPath, opts.configBody = own.configPath, own.configBody
+	return opts, err
+}
+
 // parseOptions decodes the options of a create request. It refuses what it does
 // not understand, since that may have been meant to confine the container.
 func parseOptions(encoded *anypb.Any) (options, error) {

@@ -23,6 +23,7 @@ import (
 // methods find their object, call it, and turn error classes into RPC codes.
 type service struct {
 	name     name
+	daemon   daemon
 	consoles consoles
 	events   *eventQueue
 	stopper  shutdown.Service
@@ -33,7 +34,7 @@ type service struct {
 	containers map[string]*container
 }
 
-func newService(ctx context.Context, name name, publisher shim.Publisher, stopper shutdown.Service) (*service, error) {
+func newService(ctx context.Context, name name, daemon daemon, publisher shim.Publisher, stopper shutdown.Service) (*service, error) {
 	// The bundle that holds this file may be gone before the pod is.
 	address, err := shim.ReadAddress(addressFile)
 	if err != nil {
@@ -45,6 +46,7 @@ func newService(ctx context.Context, name name, publisher shim.Publisher, stoppe
 	}
 	s := &service{
 		name:       name,
+		daemon:     daemon,
 		consoles:   consoles,
 		events:     newEventQueue(context.WithoutCancel(ctx), publisher),
 		stopper:    stopper,
@@ -92,7 +94,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	s.containers[r.ID] = nil
 	s.mu.Unlock()
 
-	c, err := createContainer(ctx, s.name, s.consoles, s.events, r)
+	c, err := s.createContainer(ctx, r)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()

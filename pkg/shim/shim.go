@@ -26,14 +26,19 @@ import (
 // Main runs the shim with the process's arguments, and exits on failure.
 func Main() {
 	name := nameOf(os.Args[0])
-
-	// The 1.7 line predates this flag, with which newer daemons ask for features.
-	if slices.Equal(os.Args[1:], []string{"-info"}) {
-		if err := writeInfo(context.Background(), name, os.Stdout); err != nil {
+	exitIfFailed := func(err error) {
+		if err != nil {
 			fmt.Fprintf(os.Stderr, "%s: %v\n", name.runtimeType(), err)
 			os.Exit(1)
 		}
+	}
+	switch args := os.Args[1:]; {
+	case slices.Equal(args, []string{"-info"}):
+		// The 1.7 line predates this flag, with which newer daemons ask for features.
+		exitIfFailed(writeInfo(context.Background(), name, os.Stdout))
 		return
+	case len(args) == 2 && args[0] == loggerFlag:
+		exitIfFailed(becomeLogger(args[1]))
 	}
 
 	runc.Monitor = newReapingMonitor()
@@ -55,7 +60,7 @@ func initService(ic *plugin.InitContext, name name) (*service, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newService(ic.Context, name, publisher.(shim.Publisher), stopper.(shutdown.Service))
+	return newService(ic.Context, name, daemon(ic.Address), publisher.(shim.Publisher), stopper.(shutdown.Service))
 }
 
 // name is the middle of the name that the shim was called by: "csbx" for

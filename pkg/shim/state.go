@@ -17,6 +17,8 @@ type tracked struct {
 	process.Process
 	// streams are as the client named them.
 	streams stdio.Stdio
+	// logger is that of an exec.
+	logger *readiness
 	// ended is closed once the state is the last.
 	ended chan struct{}
 

@@ -10,11 +10,18 @@ import (
 	"github.com/containerd/containerd/pkg/stdio"
 )
 
-// separateFiles returns the streams to hand to containerd's process package.
-//
-// Given a file:// URI, that package closes the file when stdout ends, and loses
-// what stderr says afterwards, such as a profile's verdict. Given two different
-// paths it opens each by itself, so the file is named in two ways.
+// adaptStreams returns the streams to hand to containerd's process package.
+func adaptStreams(ctx context.Context, requested stdio.Stdio) (stdio.Stdio, *readiness, error) {
+	streams, err := separateFiles(ctx, requested)
+	if err != nil {
+		return streams, nil, err
+	}
+	return wrapLogger(streams)
+}
+
+// separateFiles is for a file:// URI. The process package would close the file
+// when stdout ends, and lose what stderr says afterwards, such as a profile's
+// verdict. It opens two different paths each by itself, so the file is named in two ways.
 func separateFiles(ctx context.Context, streams stdio.Stdio) (stdio.Stdio, error) {
 	if streams.Terminal || !strings.HasPrefix(streams.Stdout, "file:") {
 		return streams, nil

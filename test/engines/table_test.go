@@ -61,6 +61,7 @@ var cases = []testCase{
 	{name: "checkpoint", run: dockerCheckpoint, clients: dockerOnly, csbxOnly: true},
 	{name: "checkpoint", run: podmanCheckpoint, clients: []string{"podman"}, csbxOnly: true},
 	{name: "refusals", run: refusals, clients: dockerLike, csbxOnly: true},
+	{name: "host-ipc", run: hostIPC, clients: dockerLike, csbxOnly: true},
 	{name: "lost-vm", run: lostVM, clients: dockerLike, csbxOnly: true},
 	{name: "leaks", run: leaks, clients: dockerLike, long: true},
 	{name: "containerd-restart", run: dockerSurvivesContainerd, clients: dockerOnly, long: true},
@@ -86,6 +87,9 @@ var cases = []testCase{
 	{name: "killed-shim-in-each-phase", run: killedShimInEachPhase, clients: ctrOnly, csbxOnly: true},
 	{name: "killed-shim-hung-guest", run: killedShimWithHungGuest, clients: ctrOnly, csbxOnly: true, lab: true},
 	{name: "runtime-options", run: runtimeOptions, clients: ctrOnly, csbxOnly: true},
+	{name: "task-options", run: taskOptions, clients: ctrOnly, csbxOnly: true},
+	{name: "remapped-root", run: remappedRoot, clients: ctrOnly},
+	{name: "strict-loggers", run: strictLoggers, clients: ctrOnly, csbxOnly: true},
 	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
 }
 
