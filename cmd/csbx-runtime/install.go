@@ -19,6 +19,7 @@ var installCommand = &cli.Command{
 		"Example: csbx-runtime install --dry-run",
 	Flags: []cli.Flag{
 		&cli.BoolFlag{Name: "dry-run", Usage: "print the changes, and make none"},
+		&cli.BoolFlag{Name: "default", Usage: "make csbx each engine's default runtime, BuildKit's steps included"},
 		&cli.BoolFlag{Name: "undo", Usage: "take csbx out of the engines' configuration again"},
 		&cli.BoolFlag{Name: "download", Usage: "download a missing Firecracker without asking"},
 		&cli.StringFlag{Name: "firecracker-url", Usage: "take the official release from the mirror at `URL`"},
@@ -37,7 +38,7 @@ var installCommand = &cli.Command{
 			}
 		}
 		return setup.Install(c.Context, setup.InstallOptions{
-			DryRun: c.Bool("dry-run"), Undo: c.Bool("undo"), VMM: cmp.Or(c.String("vmm"), globalOptions(c).VMM),
+			DryRun: c.Bool("dry-run"), Undo: c.Bool("undo"), Default: c.Bool("default"), VMM: cmp.Or(c.String("vmm"), globalOptions(c).VMM),
 			FirecrackerURL: c.String("firecracker-url"), Output: os.Stdout,
 			FirecrackerVersion: c.String("firecracker-version"), FirecrackerSHA256: c.String("firecracker-sha256"),
 			Confirm: func(question string) bool { return c.Bool("download") || isTerminal(os.Stdin) && ask(question) },

@@ -24,7 +24,8 @@ var errEmulation = failure.WithRemedy(errors.New("emulation is slow, and is not 
 // Status is the outcome of one check.
 type Status string
 
-// The outcomes. Only Failed means that containers cannot start.
+// The outcomes. Failed means that containers cannot start, or that work which the
+// operator has given to csbx would run on the host's kernel.
 const (
 	Passed  Status = "ok"
 	Warning Status = "warn"
@@ -178,18 +179,20 @@ func checkEngines(host engine.Host) (results []Result) {
 		return []Result{{Name: "engines", Status: Skipped, Detail: "there is no dockerd, containerd or podman"}}
 	}
 	for _, e := range engines {
-		plan, err := e.Register()
+		plan, err := e.Register(false)
 		result := outcome(e.Name(), strings.Join(append([]string{plan.Summary}, plan.Notes...), "; "), err)
 		if err == nil && len(plan.Changes) > 0 {
 			result = Result{Name: e.Name(), Status: Warning, Remedy: "run `csbx-runtime install`",
-				Detail: plan.Changes[0].Path + " lacks csbx's runtime names, or has them for another installation"}
+				Detail: plan.Changes[0].Path + " lacks csbx's settings, or has them for another installation"}
 		}
 		results = append(results, result)
 		if docker, ok := e.(*engine.Docker); ok {
-			build := outcome("docker build", "BuildKit runs its steps through csbx", nil)
-			if remedy := docker.BuildRemedy(); remedy != "" {
-				build = Result{Name: build.Name, Status: Warning, Detail: "its steps run on the host's kernel", Remedy: remedy}
+			judge := advice
+			expected, err := docker.CheckBuilds()
+			if expected {
+				judge = outcome
 			}
+			build := judge("docker build", "BuildKit runs its steps through csbx", err)
 			results = append(results, build)
 		}
 	}

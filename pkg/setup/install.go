@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/csbx/csbx/pkg/internal/configfile"
 	"github.com/csbx/csbx/pkg/internal/engine"
@@ -21,6 +22,8 @@ type InstallOptions struct {
 	DryRun bool
 	// Undo takes out what an earlier Install put in.
 	Undo bool
+	// Default makes csbx each engine's default runtime, BuildKit's steps included.
+	Default bool
 	// VMM, if set, is written to csbx's configuration file.
 	VMM string
 	// FirecrackerURL is a mirror of the official release. The hash stays pinned.
@@ -69,7 +72,11 @@ func (i *installer) run(ctx context.Context) error {
 	if i.Undo && i.VMM != "" {
 		return errors.New("--undo takes no --vmm")
 	}
+	if i.Undo && i.Default {
+		return errors.New("--undo takes no --default; it takes that out too")
+	}
 	var faults []error
+	var profile string
 	if i.Undo {
 		faults = append(faults, i.setBlock(""))
 	} else {
@@ -77,6 +84,7 @@ func (i *installer) run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		profile = s.Profile
 		faults = append(faults, i.provideVMM(ctx, s))
 	}
 	engines := i.host.Find()
@@ -85,11 +93,11 @@ func (i *installer) run(ctx context.Context) error {
 	}
 	var reloads []string
 	for _, e := range engines {
-		changed, err := i.configure(e)
+		reload, err := i.configure(e, profile)
 		if err != nil {
 			faults = append(faults, fmt.Errorf("%s: %w", e.Name(), err))
-		} else if changed && e.Reload() != "" {
-			reloads = append(reloads, e.Reload())
+		} else if reload != "" {
+			reloads = append(reloads, reload)
 		}
 	}
 	if len(reloads) > 0 && !i.DryRun {
@@ -101,21 +109,28 @@ func (i *installer) run(ctx context.Context) error {
 	return errors.Join(faults...)
 }
 
-func (i *installer) configure(e engine.Engine) (changed bool, err error) {
-	makePlan := e.Register
-	if i.Undo {
-		makePlan = e.Unregister
+// configure returns the command that the engine then needs, if any. profile is
+// the one that csbx's own configuration gives to every container.
+func (i *installer) configure(e engine.Engine, profile string) (reload string, err error) {
+	undo, err := e.Unregister()
+	plan := undo
+	if !i.Undo {
+		plan, err = e.Register(i.Default)
 	}
-	plan, err := makePlan()
 	if err != nil {
-		return false, fmt.Errorf("%w (the file is untouched)", err)
+		return "", fmt.Errorf("%w (the file is untouched)", err)
 	}
 	for _, note := range plan.Notes {
 		i.say(e.Name(), "%s", note)
 	}
+	if plan.RunsBuilds && profile != "" {
+		i.say(e.Name(), "the profile %s in %s holds for build steps too, and discards what they write; pin it by a runtime name instead", profile, settings.DefaultFile)
+	}
 	for _, change := range plan.Changes {
+		// A file that undoing would remove is all csbx's. With a backup it would stay.
+		change.Generated = change.Generated || slices.ContainsFunc(undo.Changes, func(c configfile.Change) bool { return c.Path == change.Path && c.New == nil })
 		if err := i.apply(e.Name(), change); err != nil {
-			return false, err
+			return "", err
 		}
 	}
 	if len(plan.Changes) == 0 {
@@ -124,7 +139,7 @@ func (i *installer) configure(e engine.Engine) (changed bool, err error) {
 	if !i.Undo && !i.DryRun {
 		i.say(e.Name(), "%s", plan.Summary)
 	}
-	return len(plan.Changes) > 0, nil
+	return plan.Reload, nil
 }
 
 func (i *installer) apply(topic string, change configfile.Change) error {

@@ -24,7 +24,7 @@ const (
 type Change struct {
 	Path     string
 	Old, New []byte
-	// Generated marks a script that is all csbx's, and needs no backup.
+	// Generated marks a file that is all csbx's, and needs no backup.
 	Generated bool
 }
 
@@ -59,6 +59,13 @@ func (c Change) Needed() bool {
 	return (c.Old == nil) != (c.New == nil) || !bytes.Equal(c.Old, c.New)
 }
 
+// SetText makes text the new one. With none, a file that csbx made is removed.
+func (c *Change) SetText(text []byte) {
+	if c.New = append([]byte{}, text...); len(text) == 0 && !c.HasBackup() {
+		c.New = nil
+	}
+}
+
 // BackupPath is where the file is kept as it was before csbx last added to it.
 func (c Change) BackupPath() string { return c.Path + ".csbx-backup" }
 
@@ -89,7 +96,7 @@ func (c Change) Apply() error {
 		if err := os.MkdirAll(filepath.Dir(c.Path), 0o755); err != nil {
 			return err
 		}
-		if c.Generated {
+		if bytes.HasPrefix(c.New, []byte("#!")) {
 			return replace(c.Path, c.New, 0o755, nil)
 		}
 		return replace(c.Path, c.New, 0o644, nil)

@@ -1,61 +1,45 @@
 package configfile
 
 import (
-	"bytes"
 	"fmt"
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/csbx/csbx/pkg/internal/tomlfile"
-)
-
-const (
-	blockBegin = "# BEGIN csbx: `csbx-runtime install` rewrites the lines up to END"
-	blockEnd   = "# END csbx"
-)
-
-var (
-	beginLine = regexp.MustCompile(`(?m)^[ \t]*# BEGIN csbx\b`)
-	endLine   = regexp.MustCompile(`(?m)^[ \t]*# END csbx\b.*\n?`)
 )
 
 // TOML is a TOML file in which csbx keeps one block of lines, between two
 // comments. Its methods read what is outside of the block, and name a value by
 // the keys that lead to it.
 type TOML struct {
-	name          string
-	text          []byte
-	before, after []byte
-	values        table
+	blockFile
+	// values are the operator's, and all has the block's too.
+	values, all table
 }
 
 type table = map[string]any
 
 // ParseTOML checks the text of the file called name.
 func ParseTOML(name string, text []byte) (*TOML, error) {
-	if err := tomlfile.Decode(name, text, &table{}); err != nil {
+	t := &TOML{values: table{}, all: table{}}
+	err := tomlfile.Decode(name, text, &t.all)
+	if err != nil {
 		return nil, err
 	}
 	if lone := regexp.MustCompile(`\r[^\n]`).FindIndex(text); lone != nil {
 		return nil, fmt.Errorf("%s: a line ends in a lone carriage return; save the file with Unix line ends", place(name, text, lone[0]))
 	}
-	t := &TOML{name: name, text: text, before: text, values: table{}}
-	body := bytes.TrimPrefix(text, []byte(utf8BOM))
-	if begin := beginLine.FindIndex(body); begin != nil {
-		start := len(text) - len(body) + begin[0]
-		end := endLine.FindIndex(text[start:])
-		if end == nil {
-			return nil, fmt.Errorf("%s: csbx's block has no line %q; add it, or remove the block", place(name, text, start), blockEnd)
-		}
-		t.before, t.after = text[:start], text[start+end[1]:]
+	if t.blockFile, err = findBlock(name, text); err != nil {
+		return nil, err
 	}
 	return t, tomlfile.Decode(name, slices.Concat(t.before, t.after), &t.values)
 }
 
-// HasBlock tells whether the file has csbx's block.
-func (t *TOML) HasBlock() bool { return len(t.before) < len(t.text) }
+// Whole returns a view whose methods read csbx's block too.
+func (t *TOML) Whole() *TOML { return &TOML{blockFile: t.blockFile, values: t.all, all: t.all} }
 
 // IsEmpty tells whether the file sets nothing.
 func (t *TOML) IsEmpty() bool { return len(t.values) == 0 }
@@ -101,14 +85,7 @@ func (t *TOML) Place(key string) string { return tomlfile.Place(t.name, t.text, 
 // WithBlock returns the file with lines as csbx's block, which is added at the
 // end if it is new. No lines remove the block.
 func (t *TOML) WithBlock(lines string) ([]byte, error) {
-	block := ""
-	if lines != "" {
-		block = blockBegin + "\n" + lines + blockEnd + "\n"
-		if rest := bytes.TrimPrefix(t.before, []byte(utf8BOM)); len(rest) > 0 && !bytes.HasSuffix(rest, []byte("\n")) {
-			block = "\n" + block
-		}
-	}
-	text := []byte(string(t.before) + strings.ReplaceAll(block, "\n", lineEnd(t.text)) + string(t.after))
+	text := t.withBlock(lines)
 	values := table{}
 	if err := tomlfile.Decode("with csbx's lines", text, &values); err != nil {
 		return nil, fmt.Errorf("%s cannot take csbx's tables; write its {inline} tables as [tables] (%w)", t.name, err)
@@ -143,11 +120,50 @@ func SetBlock(path, lines string) (Change, error) {
 		return change, err
 	}
 	text, err := file.WithBlock(lines)
-	if err != nil {
-		return change, err
+	if err == nil {
+		change.SetText(text)
 	}
-	if change.New = text; len(text) == 0 && !change.HasBackup() {
-		change.New = nil
+	return change, err
+}
+
+// A line that [TOML.Override] has written ends in overrideMark. The one that it
+// has taken the place of stays above it, as a comment.
+const (
+	overrideMark = " # set by csbx"
+	replacedMark = "# replaced by csbx: "
+)
+
+// Override returns the file with a string set in a table of the operator's,
+// which the block could not define a second time.
+func (t *TOML) Override(value string, keys ...string) ([]byte, error) {
+	key, ending := keys[len(keys)-1], strconv.Quote(value)+overrideMark+lineEnd(t.text)
+	assignment := regexp.MustCompile(`^[^#]*` + regexp.QuoteMeta(key) + `["']?\s*=\s*`)
+	// Each likely line is tried, and the parser says whether it was the right one.
+	start := 0
+	for line := range strings.Lines(string(t.text)) {
+		before, after := t.text[:start], t.text[start+len(line):]
+		start += len(line)
+		if !strings.HasSuffix(line, "\n") {
+			line += lineEnd(t.text)
+		}
+		switch name := assignment.FindString(line); {
+		case name != "":
+			line = replacedMark + line + name + ending
+		case strings.HasPrefix(strings.TrimSpace(line), "["):
+			line += key + " = " + ending
+		default:
+			continue
+		}
+		text := slices.Concat(before, []byte(line), after)
+		if edited, err := ParseTOML(t.name, text); err == nil && edited.String(keys...) == value {
+			return text, nil
+		}
 	}
-	return change, nil
+	return nil, fmt.Errorf("%s has no line or [table] in which csbx can set %s; set it to %q yourself", t.name, key, value)
+}
+
+// Revert undoes [TOML.Override], unless the operator has changed the value since.
+func Revert(text []byte, value string) []byte {
+	override := regexp.MustCompile(`(?m)^(?:` + replacedMark + `(.*\n))?.*` + regexp.QuoteMeta(strconv.Quote(value)+overrideMark) + `\r?\n`)
+	return override.ReplaceAll(text, []byte("$1"))
 }

@@ -8,18 +8,26 @@ import (
 	"github.com/csbx/csbx/pkg/internal/configfile"
 )
 
-const containerdConfig = "/etc/containerd/config.toml"
+const (
+	containerdConfig  = "/etc/containerd/config.toml"
+	containerdDefault = "default_runtime_name"
+)
 
 // containerd needs names only for CRI. Its other clients name the shim's type.
 type containerd struct{ host Host }
 
 func (containerd) Name() string { return "containerd" }
 
-func (c containerd) Reload() string {
-	if c.host.hasSystemd() {
-		return "systemctl restart containerd"
+// finish adds the change to a plan, with the restart that it needs.
+func (c containerd) finish(plan Plan, change configfile.Change) Plan {
+	switch plan.add(change); {
+	case !change.Needed():
+	case c.host.hasSystemd():
+		plan.Reload = "systemctl restart containerd"
+	default:
+		plan.Reload = "service containerd restart"
 	}
-	return "service containerd restart"
+	return plan
 }
 
 // criPlugin names CRI's table in a version of the configuration.
@@ -40,19 +48,25 @@ func criIsOff(config *configfile.TOML) bool {
 	})
 }
 
+// criKey returns the keys of a value in CRI's table for runtimes.
+func criKey(version int64, keys ...string) []string {
+	return append([]string{"plugins", criPlugin(version), "containerd"}, keys...)
+}
+
+// read returns the file, and the operator's settings in it.
 func (c containerd) read() (configfile.Change, *configfile.TOML, error) {
 	change, err := configfile.Read(c.host.file(containerdConfig))
 	if err != nil {
 		return change, nil, err
 	}
-	config, err := configfile.ParseTOML(change.Path, change.Old)
+	config, err := configfile.ParseTOML(change.Path, configfile.Revert(change.Old, plainName))
 	if err == nil && config.Has("version") && config.Integer("version") < 1 {
 		err = fmt.Errorf("%s: the version is not a number from 1 up; write it like version = 2", config.Place("version"))
 	}
 	return change, config, err
 }
 
-func (c containerd) Register() (plan Plan, err error) {
+func (c containerd) Register(asDefault bool) (plan Plan, err error) {
 	if err := c.host.needShims(); err != nil {
 		return plan, err
 	}
@@ -66,6 +80,9 @@ func (c containerd) Register() (plan Plan, err error) {
 	}
 	if criIsOff(config) {
 		plan.Summary += "; CRI is off"
+		if asDefault {
+			plan.Notes = append(plan.Notes, "only CRI has a default runtime, so none is set")
+		}
 		return plan, nil
 	}
 	plan.Summary += "; CRI has the handlers"
@@ -77,7 +94,7 @@ func (c containerd) Register() (plan Plan, err error) {
 		version = 2
 		block.WriteString("version = 2\n")
 	}
-	runtimes := []string{"plugins", criPlugin(version), "containerd", "runtimes"}
+	runtimes := criKey(version, "runtimes")
 	table := func(name, runtimeType string) {
 		fmt.Fprintf(&block, "[plugins.%q.containerd.runtimes.%s]\n  runtime_type = %q\n", criPlugin(version), name, runtimeType)
 	}
@@ -100,8 +117,38 @@ func (c containerd) Register() (plan Plan, err error) {
 	if change.New, err = config.WithBlock(block.String()); err != nil {
 		return plan, err
 	}
-	plan.add(change)
-	return plan, nil
+
+	defaultKey := criKey(version, containerdDefault)
+	if isRuntimeName(config.String(defaultKey...)) {
+		return c.finish(plan, change), nil
+	}
+	current, err := configfile.ParseTOML(change.Path, change.Old)
+	if err != nil {
+		return plan, err
+	}
+	if asDefault {
+		plan.Notes = append(plan.Notes, "pods that need the node's network or pids must now name runc in a RuntimeClass; ctr and nerdctl have no default runtime")
+	}
+	if asDefault || current.Whole().String(defaultKey...) == plainName {
+		change.New, err = withDefault(config, block.String(), version)
+	}
+	return c.finish(plan, change), err
+}
+
+// withDefault returns the file with csbx's block, and csbx as CRI's default runtime.
+func withDefault(config *configfile.TOML, block string, version int64) ([]byte, error) {
+	text, err := config.WithBlock(block + fmt.Sprintf("[plugins.%q.containerd]\n  %s = %q\n", criPlugin(version), containerdDefault, plainName))
+	if err == nil {
+		return text, nil
+	}
+	// The operator has that table already.
+	if text, err = config.Override(plainName, criKey(version, containerdDefault)...); err != nil {
+		return nil, err
+	}
+	if config, err = configfile.ParseTOML(containerdConfig, text); err != nil {
+		return nil, err
+	}
+	return config.WithBlock(block)
 }
 
 func (c containerd) Unregister() (plan Plan, err error) {
@@ -109,14 +156,11 @@ func (c containerd) Unregister() (plan Plan, err error) {
 	if err != nil || !config.HasBlock() {
 		return plan, err
 	}
-	cri := []string{"plugins", criPlugin(config.Integer("version")), "containerd"}
-	chosen := config.String(append(cri, "default_runtime_name")...)
-	isOurs := slices.ContainsFunc(runtimeNames, func(r runtimeName) bool { return r.name == chosen })
-	if isOurs && !config.Has(append(cri, "runtimes", chosen)...) {
-		return plan, fmt.Errorf("%s: the default runtime is %s, and CRI would not start without it; remove that line first",
-			config.Place("default_runtime_name"), chosen)
+	version := config.Integer("version")
+	if chosen := config.String(criKey(version, containerdDefault)...); isRuntimeName(chosen) && !config.Has(criKey(version, "runtimes", chosen)...) {
+		return plan, errStillDefault(config.Place(containerdDefault), chosen)
 	}
-	change, err = configfile.SetBlock(change.Path, "")
-	plan.add(change)
-	return plan, err
+	text, err := config.WithBlock("")
+	change.SetText(text)
+	return c.finish(plan, change), err
 }

@@ -2,13 +2,14 @@ package engine
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/csbx/csbx/pkg/internal/configfile"
@@ -16,12 +17,12 @@ import (
 
 const (
 	dockerConfig  = "/etc/docker/daemon.json"
-	dockerPIDFile = "/run/docker.pid"
-	dockerDropIns = "/etc/systemd/system/docker.service.d"
+	dockerDefault = "default-runtime"
+	// replacedDefault says that csbx has set the default runtime, since JSON has no
+	// comments. It holds the value from before, or null.
+	replacedDefault = "/etc/csbx/docker-default-runtime.json"
 
-	// firstDockerWithShims is also the first to read buildKitVariable.
 	firstDockerWithShims = 23
-	buildKitVariable     = "DOCKER_BUILDKIT_RUNC_COMMAND"
 )
 
 // Docker is the [Engine] for dockerd.
@@ -70,16 +71,8 @@ func (r dockerRuntime) equal(other dockerRuntime) bool { return reflect.DeepEqua
 // Name implements [Engine].
 func (d *Docker) Name() string { return "docker" }
 
-// Reload implements [Engine]. A reload leaves containers running.
-func (d *Docker) Reload() string {
-	if d.host.hasSystemd() {
-		return "systemctl reload docker"
-	}
-	return "kill -HUP $(cat " + dockerPIDFile + ")"
-}
-
-func (d *Docker) read() (configfile.Change, *configfile.JSON, error) {
-	change, err := configfile.Read(d.host.file(dockerConfig))
+func (d *Docker) read(path string) (configfile.Change, *configfile.JSON, error) {
+	change, err := configfile.Read(d.host.file(path))
 	if err != nil {
 		return change, nil, err
 	}
@@ -91,7 +84,7 @@ func (d *Docker) read() (configfile.Change, *configfile.JSON, error) {
 }
 
 // Register implements [Engine].
-func (d *Docker) Register() (plan Plan, err error) {
+func (d *Docker) Register(asDefault bool) (plan Plan, err error) {
 	major, err := majorVersion(d.program)
 	if err != nil {
 		return plan, err
@@ -104,7 +97,7 @@ func (d *Docker) Register() (plan Plan, err error) {
 			return plan, err
 		}
 	}
-	change, config, err := d.read()
+	change, config, err := d.read(dockerConfig)
 	if err != nil {
 		return plan, err
 	}
@@ -126,17 +119,112 @@ func (d *Docker) Register() (plan Plan, err error) {
 		config.Set(value, "runtimes", r.name)
 		change.New = config.Text()
 	}
+	chosen := d.csbxDefault(config)
+	if asDefault && chosen == "" {
+		if err := d.setDefault(&plan, config, major); err != nil {
+			return plan, err
+		}
+		chosen, change.New = plainName, config.Text()
+	}
+	if change.Needed() {
+		plan.Reload = d.reload()
+	}
+	// The setting for builds comes first, so that the default is never without it.
+	if err := d.registerBuilds(&plan, chosen, major); err != nil {
+		return plan, err
+	}
 	plan.add(change)
 	return plan, nil
 }
 
+// setDefault makes csbx the default runtime, and records the one that it replaces.
+func (d *Docker) setDefault(plan *Plan, config *configfile.JSON, major int) error {
+	if major < firstDockerWithBuildSetting && choosesBuildKit(config, major) {
+		return fmt.Errorf("the builds of Docker %d would stay on the host's kernel; %s", major, oldDockerRemedy)
+	}
+	for _, l := range d.launches() {
+		// dockerd does not start with a setting in both places.
+		if name := l.flag(dockerDefault); name != "" {
+			return fmt.Errorf("%s has --default-runtime %s; remove that flag, or set it to csbx", l.origin, name)
+		}
+		if path := l.configFile(); path != dockerConfig {
+			return fmt.Errorf("%s names the file %s, which csbx does not edit; set the default there, and run install again", l.origin, path)
+		}
+	}
+	record, err := configfile.Read(d.host.file(replacedDefault))
+	if err != nil {
+		return err
+	}
+	record.New, record.Generated = fmt.Appendln(nil, cmp.Or(string(config.Get(dockerDefault)), "null")), true
+	plan.add(record)
+	config.Set([]byte(strconv.Quote(plainName)), dockerDefault)
+	return nil
+}
+
+// unsetDefault undoes setDefault, unless the operator has chosen another runtime since.
+func (d *Docker) unsetDefault(config *configfile.JSON) (record configfile.Change, undone bool, err error) {
+	if record, err = configfile.Read(d.host.file(replacedDefault)); err != nil || record.Old == nil {
+		return record, false, err
+	}
+	record.New = nil
+	if stringOf(config.Get(dockerDefault)) != plainName {
+		return record, false, nil
+	}
+	// A name with dots is a shim's, and needs no entry.
+	if name := stringOf(record.Old); name == "runc" || strings.Contains(name, ".") || config.Get("runtimes", name) != nil {
+		config.Set(bytes.TrimSpace(record.Old), dockerDefault)
+	} else {
+		config.Delete(dockerDefault)
+	}
+	return record, true, nil
+}
+
+// stringOf returns the string in a JSON value, or "".
+func stringOf(value []byte) (text string) {
+	_ = json.Unmarshal(value, &text) // Any other value is no name.
+	return text
+}
+
+// csbxDefault returns the default runtime if that is csbx, under whatever name.
+// It may be set in dockerd's file or on its command line, now or at its next start.
+func (d *Docker) csbxDefault(config *configfile.JSON) string {
+	for _, l := range append(d.launches(), launch{}) {
+		file := config
+		if path := l.configFile(); path != dockerConfig {
+			if _, other, err := d.read(path); err == nil {
+				file = other
+			}
+		}
+		name := cmp.Or(l.flag(dockerDefault), stringOf(file.Get(dockerDefault)))
+		programs := []string{name, stringOf(file.Get("runtimes", name, "path")), stringOf(file.Get("runtimes", name, "runtimeType"))}
+		for _, added := range l.flags("add-runtime") {
+			if path, ok := strings.CutPrefix(added, name+"="); ok {
+				programs = append(programs, path)
+			}
+		}
+		if slices.ContainsFunc(programs, func(program string) bool { return csbxProgram.MatchString(filepath.Base(program)) }) {
+			return name
+		}
+	}
+	return ""
+}
+
+var csbxProgram = regexp.MustCompile(`^(io\.containerd\.|containerd-shim-)?csbx\b`)
+
 // Unregister implements [Engine].
 func (d *Docker) Unregister() (plan Plan, err error) {
-	change, config, err := d.read()
+	change, config, err := d.read(dockerConfig)
 	if err != nil {
 		return plan, err
 	}
-	removed := false
+	record, edited, err := d.unsetDefault(config)
+	if err != nil {
+		return plan, err
+	}
+	if edited {
+		// A reload keeps a default that the file no longer names.
+		plan.Reload = d.restart()
+	}
 	for _, r := range runtimeNames {
 		value := config.Get("runtimes", r.name)
 		if value == nil {
@@ -146,58 +234,27 @@ func (d *Docker) Unregister() (plan Plan, err error) {
 			plan.Notes = append(plan.Notes, ownEntryNote(r.name))
 			continue
 		}
-		if string(config.Get("default-runtime")) == `"`+r.name+`"` {
-			return plan, fmt.Errorf("%s: the default runtime is %s, and Docker would not start without it; remove that line first",
-				config.Place("default-runtime"), r.name)
+		if stringOf(config.Get(dockerDefault)) == r.name {
+			return plan, errStillDefault(config.Place(dockerDefault), r.name)
+		}
+		for _, l := range d.launches() {
+			if l.flag(dockerDefault) == r.name {
+				return plan, errStillDefault(l.origin, r.name)
+			}
 		}
 		config.Delete("runtimes", r.name)
-		removed = true
+		edited = true
 	}
-	if !removed {
-		return plan, nil
-	}
-	if config.IsEmpty("runtimes") {
-		config.Delete("runtimes")
-	}
-	change.New = config.Text()
-	if config.IsEmpty() && !change.HasBackup() {
-		change.New = nil
+	if edited {
+		if config.IsEmpty("runtimes") {
+			config.Delete("runtimes")
+		}
+		if change.New = config.Text(); config.IsEmpty() && !change.HasBackup() {
+			change.New = nil
+		}
+		plan.Reload = cmp.Or(plan.Reload, d.reload())
 	}
 	plan.add(change)
-	return plan, nil
-}
-
-// BuildRemedy says how to move the steps of `docker build` off the host's
-// kernel, or nothing if they are off it. BuildKit ignores the default runtime.
-func (d *Docker) BuildRemedy() string {
-	if major, err := majorVersion(d.program); err == nil && major < firstDockerWithShims {
-		if _, config, err := d.read(); err == nil && bytes.HasPrefix(config.Get("default-runtime"), []byte(`"csbx`)) {
-			return "build with DOCKER_BUILDKIT=0, since this Docker's BuildKit always uses runc"
-		}
-		return fmt.Sprintf(`set "default-runtime": "csbx" in %s, and build with DOCKER_BUILDKIT=0`, dockerConfig)
-	}
-	if d.buildsInVM() {
-		return ""
-	}
-	return fmt.Sprintf("put [Service] and Environment=%s=%s in %s/csbx.conf, and restart Docker",
-		buildKitVariable, d.host.runtimePath(), dockerDropIns)
-}
-
-var (
-	inEnvironment = regexp.MustCompile(`(^|\x00)` + buildKitVariable + `=([^\x00]*/)?csbx-runtime\x00`)
-	inDropIn      = regexp.MustCompile(`(?m)^\s*Environment=.*` + buildKitVariable + `=(\S*/)?csbx-runtime\b`)
-)
-
-// buildsInVM believes the running daemon, or else what systemd will start.
-func (d *Docker) buildsInVM() bool {
-	if pid, err := os.ReadFile(d.host.file(dockerPIDFile)); err == nil {
-		if environment, err := os.ReadFile(d.host.file("/proc/" + strings.TrimSpace(string(pid)) + "/environ")); err == nil {
-			return inEnvironment.Match(environment)
-		}
-	}
-	dropIns, _ := filepath.Glob(d.host.file(dockerDropIns + "/*.conf")) // The pattern is well formed.
-	return slices.ContainsFunc(dropIns, func(path string) bool {
-		text, err := os.ReadFile(path)
-		return err == nil && inDropIn.Match(text)
-	})
+	plan.add(record)
+	return plan, d.unregisterBuilds(&plan, d.csbxDefault(config))
 }

@@ -41,17 +41,22 @@ func LocalHost(binDir string) Host {
 type Engine interface {
 	// Name is the engine's name, in lower case.
 	Name() string
-	// Register plans the changes that add the runtime names.
-	Register() (Plan, error)
-	// Unregister plans the changes that take them out again.
+	// Register plans the changes that add the runtime names, and if asked make
+	// csbx the default runtime. A default that an earlier call has set stays.
+	Register(asDefault bool) (Plan, error)
+	// Unregister plans the changes that take all that out again. It refuses to
+	// remove a runtime that the operator has made the default.
 	Unregister() (Plan, error)
-	// Reload is the command that makes the engine take up a change, if it needs one.
-	Reload() string
 }
 
 // Plan is what to do to an engine's files. It has no change where they are as wanted.
 type Plan struct {
+	// Changes are in an order in which each leaves the engine safe.
 	Changes []configfile.Change
+	// Reload is the command that makes the daemon take up its files, if it needs one.
+	Reload string
+	// RunsBuilds says that the engine's build steps go through csbx.
+	RunsBuilds bool
 	// Summary says how the engine reaches csbx once the names are registered.
 	Summary string
 	// Notes say what is left alone, and why.
@@ -102,8 +107,15 @@ func (h Host) shimOnPath() bool { return slices.Contains(daemonPath, h.BinDir) }
 // runtimeName is a name that users choose csbx by.
 type runtimeName struct{ name, profile string }
 
+// plainName is the one with no profile.
+const plainName = "csbx"
+
 var runtimeNames = []runtimeName{
-	{"csbx", ""}, {"csbx-c-build", "c-build"}, {"csbx-c-run", "c-run"}, {"csbx-c-debug", "c-debug"},
+	{plainName, ""}, {"csbx-c-build", "c-build"}, {"csbx-c-run", "c-run"}, {"csbx-c-debug", "c-debug"},
+}
+
+func isRuntimeName(name string) bool {
+	return slices.ContainsFunc(runtimeNames, func(r runtimeName) bool { return r.name == name })
 }
 
 func (r runtimeName) shimType() string { return "io.containerd." + r.name + ".v2" }
@@ -124,6 +136,10 @@ func (h Host) needShims() error {
 
 func ownEntryNote(name string) string {
 	return fmt.Sprintf("the runtime %s is not as csbx writes it, so it is left alone", name)
+}
+
+func errStillDefault(place, name string) error {
+	return fmt.Errorf("%s: the default runtime is %s, and the engine would not work without it; remove that setting first", place, name)
 }
 
 var versionSyntax = regexp.MustCompile(`version v?(\d+)\.\d+`)

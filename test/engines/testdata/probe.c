@@ -68,6 +68,17 @@ static void dial(char **args) {
 	puts(connect(fd, (struct sockaddr *)&address, sizeof address) == 0 ? "connected" : strerror(errno));
 }
 
+// count_keys asks an ssh-agent for its identities.
+static void count_keys(char **args) {
+	struct sockaddr_un address = address_of(args[0]);
+	unsigned char reply[9];
+	int fd = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
+	MUST(connect(fd, (struct sockaddr *)&address, sizeof address));
+	MUST(write(fd, "\0\0\0\1\13", 5));
+	if (MUST(recv(fd, reply, sizeof reply, MSG_WAITALL)) == sizeof reply)
+		printf("%d keys\n", reply[8]);
+}
+
 static void listen_and_dial(char **args) {
 	struct sockaddr_un address = address_of(args[0]);
 	int fd = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
@@ -94,7 +105,7 @@ int main(int argc, char **argv) {
 		void (*run)(char **);
 	} jobs[] = {
 		{"crash", 0, crash}, {"touch", 1, touch_mib}, {"unlinked", 1, use_unlinked}, {"map", 2, write_mapped},
-		{"try-lock", 1, try_lock}, {"hold-lock", 2, hold_lock}, {"dial", 1, dial}, {"listen", 1, listen_and_dial},
+		{"try-lock", 1, try_lock}, {"hold-lock", 2, hold_lock}, {"dial", 1, dial}, {"keys", 1, count_keys}, {"listen", 1, listen_and_dial},
 		{"sql", 2, run_sql},
 	};
 	for (size_t i = 0; i < sizeof jobs / sizeof *jobs; i++) {
