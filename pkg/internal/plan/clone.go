@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"maps"
@@ -51,6 +52,11 @@ func (p *Plan) Clone(saved *checkpoint.Manifest) error {
 	if name := bundle.Exceeds(p.Resources, saved.Resources); name != "" {
 		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")
 	}
+	if saved.Profile != "" {
+		if err := p.undoProfileLimits(saved.Resources); err != nil {
+			return err
+		}
+	}
 	if p.Resources = bundle.Tighter(p.Resources, saved.Resources); p.Ceiling != nil {
 		p.Ceiling = new(p.Resources)
 		p.Ceiling.Unified = maps.Clone(p.Resources.Unified)
@@ -74,5 +80,26 @@ func (p *Plan) Clone(saved *checkpoint.Manifest) error {
 		p.Notes = append(p.Notes, "the egress list is cut to what the saved container's allowed")
 	}
 	p.Egress = Egress{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0}
+	return nil
+}
+
+// undoProfileLimits leaves memory, pids and CPU to the bundle and the checkpoint. The
+// latter has the profile's limits as they were, and a built-in one's may have changed.
+func (p *Plan) undoProfileLimits(saved specs.LinuxResources) error {
+	own, err := bundle.Fold(p.bundleLimits)
+	if err != nil {
+		return err
+	}
+	wanted, limits := bundle.Tighter(own, saved), &p.Resources
+	if wanted.Memory != nil && limits.Memory != nil {
+		limits.Memory.Limit, limits.Memory.Swap = wanted.Memory.Limit, wanted.Memory.Limit
+		if reserved := limits.Memory.Reservation; reserved != nil && wanted.Memory.Limit != nil {
+			limits.Memory.Reservation = new(min(*reserved, *wanted.Memory.Limit))
+		}
+	}
+	if wanted.CPU != nil && limits.CPU != nil {
+		limits.CPU.Quota, limits.CPU.Period = wanted.CPU.Quota, cmp.Or(wanted.CPU.Period, limits.CPU.Period)
+	}
+	limits.Pids = cmp.Or(wanted.Pids, limits.Pids)
 	return nil
 }

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -76,6 +78,37 @@ func TestTermsAreStoredUnderIdentifiers(t *testing.T) {
 	for name := range mustPlan(t, input(settings.Settings{})).Terms {
 		if strings.Contains(string(name), " ") {
 			t.Errorf("a term is stored under %q", name)
+		}
+	}
+}
+
+func TestACloneHasItsProfileAsItWasSaved(t *testing.T) {
+	// In the release that saved it, the profile allowed more of everything.
+	saved := &checkpoint.Manifest{Profile: profile.Build, Resources: *limits(64<<30, 6400_000)}
+	saved.Resources.Pids = &specs.LinuxPids{Limit: new(int64(1 << 20))}
+	saved.Machine.Disk = &vmm.Disk{Bytes: 1 << 40, BytesPerSecond: 1 << 41}
+	for _, c := range []struct {
+		asked         *specs.LinuxResources
+		memory, quota int64
+	}{
+		{nil, 64 << 30, 6400_000},
+		{limits(8<<30, 800_000), 8 << 30, 800_000},
+		{limits(128<<30, 50_000), 64 << 30, 50_000},
+	} {
+		in := input(settings.Settings{Profile: profile.Build})
+		in.Spec.Linux.Resources = cmp.Or(c.asked, in.Spec.Linux.Resources)
+		p := mustPlan(t, in)
+		p.WallClock = time.Hour
+		if err := p.Clone(saved); err != nil {
+			t.Fatal(err)
+		}
+		for _, r := range []specs.LinuxResources{p.Resources, *p.Ceiling} {
+			if *r.Memory.Limit != c.memory || *r.Memory.Swap != c.memory || *r.CPU.Quota != c.quota || *r.Pids.Limit != 1<<20 {
+				t.Errorf("got %d bytes, a quota of %d and %d pids; want %d, %d and the saved", *r.Memory.Limit, *r.CPU.Quota, *r.Pids.Limit, c.memory, c.quota)
+			}
+		}
+		if *p.WriteBudget != (WriteBudget{1 << 40, 1 << 41}) || p.WallClock != 0 {
+			t.Errorf("got the budget %v and the wall clock %v", *p.WriteBudget, p.WallClock)
 		}
 	}
 }
