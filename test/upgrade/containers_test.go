@@ -89,28 +89,28 @@ func TestRunningContainers(t *testing.T) {
 	csbx.upgrade(t)
 
 	t.Run("list", func(t *testing.T) {
-		expectAllOf(t, decode[[]map[string]any](t, oldList), decode[[]map[string]any](t, plain.In(t).Must("list", "--format", "json")), 5)
+		expect(t, "the number of containers", len(decode[[]any](t, oldList)), 5)
+		expectAllOf(t, "list", oldList, plain.In(t).Must("list", "--format", "json"))
 	})
 	t.Run("the release's report", func(t *testing.T) {
-		expectAllOf(t, decode[[]map[string]any](t, "["+oldReport+"]"), decode[[]map[string]any](t, "["+finished.In(t).Must("report", finished.ID)+"]"), 1)
+		expectAllOf(t, "report", oldReport, finished.In(t).Must("report", finished.ID))
 	})
 	t.Run("plain", func(t *testing.T) { operate(t, plain) })
 	t.Run("member of a pod", func(t *testing.T) { operate(t, member) })
 	t.Run("under a profile", func(t *testing.T) {
 		operate(t, confined)
 		b := confined.In(t)
-		expect(t, "the status of an exec that makes a denied call", b.Exec("exec chroot / true").Status, 128+int(unix.SIGSYS))
-		// The release's guest does not hold back an exec's end until it has sent the event.
-		fixture.Eventually(t, "the report has the denied call", func() bool {
-			return strings.Contains(b.Must("report", b.ID), `"denied-syscall"`)
-		})
+		expect(t, "the status of an exec that makes a denied call", b.Exec("exec mount -t tmpfs none /tmp").Status, 128+int(unix.SIGSYS))
+		if report := b.Must("report", b.ID); !strings.Contains(report, `"denied-syscall"`) {
+			t.Errorf("the report lacks the denied call: %s", report)
+		}
+		b.Must("update", "--allow-egress", "", b.ID)
 	})
 	t.Run("start what the release created", func(t *testing.T) {
 		created.In(t).Must("start", created.ID)
 		expect(t, "the result", waiting.Wait(), fixture.Result{Stdout: "started\n", Status: 4})
 		created.In(t).Must("delete", created.ID)
 	})
-	t.Run("a member that needs a new feature", func(t *testing.T) { refuseMembers(t, inPod) })
 	t.Run("a new member", func(t *testing.T) {
 		b := inPod(t, bootID+"; echo new >/w/file; exit 5")
 		volume := b.Volume("/w")
@@ -148,20 +148,7 @@ func TestRunningContainers(t *testing.T) {
 	})
 }
 
-// expectAllOf requires of today's objects every field that the release printed. They may have more.
-func expectAllOf(t *testing.T, old, now []map[string]any, count int) {
-	t.Helper()
-	if len(old) != count || len(now) != count {
-		t.Fatalf("want %d of each; the release gives %v, and today's build %v", count, old, now)
-	}
-	for i := range old {
-		for key, value := range old[i] {
-			expect(t, key, fmt.Sprint(now[i][key]), fmt.Sprint(value))
-		}
-	}
-}
-
-// operate uses every verb that leaves a container running.
+// operate uses every subcommand that leaves a container running.
 func operate(t *testing.T, r running) {
 	b := r.In(t)
 	state := b.State()
@@ -179,11 +166,8 @@ func operate(t *testing.T, r running) {
 	b.Stdin = nil
 	expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
 
-	refuseRuns(t, b)
-	if b.Spec.Annotations["io.kubernetes.cri.sandbox-id"] == "" { // No restart would help a pod.
-		expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "checkpoint")
-	}
-	expectRefusal(t, b.Call("update", "--allow-egress", "", b.ID), "narrowing-egress")
+	expect(t, "the status of a run at its limit", b.Exec("sleep 86400", "--wall-clock=100ms", "--report=result.json").Status, 137)
+	expect(t, "its cause", decode[report](t, fixture.ReadFile(t, b.Dir+"/result.json")).Cause, "wall-clock-limit")
 
 	b.Must("pause", b.ID)
 	expect(t, "the state", b.State().Status, "paused")

@@ -12,10 +12,14 @@ import (
 
 // TestTheReleasesProfilesLoad reads those that it ships, and the one in its manual.
 func TestTheReleasesProfilesLoad(t *testing.T) {
-	texts := []string{strings.Join(fixture.CodeBlocks(t, fixture.Released(t, "docs", "profiles.md"), "toml"), "\n")}
+	expectProfilesLoad(t, fixture.Released(t, "profiles"), strings.Join(fixture.CodeBlocks(t, fixture.Released(t, "docs", "profiles.md"), "toml"), "\n"))
+}
+
+// expectProfilesLoad reads a release's built-in profiles as a user's copies, and further texts.
+func expectProfilesLoad(t *testing.T, dir string, texts ...string) {
 	for _, name := range []string{"c-build", "c-run", "c-debug"} {
 		// A user's file must extend a built-in profile, and only c-debug's heirs may allow ptrace.
-		text := fixture.ReadFile(t, fixture.Released(t, "profiles", name+".toml"))
+		text := fixture.ReadFile(t, filepath.Join(dir, name+".toml"))
 		texts = append(texts, fmt.Sprintf("extends = %q\n", name)+strings.Replace(text, `extends = "c-build"`, "", 1))
 	}
 
@@ -32,7 +36,7 @@ func TestTheReleasesFilesMeanTheSame(t *testing.T) {
 	release := fixture.Released(t, "bin", "csbx-runtime")
 	// The config of today's build must name today's guest files, as installing it ensures.
 	everyKey := func(runtime string) string {
-		return fixture.ReadFile(t, "testdata/config.toml") +
+		return fixture.ReadFile(t, first+"/config.toml") + "forward_sockets = [\"/run/none.sock\"]\ndisk_paths = []\n" +
 			fmt.Sprintf("firecracker_dir = \"/usr/local/bin\"\nkernel = \"%s/guest/vmlinux\"\ninitramfs = \"%[1]s/guest/initramfs.cpio\"\n", filepath.Dir(runtime))
 	}
 	manual := func(string) string {
@@ -52,7 +56,7 @@ func TestTheReleasesFilesMeanTheSame(t *testing.T) {
 			run := func(runtime string) fixture.Result {
 				b := fixture.Shell(t, probe)
 				fixture.WriteFile(t, b.Dir+"/config.toml", test.config(runtime), 0o644)
-				fixture.WriteFile(t, b.Dir+"/profile.toml", fixture.ReadFile(t, "testdata/profile.toml"), 0o644)
+				fixture.WriteFile(t, b.Dir+"/profile.toml", fixture.ReadFile(t, first+"/profile.toml"), 0o644)
 				b.Program, b.Flags = runtime, []string{"--config", b.Dir + "/config.toml"}
 				return b.Run()
 			}
@@ -60,8 +64,7 @@ func TestTheReleasesFilesMeanTheSame(t *testing.T) {
 			if old.Status != 0 || !slices.Contains(strings.Split(old.Stdout, "\n"), test.sign) {
 				t.Fatalf("the release did not use the files: %v", old)
 			}
-			// As docs/upgrading.md says, c-build has given up its 8 GiB of address space. A file's own limit holds.
-			if want := strings.Replace(old.Stdout, "\n8388608\n", "\nunlimited\n", 1); now.Status != 0 || now.Stdout != want {
+			if now.Status != 0 || now.Stdout != old.Stdout {
 				t.Errorf("today's build gives %v\nand the release %v", now, old)
 			}
 		})

@@ -4,6 +4,7 @@ package upgrade
 
 import (
 	"encoding/json"
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"testing"
@@ -55,5 +56,33 @@ func expect[T comparable](t *testing.T, what string, got, want T) {
 	t.Helper()
 	if got != want {
 		t.Errorf("%s: got %#v, want %#v", what, got, want)
+	}
+}
+
+// expectAllOf requires of today's JSON all that an earlier release printed. It may
+// have more fields, and other words in its sentences.
+func expectAllOf(t *testing.T, what, old, now string) {
+	t.Helper()
+	expectWithin(t, what, decode[any](t, old), decode[any](t, now))
+}
+
+func expectWithin(t *testing.T, path string, old, now any) {
+	t.Helper()
+	switch old := old.(type) {
+	case map[string]any:
+		fields, _ := now.(map[string]any)
+		for key, value := range old {
+			if sentence, _ := fields[key].(string); sentence == "" || key != "verdict" && key != "remedy" {
+				expectWithin(t, path+"."+key, value, fields[key])
+			}
+		}
+	case []any:
+		items, _ := now.([]any)
+		expect(t, "the length of "+path, len(items), len(old))
+		for i := range min(len(items), len(old)) {
+			expectWithin(t, fmt.Sprintf("%s[%d]", path, i), old[i], items[i])
+		}
+	default:
+		expect(t, path, now, old)
 	}
 }

@@ -1,6 +1,6 @@
 # The last release, built from the git history. docs/upgrading.md says what must outlive it.
 
-RELEASED := 28f7128a8cbc18215571a3c67b4137d9d4239266
+RELEASED := 3563cb619dc45a13e357f301a29e19155930f881
 # It is empty where the history lacks that commit, and the tests then skip.
 export CSBX_TEST_RELEASED := $(if $(shell git rev-parse -q --verify '$(RELEASED)^{commit}' 2>/dev/null),$(CACHE)/released/$(RELEASED))
 

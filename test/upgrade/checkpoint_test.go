@@ -1,0 +1,108 @@
+package upgrade
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/test/internal/fixture"
+)
+
+// holder has a working directory and files of each kind open in /w, and a file in
+// its root. It goes on with them when /w/go appears.
+const holder = `cd /w; seq 3 | tee list gone /own >/dev/null; mkdir dir; cp /bin/busybox dir/sleep; dir/sleep 86400 &
+exec 3<list 4<gone 5</own 6>log; rm gone; for fd in 3 4 5; do read -r line <&$fd; done; echo before >&6
+cat cached; ls later 2>/dev/null; echo ready; until [ -e go ]; do sleep 0.2; done
+for fd in 3 4 5; do read -r line <&$fd; printf $line; done; echo; echo after >&6; exit 7`
+
+func expectRefusal(t *testing.T, result fixture.Result, reason string) {
+	t.Helper()
+	if result.Status == 0 || !strings.Contains(result.Stderr, reason) {
+		t.Errorf("want a refusal that says %q; got %v", reason, result)
+	}
+}
+
+// A clone has the release's kernel, agent and relay, and today's monitor and file server.
+func TestTheReleasesCheckpoints(t *testing.T) {
+	for name, profile := range map[string]string{"with no profile": "", "under a profile": "c-build"} {
+		t.Run(name, func(t *testing.T) {
+			csbx := installRelease(t)
+			b := fixture.Shell(t, holder)
+			b.Program = csbx.runtime()
+			b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(96 << 20))}
+			if profile != "" {
+				b.Spec.Annotations = map[string]string{"io.csbx.profile": profile}
+			}
+			volume := b.Volume("/w")
+			fixture.WriteFile(t, volume+"/cached", "old\n", 0o644)
+			b.Start().AwaitOutput("ready")
+			released := b.Checkpoint("--leave-running")
+
+			csbx.upgrade(t)
+
+			// The release's monitor serves this one, and the terms come from the release's state.
+			ofTheReleasesSandbox := b.Checkpoint()
+			for _, image := range []string{released, ofTheReleasesSandbox} {
+				expectStrictTerms(t, b, image)
+			}
+			b.Restore(ofTheReleasesSandbox)
+			expect(t, "an exec", b.Exec("cat /own"), fixture.Result{Stdout: fixture.Seq(3)})
+			b.Must("delete", "--force", b.ID)
+
+			fixture.WriteFile(t, volume+"/cached", "new\n", 0o644)
+			fixture.WriteFile(t, volume+"/later", "later\n", 0o644)
+			b.Restore(released)
+			useFiles(t, b, volume)
+			if profile != "" {
+				expect(t, "a run", b.Call("exec", b.ID, "/.csbx/run", "--memory", "32m", "cat", "/own"), fixture.Result{Stdout: fixture.Seq(3)})
+			}
+
+			clone := b.Restore(b.Checkpoint())
+			fixture.WriteFile(t, volume+"/go", "", 0o644)
+			expect(t, "the end of a clone's clone", clone.Wait(), fixture.Result{Stdout: "222\n", Status: 7})
+			expect(t, "the log", fixture.ReadFile(t, volume+"/log"), "before\nafter\n")
+		})
+	}
+}
+
+// expectStrictTerms tries bundles that differ in settings which the release stored under sentences.
+func expectStrictTerms(t *testing.T, b *fixture.Bundle, image string) {
+	for reason, change := range map[string]func(*fixture.Bundle){
+		"the list of mounts": func(twin *fixture.Bundle) { twin.Volume("/more") },
+		`the mount on "/w"`: func(twin *fixture.Bundle) {
+			bind := &twin.Spec.Mounts[len(twin.Spec.Mounts)-1]
+			bind.Options = append(bind.Options, "ro")
+		},
+	} {
+		twin := b.Twin()
+		change(twin)
+		twin.Save()
+		_, result := twin.TryDetach("restore", "--detach", "--image-path", image, twin.ID)
+		expectRefusal(t, result, reason)
+	}
+}
+
+// useFiles has each side see what the other does in the volume.
+func useFiles(t *testing.T, b *fixture.Bundle, volume string) {
+	expect(t, "what changed while it was saved", b.Exec("cat /w/cached /w/later"), fixture.Result{Stdout: "new\nlater\n"})
+	fixture.WriteFile(t, volume+"/cached", "newer\n", 0o644)
+	fixture.Check(t, os.Rename(volume+"/later", volume+"/moved"))
+	expect(t, "what changed since", b.Exec("cd /w; cat cached moved; test ! -e later"), fixture.Result{Stdout: "newer\nlater\n"})
+	expect(t, "an exec that writes", b.Exec("set -e; cd /w/dir; seq 50000 >new; mv new long; ln -s long link; ./sleep 0; rm ../moved; ls"),
+		fixture.Result{Stdout: "link\nlong\nsleep\n"})
+	if fixture.ReadFile(t, volume+"/dir/link") != fixture.Seq(50000) {
+		t.Error("the exec's file is not whole on the host")
+	}
+}
+
+func TestTheReleasesSandboxOfDoIsNotSaved(t *testing.T) {
+	csbx := installRelease(t)
+	b := fixture.Idle(t)
+	b.Program = csbx.runtime()
+	b.Must("do", "--detach", "--name", b.ID, "--", "sleep", "86400")
+	csbx.upgrade(t)
+	expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by `do`")
+	expect(t, "an exec", b.Exec("echo runs"), fixture.Result{Stdout: "runs\n"})
+}
