@@ -1,9 +1,9 @@
 package main
 
 import (
-	"errors"
 	"os"
 	"os/signal"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,14 +16,16 @@ func endWithCaller() {
 		return
 	}
 	parent := os.Getppid()
-	pidfd, err := unix.PidfdOpen(parent, 0)
+	if parent == 0 {
+		return // It is in another pid namespace, and cannot be watched.
+	}
+	watched, timeout := []unix.PollFd{}, int(time.Second.Milliseconds())
+	if pidfd, err := unix.PidfdOpen(parent, 0); err == nil {
+		watched, timeout = []unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, -1
+	}
 	go func() {
-		// A parent in another pid namespace is 0, and cannot be watched.
 		for os.Getppid() == parent {
-			if err != nil && !errors.Is(err, unix.EINTR) {
-				return
-			}
-			_, err = unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, -1)
+			_, _ = unix.Poll(watched, timeout) // However it ends, the parent is looked at again.
 		}
 		_ = unix.Kill(os.Getpid(), unix.SIGKILL) // It cannot fail.
 	}()
