@@ -54,6 +54,10 @@ type container struct {
 	// longer be found and have yet to hand their exits over.
 	leaving sync.Map
 
+	// changing is held for the host's start, pause and resume. One whose caller was
+	// killed may still be under way when the next comes to settle it.
+	changing sync.Mutex
+
 	// mu guards the fields below. It is held for reading while an exec is
 	// launched, so that none starts after stopping is set.
 	mu       sync.RWMutex
@@ -72,9 +76,10 @@ func (c *container) start(ctx context.Context) error {
 	}
 	// An exec may hold the lock for reading until the container is thawed.
 	c.mu.RLock()
-	isClone := !c.started.IsZero()
+	hasRun := !c.started.IsZero()
 	c.mu.RUnlock()
-	if isClone {
+	if hasRun {
+		// It is a clone, or the caller of an earlier start never saw the answer.
 		return c.oci.Resume()
 	}
 	c.mu.Lock()
@@ -129,7 +134,28 @@ func (c *container) resume(ctx context.Context) error {
 	return c.oci.Resume()
 }
 
+// awaitThaw keeps an exec out of a frozen cgroup. There it could not be called off,
+// and would hold the container's lock for a caller that may have been killed.
+func (c *container) awaitThaw(ctx context.Context) error {
+	const interval = 50 * time.Millisecond
+	for {
+		if frozen, _ := fscommon.GetCgroupParamUint(c.oci.Cgroup(), "cgroup.freeze"); frozen == 0 { // The launch meets the same failure.
+			return nil
+		}
+		select {
+		case <-time.After(interval):
+		case <-c.ended:
+			return protocol.ErrNotRunning
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
 func (c *container) exec(ctx context.Context, request protocol.ExecRequest) error {
+	if err := c.awaitThaw(ctx); err != nil {
+		return err
+	}
 	if err := c.sandbox.share.Sync(ctx); err != nil {
 		return err
 	}

@@ -44,6 +44,8 @@ type sandbox struct {
 	flushing      sync.Mutex
 	// losses counts the flushes that a full disk has failed.
 	losses atomic.Int64
+	// claims has a channel for the id of each member, which is closed when the id is free.
+	claims sync.Map
 	// detached is nil but between Detach and Attach.
 	detached atomic.Pointer[detachment]
 
@@ -80,7 +82,7 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.SyncClock.Handle(table, syncClock)
 	protocol.RaiseKernelLimits.Handle(table, raiseKernelLimits)
 	protocol.ConfigureNetwork.Handle(table, done(s.configureNetwork))
-	protocol.CreateWithWarnings.Handle(table, warned(&s.warnings, s.create))
+	protocol.CreateWithWarnings.Handle(table, warned(&s.warnings, s.createInTurn))
 	protocol.Start.Handle(table, done(s.byID((*container).start)))
 	protocol.Pause.Handle(table, done(s.byID((*container).pause)))
 	protocol.Resume.Handle(table, done(s.byID((*container).resume)))
@@ -109,6 +111,11 @@ func (s *sandbox) byID(action func(*container, context.Context) error) func(cont
 		if err != nil {
 			return err
 		}
+		c.changing.Lock()
+		defer c.changing.Unlock()
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		return action(c, ctx)
 	}
 }
@@ -132,6 +139,36 @@ func (s *sandbox) owner() *container {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.first
+}
+
+// createInTurn waits for an earlier member of the same id to be wound up. The host
+// frees the id as soon as that one's stand-in has been killed.
+func (s *sandbox) createInTurn(ctx context.Context, request protocol.CreateRequest) error {
+	if s.owner() == nil {
+		return s.create(ctx, request)
+	}
+	id, freed := request.Container, make(chan struct{})
+	for {
+		earlier, taken := s.claims.LoadOrStore(id, freed)
+		if !taken {
+			break
+		}
+		select {
+		case <-earlier.(chan struct{}):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	err := s.create(ctx, request)
+	created, _ := s.find(id) // One that has ended already is not found.
+	go func() {
+		if err == nil && created != nil {
+			<-created.ended
+		}
+		s.claims.Delete(id)
+		close(freed)
+	}()
+	return err
 }
 
 func (s *sandbox) exec(ctx context.Context, request protocol.ExecRequest) error {

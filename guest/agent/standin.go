@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"sync"
 
 	"github.com/csbx/csbx/pkg/protocol"
@@ -39,10 +40,18 @@ type standIn struct {
 type standIns struct {
 	mu   sync.Mutex
 	byID map[protocol.ProcessID]*standIn
+	// ended has the latest that are gone, oldest first. A stream or a call for one
+	// may still be on its way, and must not be left to wait for the rest.
+	ended []protocol.ProcessID
 }
 
-// get must be called with mu held.
+var errStandInEnded = errors.New("the process's stand-in on the host has ended")
+
+// get returns nil for a stand-in that has ended. It must be called with mu held.
 func (t *standIns) get(id protocol.ProcessID) *standIn {
+	if slices.Contains(t.ended, id) {
+		return nil
+	}
 	if t.byID == nil {
 		t.byID = map[protocol.ProcessID]*standIn{}
 	}
@@ -62,6 +71,11 @@ func (t *standIns) attach(header protocol.Header, conn net.Conn) {
 	stream := protocol.NewLastingStream(conn)
 	t.mu.Lock()
 	s := t.get(header.Process)
+	if s == nil {
+		t.mu.Unlock()
+		dismiss(stream)
+		return
+	}
 	s.streams[header.Kind] = stream
 	if len(s.streams) == len(standInKinds) {
 		close(s.attached)
@@ -87,35 +101,63 @@ func (t *standIns) attach(header protocol.Header, conn net.Conn) {
 		default: // Signals that come faster than they are taken merge anyway.
 		}
 	}
-	close(s.gone)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.byID, header.Process)
-	for _, stream := range s.streams {
-		stream.Close()
-		go discard(stream)
+	t.end(header.Process)
+}
+
+// end closes a stand-in's streams, and those still to come. It must be called with mu held.
+func (t *standIns) end(id protocol.ProcessID) {
+	s := t.byID[id]
+	if s == nil {
+		return
 	}
+	delete(t.byID, id)
+	t.ended = append(t.ended[max(0, len(t.ended)-protocol.MaxStreams):], id)
+	close(s.gone)
+	for _, stream := range s.streams {
+		dismiss(stream)
+	}
+}
+
+// dismiss ends both halves of a stream. The host counts it as open until then.
+func dismiss(stream io.ReadCloser) {
+	stream.Close()
+	go discard(stream)
 }
 
 // await returns the stand-in of a process once all of its streams are there.
 func (t *standIns) await(ctx context.Context, id protocol.ProcessID) (*standIn, error) {
-	t.mu.Lock()
-	s, count := t.get(id), len(t.byID)
-	t.mu.Unlock()
-	if count > protocol.MaxProcesses {
-		return nil, protocol.ErrTooManyProcesses
+	s, err := t.admit(id)
+	if err != nil {
+		return nil, err
 	}
 	select {
 	case <-s.attached:
 		return s, nil
 	case <-s.gone:
-		return nil, errors.New("the process's stand-in on the host has ended")
+		return nil, errStandInEnded
 	case <-ctx.Done():
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		delete(t.byID, id)
+		t.end(id)
 		return nil, ctx.Err()
 	}
+}
+
+func (t *standIns) admit(id protocol.ProcessID) (*standIn, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.get(id)
+	switch {
+	case s == nil:
+		return nil, errStandInEnded
+	case len(t.byID) <= protocol.MaxProcesses:
+		return s, nil
+	case len(s.streams) == 0:
+		delete(t.byID, id) // No stream's end would remove it.
+	}
+	return nil, protocol.ErrTooManyProcesses
 }
 
 func (s *standIn) emit(event protocol.Event) { s.notify(protocol.Notice{Event: &event}) }
