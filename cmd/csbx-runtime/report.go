@@ -12,7 +12,11 @@ var reportCommand = &cli.Command{
 		if err != nil {
 			return err
 		}
-		runtime, err := newRuntime(c)
+		options := globalOptions(c)
+		if !c.IsSet("root") {
+			options.Root = "" // An engine has a root of its own, which its user need not know.
+		}
+		runtime, err := newRuntimeWith(options)
 		if err != nil {
 			return err
 		}

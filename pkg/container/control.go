@@ -40,25 +40,21 @@ func (c *Container) Kill(ctx context.Context, signal syscall.Signal, all bool) e
 // Pause freezes the container's processes. All that they wrote is on the host
 // when it returns. The VM itself goes on running.
 func (c *Container) Pause(ctx context.Context) error {
-	return c.entry.Change(func() error {
+	return c.change(ctx, func() error {
 		if status := c.entry.CurrentStatus(); status != specs.StateRunning {
 			return fmt.Errorf("%w: it is %s", ErrNotRunning, status)
 		}
-		c.entry.Status = StatePaused
-		_, err := sandbox.Call(ctx, c.sandbox, protocol.Pause, c.sandbox.ID())
-		return err
+		return c.setStatus(ctx, StatePaused, protocol.Pause)
 	})
 }
 
 // Resume thaws a paused container.
 func (c *Container) Resume(ctx context.Context) error {
-	return c.entry.Change(func() error {
+	return c.change(ctx, func() error {
 		if status := c.entry.CurrentStatus(); status != StatePaused {
 			return fmt.Errorf("container not paused: it is %s", status)
 		}
-		c.entry.Status = specs.StateRunning
-		_, err := sandbox.Call(ctx, c.sandbox, protocol.Resume, c.sandbox.ID())
-		return err
+		return c.setStatus(ctx, specs.StateRunning, protocol.Resume)
 	})
 }
 

@@ -15,7 +15,6 @@ import (
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/plan"
-	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/state"
 )
@@ -39,7 +38,9 @@ type CreateOptions struct {
 // Create makes a container whose first process waits for [Container.Start].
 // If it fails, it leaves nothing behind. The caller closes the container.
 func (r *Runtime) Create(ctx context.Context, id string, options CreateOptions) (*Container, *Process, error) {
-	n := &creation{CreateOptions: options, runtime: r, id: id}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	n := &creation{CreateOptions: options, runtime: r, id: id, cancel: cancel}
 	defer n.close()
 	for _, step := range []func(context.Context) error{
 		n.decide,
@@ -49,7 +50,7 @@ func (r *Runtime) Create(ctx context.Context, id string, options CreateOptions) 
 		n.createInGuest,
 		n.commit,
 	} {
-		if err := step(ctx); err != nil {
+		if err := n.take(ctx, step); err != nil {
 			return nil, nil, blame(errors.Join(err, n.undo()))
 		}
 	}
@@ -61,6 +62,7 @@ type creation struct {
 	CreateOptions
 	runtime *Runtime
 	id      string
+	cancel  context.CancelCauseFunc
 
 	plan    *plan.Plan
 	place   *sandbox.Place
@@ -72,6 +74,23 @@ type creation struct {
 	arrival   *sandbox.Arrival
 	// unwatch keeps the end of Create's context from killing the stand-in.
 	unwatch func() bool
+	// ignoreEviction keeps a deletion of the container from ending that context.
+	ignoreEviction func()
+}
+
+// take takes a step, unless the creation has been interrupted.
+func (n *creation) take(ctx context.Context, step func(context.Context) error) error {
+	evicted := func() bool { return n.container != nil && n.container.entry.Evicted() }
+	err := context.Cause(ctx)
+	if err == nil && !evicted() {
+		if err = step(ctx); err == nil {
+			return nil
+		}
+	}
+	if evicted() {
+		return state.ErrDeleted
+	}
+	return err
 }
 
 // decide reads the bundle and the configuration, and refuses what cannot work.
@@ -153,10 +172,13 @@ func (n *creation) claimID(context.Context) error {
 		}
 	}
 	entry, err := r.root.Claim(n.record)
+	if errors.Is(err, ErrExist) && r.removeAbandoned(n.id) {
+		entry, err = r.root.Claim(n.record)
+	}
 	if err != nil {
 		return err
 	}
-	n.container = r.container(entry)
+	n.container, n.ignoreEviction = r.container(entry), entry.OnEviction(n.cancel)
 	for _, note := range n.plan.Notes {
 		n.container.sandbox.Note(note)
 	}
@@ -173,8 +195,8 @@ func (n *creation) enterSandbox(ctx context.Context) (err error) {
 }
 
 // runHooks runs while the guest starts.
-func (n *creation) runHooks(context.Context) error {
-	return runCreateHooks(n.plan.Hooks, n.plan.Root, n.container.entry.OCI(specs.StateCreating))
+func (n *creation) runHooks(ctx context.Context) error {
+	return runCreateHooks(ctx, n.plan.Hooks, n.plan.Root, n.container.entry.OCI(specs.StateCreating))
 }
 
 func (n *creation) createInGuest(ctx context.Context) error {
@@ -193,7 +215,9 @@ func (n *creation) commit(context.Context) error {
 	if err := entry.Save(); err != nil {
 		return err
 	}
-	n.arrival.Commit()
+	if err := n.arrival.Commit(); err != nil {
+		return err
+	}
 	entry.Unlock()
 	n.runtime.log.Debug("phase: container created")
 	return nil
@@ -207,10 +231,14 @@ func (n *creation) undo() error {
 	}
 	defer c.Close()
 	defer n.process.reap()
-	return errors.Join(c.destroy(), report.Discard(c.entry.ReportDir, c.entry.ID))
+	n.ignoreEviction()
+	return c.destroy()
 }
 
 func (n *creation) close() {
+	if n.container != nil {
+		n.ignoreEviction()
+	}
 	if n.image != nil {
 		n.image.Close()
 	}

@@ -87,16 +87,18 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 	}
 	standIn := process.standIn(c.entry.Verdict || options.Limits != Limits{}, c.entry.Profile)
 	standIn.Files.Report = options.Report
-	if options.endsWithCaller() {
-		var err error
-		if standIn.Files.Lifeline, process.lifeline, err = os.Pipe(); err != nil {
-			return err
-		}
-		defer standIn.Files.Lifeline.Close()
-	}
-	if err := c.sandbox.AddStandIn(ctx, standIn); err != nil {
+	standIn.EndsWithCaller = options.endsWithCaller()
+	pending, err := c.sandbox.AddStandIn(ctx, standIn)
+	if err != nil {
 		return runtimeFault{err}
 	}
+	if standIn.EndsWithCaller {
+		process.lifeline = pending
+	} else {
+		defer pending.Close()
+	}
+	ctx, stop := pending.Watch(ctx)
+	defer stop()
 	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(c.sandbox), Process: options.Process, Cgroup: options.Cgroup}
 	if options.isRun() {
 		request.Limits = &options.Limits
@@ -106,7 +108,11 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 		return err
 	}
 	c.runtime.log.FromGuest(warnings)
-	return process.announce()
+	if err := process.announce(); err != nil {
+		return err
+	}
+	pending.Commit()
+	return nil
 }
 
 // ReadProcess parses the process of an exec. An error names the place in name.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"strconv"
 	"sync"
 	"syscall"
@@ -29,8 +30,8 @@ type Process struct {
 	io       IO
 	cmd      *exec.Cmd
 	signals  chan os.Signal
-	// lifeline is the end of a pipe that closes with the caller, if it has one.
-	lifeline *os.File
+	// lifeline closes with the caller, for a process that is to end then.
+	lifeline *standin.Pending
 	// wait reaps the stand-in. Nothing calls it unasked, since an engine reaps
 	// a detached one itself.
 	wait func() error
@@ -87,7 +88,28 @@ func (p *Process) announce() error {
 		return nil
 	}
 	// Engines fail on a newline here.
-	return atomicwriter.WriteFile(p.io.PIDFile, []byte(strconv.Itoa(p.cmd.Process.Pid)), 0o644)
+	pid := []byte(strconv.Itoa(p.cmd.Process.Pid))
+	if createWhole(p.io.PIDFile, pid) == nil {
+		return nil
+	}
+	return atomicwriter.WriteFile(p.io.PIDFile, pid, pidFileMode)
+}
+
+const pidFileMode = 0o644
+
+// createWhole makes a file that has no name until it is whole, so that a kill leaves
+// nothing. It fails if the name is taken, or the file system has no such files.
+func createWhole(path string, content []byte) error {
+	file, err := os.OpenFile(filepath.Dir(path), os.O_WRONLY|unix.O_TMPFILE, pidFileMode)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = file.Write(content)
+	if err := errors.Join(err, file.Chmod(pidFileMode)); err != nil {
+		return err
+	}
+	return unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", file.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
 }
 
 // borrowSignals keeps signals for the process, even before Wait is called, and

@@ -88,7 +88,9 @@ func (r *Runtime) Load(id string) (*Container, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.container(entry), nil
+	c := r.container(entry)
+	c.settleIfAbandoned()
+	return c, nil
 }
 
 // List returns the state of every container.
@@ -96,6 +98,12 @@ func (r *Runtime) List() ([]State, error) {
 	records, err := r.root.List(func(err error) { r.log.Warn(err) })
 	var states []State
 	for _, record := range records {
+		if !record.Settled() {
+			if c, err := r.Load(record.ID); err == nil {
+				record = c.entry.Record
+				c.Close()
+			}
+		}
 		states = append(states, stateOf(&record))
 	}
 	return states, err

@@ -7,23 +7,22 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Start runs the program of a created container.
 func (c *Container) Start(ctx context.Context) error {
-	err := c.entry.Change(func() error {
+	err := c.change(ctx, func() error {
 		if status := c.entry.CurrentStatus(); status != specs.StateCreated {
 			return fmt.Errorf("cannot start a container that is %s", status)
 		}
 		if err := c.sandbox.ConnectNetwork(ctx); err != nil {
 			return runtimeFault{fmt.Errorf("connect the guest to its network: %w", err)}
 		}
-		c.entry.Status = specs.StateRunning
-		_, err := sandbox.Call(ctx, c.sandbox, protocol.Start, c.sandbox.ID())
+		err := c.setStatus(ctx, specs.StateRunning, protocol.Start)
 		if err != nil && c.sandbox.Ended(ctx) {
 			// A quick program's exit can take the VM away before the answer.
+			c.entry.Status, c.entry.Unsettled = specs.StateRunning, false
 			return nil
 		}
 		return err
@@ -32,7 +31,13 @@ func (c *Container) Start(ctx context.Context) error {
 		return err
 	}
 	c.runtime.log.Debug("phase: container started")
-	if err := runHooks("poststart", c.entry.Hooks.Poststart, c.entry.OCI(specs.StateRunning)); err != nil {
+	if len(c.entry.Hooks.Poststart) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer c.entry.OnEviction(cancel)()
+	if err := runHooks(ctx, "poststart", c.entry.Hooks.Poststart, c.entry.OCI(specs.StateRunning)); err != nil {
 		return errors.Join(err, c.sandbox.Stop(ctx, true, killPatience))
 	}
 	return nil

@@ -87,14 +87,20 @@ func (w ward) delete() error {
 		return err
 	}
 	defer entry.Close()
-	// A living creator holds the lock until it has saved a record.
-	if err := entry.Lock(); err != nil {
+	if err := entry.Salvage(); err != nil {
 		return err
 	}
-	err = entry.Salvage()
-	entry.Unlock()
-	if unsaved := entry.Creator == (hostproc.Process{}); err != nil || !unsaved && entry.Creator != w.Creator {
-		return err
+	if entry.Creator == (hostproc.Process{}) {
+		// A living creator holds the lock until it has saved a record.
+		if locked, err := entry.LockSoon(); !locked {
+			return err
+		}
+		if err := entry.Salvage(); err != nil {
+			return err
+		}
+	}
+	if entry.Creator != (hostproc.Process{}) && entry.Creator != w.Creator {
+		return nil
 	}
 	return r.container(entry).delete(context.Background(), true)
 }

@@ -68,6 +68,13 @@ func descendants() []int {
 	return slices.DeleteFunc(found[1:], func(pid int) bool { return !alive(pid) })
 }
 
+func processes() (lines []string) {
+	for _, pid := range descendants() {
+		lines = append(lines, fmt.Sprint(pid, " ", commandLine(pid)))
+	}
+	return lines
+}
+
 // lookFor returns the test's process in a role, or 0.
 func lookFor(r role) int {
 	pattern := regexp.MustCompile(string(r))
@@ -122,9 +129,7 @@ func holdings(t *testing.T, bundles ...*fixture.Bundle) []string {
 			held = append(held, kind+" "+strings.TrimSpace(line))
 		}
 	}
-	for _, pid := range descendants() {
-		add("process", fmt.Sprint(pid, " ", commandLine(pid)))
-	}
+	add("process", strings.Join(processes(), "\n"))
 	add("mount", fixture.ReadFile(t, "/proc/self/mountinfo"))
 	disks, _ := filepath.Glob(filepath.Join(fixture.DataDir(), "scratch", "*"))
 	add("disk", strings.Join(disks, "\n"))
@@ -160,10 +165,13 @@ func watchHost(t *testing.T, bundles ...*fixture.Bundle) func() {
 	before := holdings(t, bundles...)
 	return func() {
 		t.Helper()
-		for _, held := range holdings(t, bundles...) {
-			if !slices.Contains(before, held) {
-				t.Errorf("left behind: %s", held)
-			}
+		for _, held := range heldBeyond(t, before, bundles...) {
+			t.Errorf("left behind: %s", held)
 		}
 	}
+}
+
+func heldBeyond(t *testing.T, before []string, bundles ...*fixture.Bundle) []string {
+	t.Helper()
+	return slices.DeleteFunc(holdings(t, bundles...), func(held string) bool { return slices.Contains(before, held) })
 }

@@ -43,7 +43,7 @@ func TestAFullDiskLeavesRoomForTheEnd(t *testing.T) {
 	if r.Outcome != Stopped || r.Cause != protocol.EventOOM || !r.Truncated || !strings.Contains(fmt.Sprint(r.Events), "data folder "+data) {
 		t.Errorf("got %+v", r)
 	}
-	if _, err := Create(dir, "next", ""); !errors.Is(err, unix.ENOSPC) {
+	if _, err := Create(keyOf(dir, "next"), ""); !errors.Is(err, unix.ENOSPC) {
 		t.Errorf("a new journal gave %v", err)
 	}
 }

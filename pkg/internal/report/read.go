@@ -23,19 +23,38 @@ var ErrNotFound = errors.New("no report")
 
 const unexplained = "its process on the host ended without an exit status"
 
-// maxJournal is well above what a [Recorder] can write.
-const maxJournal = 4 << 20
+// maxJournal is twice what a [Recorder] writes for a guest that fills every field
+// of every event and run with the bytes that have the longest escapes.
+const maxJournal = 16 << 20
 
 // followInterval is how often [Follow] looks for events. To be woken instead,
 // each container would take one of the 128 inotify instances that root has.
 const followInterval = 250 * time.Millisecond
 
 // Read returns the report of a container, running or deleted.
-func Read(dir, id string) (*Report, error) {
-	j, err := openJournal(dir, id)
+func Read(key Key) (*Report, error) {
+	j, err := openJournal(key)
 	if err != nil {
 		return nil, err
 	}
+	return j.readAll(key.Dir)
+}
+
+// ReadDraft returns the report of a container that is still being created.
+func ReadDraft(key Key) (*Report, error) {
+	paths, err := key.paths()
+	if err != nil {
+		return nil, err
+	}
+	f, err := os.Open(paths.draft)
+	if err != nil {
+		return nil, err
+	}
+	return newJournal(f, key.ID).readAll(key.Dir)
+}
+
+// readAll also closes the journal.
+func (j *journal) readAll(dir string) (*Report, error) {
 	defer j.close()
 	// In this order, an exit just before the lock is dropped is not missed.
 	live := isLive(j.file)
@@ -56,8 +75,8 @@ func Read(dir, id string) (*Report, error) {
 
 // Follow calls each for every event of a container, from the first. It
 // returns after the last, or with the context's error.
-func Follow(ctx context.Context, dir, id string, each func(protocol.Event)) error {
-	j, err := openJournal(dir, id)
+func Follow(ctx context.Context, key Key, each func(protocol.Event)) error {
+	j, err := openJournal(key)
 	if err != nil {
 		return err
 	}
@@ -94,21 +113,21 @@ type journal struct {
 	report *Report
 }
 
-func openJournal(dir, id string) (*journal, error) {
-	path, err := journalPath(dir, id)
-	if err != nil {
-		return nil, err
-	}
-	f, err := os.Open(path)
+func openJournal(key Key) (*journal, error) {
+	f, err := key.open()
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%w of container %q in %s, which keeps the newest %d; give the full id", ErrNotFound, id, dir, keepNewest)
+		return nil, key.errNotFound()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read the report of %s: %w", id, err)
+		return nil, fmt.Errorf("read the report of %s: %w", key.ID, err)
 	}
+	return newJournal(f, key.ID), nil
+}
+
+func newJournal(f *os.File, id string) *journal {
 	report := newReport()
 	report.ID = id
-	return &journal{file: f, report: report}, nil
+	return &journal{file: f, report: report}
 }
 
 func (j *journal) close() { _ = j.file.Close() }
@@ -119,6 +138,9 @@ func (j *journal) advance(each func(protocol.Event)) error {
 	data, err := io.ReadAll(io.NewSectionReader(j.file, j.offset, maxJournal-j.offset))
 	if err != nil {
 		return fmt.Errorf("read %s: %w", j.file.Name(), err)
+	}
+	if j.offset+int64(len(data)) == maxJournal {
+		return fmt.Errorf("%s is damaged: it is longer than any journal that csbx writes", j.file.Name())
 	}
 	for line := range bytes.Lines(data[:bytes.LastIndexByte(data, '\n')+1]) {
 		j.offset += int64(len(line))

@@ -56,11 +56,7 @@ type Report struct {
 
 	failure string
 	endedBy int
-	root    string
 }
-
-// StateRoot returns the folder that holds the state of a report's container, if known.
-func StateRoot(r *Report) string { return r.root }
 
 // AddUsage gives the report of a running container its figures so far.
 func AddUsage(r *Report, soFar protocol.Exit) {
@@ -106,7 +102,7 @@ type entry struct {
 	Failure       string              `json:"failure,omitempty"`
 	Run           *protocol.RunResult `json:"run,omitempty"`
 	RunsTruncated bool                `json:"runsTruncated,omitempty"`
-	// Root is the folder that holds the container's state.
+	// Root is the container's state root. It follows the header.
 	Root string `json:"root,omitempty"`
 }
 
@@ -153,8 +149,6 @@ func (r *Report) add(e entry) {
 		r.Runs = append(r.Runs, wordRun(*e.Run, r.Profile))
 	case e.RunsTruncated:
 		r.RunsTruncated = true
-	case e.Root != "":
-		r.root = e.Root
 	case e.Failure != "":
 		r.Outcome, r.failure = Lost, e.Failure
 	}

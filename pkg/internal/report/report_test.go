@@ -15,8 +15,15 @@ import (
 
 func create(t *testing.T, dir, id string) *os.File {
 	t.Helper()
-	f, err := Create(dir, id, "c-build")
-	if err != nil {
+	return createAt(t, keyOf(dir, id))
+}
+
+func keyOf(dir, id string) Key { return Key{Dir: dir, Root: "/run/csbx", ID: id} }
+
+func createAt(t *testing.T, key Key) *os.File {
+	t.Helper()
+	f, err := Create(key, "c-build")
+	if err := errors.Join(err, Publish(key)); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = f.Close() })
@@ -25,7 +32,7 @@ func create(t *testing.T, dir, id string) *os.File {
 
 func read(t *testing.T, dir, id string) *Report {
 	t.Helper()
-	r, err := Read(dir, id)
+	r, err := Read(keyOf(dir, id))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -114,7 +121,7 @@ func TestFollow(t *testing.T) {
 			defer cancel()
 			end := map[string]func(){"exit": func() { recorder.Exit(protocol.Exit{}) }, "close": func() { _ = f.Close() }, "cancel": cancel}[name]
 			var got []protocol.Event
-			err := Follow(ctx, dir, "c", func(event protocol.Event) {
+			err := Follow(ctx, keyOf(dir, "c"), func(event protocol.Event) {
 				if got = append(got, event); event == ptrace {
 					recorder.Event(oom)
 				} else {
@@ -143,7 +150,7 @@ func TestPruneKeepsTheNewestAndTheLive(t *testing.T) {
 		t.Fatal(err)
 	}
 	for id, want := range map[string]error{"new": nil, "old": ErrNotFound, "live": nil} {
-		if _, err := Read(dir, id); !errors.Is(err, want) {
+		if _, err := Read(keyOf(dir, id)); !errors.Is(err, want) {
 			t.Errorf("%s: got %v, want %v", id, err, want)
 		}
 	}
@@ -151,7 +158,7 @@ func TestPruneKeepsTheNewestAndTheLive(t *testing.T) {
 
 func TestIDs(t *testing.T) {
 	dir := t.TempDir()
-	if _, err := Create(dir, "../c", ""); err == nil {
+	if _, err := Create(keyOf(dir, "../c"), ""); err == nil {
 		t.Error("an id with a slash was accepted")
 	}
 	long := strings.Repeat("x", 255)

@@ -12,12 +12,7 @@ import (
 
 func startRecorder(t *testing.T) (dir string, recorder *Recorder) {
 	dir = t.TempDir()
-	f, err := Create(dir, "c", "c-build")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { f.Close() })
-	return dir, NewRecorder(f)
+	return dir, NewRecorder(create(t, dir, "c"))
 }
 
 func TestARunsEventAccountsOnlyForAStatusThatWasPassedOn(t *testing.T) {

@@ -1,8 +1,6 @@
 package report
 
 import (
-	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -22,53 +20,67 @@ const (
 	pruneAbove = 1200
 )
 
-const extension = ".jsonl"
-
-// Create starts the journal of a container, in place of any older one. The
-// container counts as live for as long as some process has the file open.
-func Create(dir, id, profile string) (_ *os.File, err error) {
+// Create starts the journal of a container, as a draft that no reader sees until
+// [Publish]. The container counts as live for as long as some process has the file
+// open. The caller holds the id in its root.
+func Create(key Key, profile string) (_ *os.File, err error) {
 	defer func() {
 		if err != nil {
-			err = fmt.Errorf("create the report of %s: %w", id, err)
+			err = fmt.Errorf("create the report of %s: %w", key.ID, err)
 		}
 	}()
-	path, err := journalPath(dir, id)
+	paths, err := key.paths()
 	if err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := os.MkdirAll(key.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	if err := prune(dir, pruneAbove, keepNewest); err != nil {
+	if err := errors.Join(prune(key.Dir, pruneAbove, keepNewest), remove(paths.draft)); err != nil {
 		return nil, err
 	}
-	// The journal gets its name once it is locked and has its header, so that
-	// no reader takes it for a lost one.
-	draft := filepath.Join(dir, "."+rand.Text()+extension)
-	f, err := os.OpenFile(draft, os.O_RDWR|os.O_APPEND|os.O_CREATE|os.O_EXCL, 0o600)
+	f, err := os.OpenFile(paths.draft, os.O_RDWR|os.O_APPEND|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	err = errors.Join(unix.Flock(int(f.Fd()), unix.LOCK_EX), reserve(f, blockSize))
 	if err == nil {
-		_, err = f.Write(encode(entry{Header: &header{
-			Version: formatVersion, ID: id, Profile: profile, Created: time.Now().UTC(), Data: filepath.Dir(dir),
-		}}))
-	}
-	if err == nil {
-		err = os.Rename(draft, path)
+		first := header{Version: formatVersion, ID: key.ID, Profile: profile, Created: time.Now().UTC(), Data: filepath.Dir(key.Dir)}
+		_, err = f.Write(append(encode(entry{Header: &first}), encode(entry{Root: canonical(key.Root)})...))
 	}
 	if err != nil {
-		return nil, errors.Join(err, f.Close(), os.Remove(draft))
+		return nil, errors.Join(err, f.Close(), os.Remove(paths.draft))
 	}
 	return f, nil
 }
 
-// SetStateRoot notes in a new journal where its container's state is. An engine
-// has a root of its own, which a reader of the report need not know.
-func SetStateRoot(journal *os.File, root string) error {
-	_, err := journal.Write(encode(entry{Root: root}))
-	return err
+// Publish puts a draft in the place of the journal that the key had.
+func Publish(key Key) error {
+	if err := publish(key); err != nil {
+		return fmt.Errorf("store the report of %s: %w", key.ID, err)
+	}
+	return nil
+}
+
+func publish(key Key) error {
+	paths, err := key.paths()
+	if err != nil {
+		return err
+	}
+	if _, err := os.Lstat(paths.qualified); err == nil {
+		return os.Rename(paths.draft, paths.qualified)
+	}
+	// Unlike a rename, this cannot replace what another root has just put there.
+	if os.Link(paths.draft, paths.plain) == nil {
+		return os.Remove(paths.draft)
+	}
+	switch root, err := rootAt(paths.plain); {
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return err
+	case root == canonical(key.Root):
+		return os.Rename(paths.draft, paths.plain)
+	}
+	return os.Rename(paths.draft, paths.qualified)
 }
 
 // reserve sets disk space aside for a journal to grow to a size. It fails only
@@ -81,26 +93,32 @@ func reserve(journal *os.File, size int64) error {
 	return nil
 }
 
-// Discard removes the journal of a container that never came to be.
-func Discard(dir, id string) error {
-	path, err := journalPath(dir, id)
+// DiscardDraft removes the journal of a container that never came to be.
+func DiscardDraft(key Key) error {
+	paths, err := key.paths()
 	if err != nil {
 		return err
 	}
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	return remove(paths.draft)
+}
+
+// Discard removes the reports of an id, under all roots.
+func Discard(dir, id string) error {
+	found, err := Key{Dir: dir, ID: id}.published()
+	for _, path := range found {
+		err = errors.Join(err, remove(path))
+	}
+	if err != nil {
 		return fmt.Errorf("discard the report of %s: %w", id, err)
 	}
 	return nil
 }
 
-func journalPath(dir, id string) (string, error) {
-	if id == "" || strings.ContainsAny(id, "/\x00") {
-		return "", fmt.Errorf("%q is not a container id", id)
+func remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+		return err
 	}
-	if len(id+extension) > unix.NAME_MAX {
-		id = fmt.Sprintf("%x", sha256.Sum256([]byte(id)))
-	}
-	return filepath.Join(dir, id+extension), nil
+	return nil
 }
 
 // isLive reports whether the journal's writer still holds it.

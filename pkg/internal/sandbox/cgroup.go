@@ -16,6 +16,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -103,10 +104,19 @@ func (s *Sandbox) Update(ctx context.Context, before, after specs.LinuxResources
 			return err
 		}
 	}
-	if err := s.setLimits(ctx, vm.Size, after); err != nil {
-		return errors.Join(err, s.setLimits(ctx, vm.Size, before))
+	s.entry.WantedResources = &after
+	if err := s.entry.Save(); err != nil {
+		return err
 	}
-	return nil
+	err = s.setLimits(ctx, vm.Size, after)
+	if s.entry.WantedResources = nil; err == nil {
+		return nil
+	}
+	undoErr := s.setLimits(ctx, vm.Size, before)
+	if undoErr != nil {
+		s.entry.WantedResources = &before
+	}
+	return errors.Join(err, undoErr, s.entry.Save())
 }
 
 func (s *Sandbox) setLimits(ctx context.Context, size bundle.Size, limits specs.LinuxResources) error {
@@ -123,6 +133,9 @@ func (s *Sandbox) setLimits(ctx context.Context, size bundle.Size, limits specs.
 
 // limitCgroup brings the cgroup's limits in line with the record.
 func (s *Sandbox) limitCgroup() error {
+	if s.entry.Evicted() {
+		return state.ErrDeleted // The cgroup may be another's by now.
+	}
 	cgroup, resources, err := s.cgroup()
 	if err != nil {
 		return err
@@ -199,10 +212,14 @@ func (s *Sandbox) growCgroup() error {
 	if err != nil || len(pids) <= freeProcesses+s.entry.VM.StandIns {
 		return err
 	}
-	return s.entry.Change(func() error {
+	grow := func() error {
 		s.entry.VM.StandIns = max(s.entry.VM.StandIns, min(len(pids), protocol.MaxProcesses))
 		return s.limitCgroup()
-	})
+	}
+	if s.entry.Status == specs.StateCreating {
+		return grow() // The creator holds the lock, and has yet to save the record.
+	}
+	return s.entry.Change(grow)
 }
 
 // PIDs returns the processes in the cgroup.

@@ -38,11 +38,21 @@ func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachm
 			return err
 		}
 	}
-	err = a.create(ctx, protocol.CreateRequest{
+	watched := ctx
+	if a.member != nil {
+		// The guest would wait for a stand-in that was killed before it said a word.
+		var stop context.CancelFunc
+		watched, stop = a.member.Watch(ctx)
+		defer stop()
+	}
+	err = a.create(watched, protocol.CreateRequest{
 		Container: a.sandbox.ID(), Attachment: attachment, Spec: wanted.Guest, SharedMemory: wanted.SharedMemory,
 		Joins: a.place.joins, NoNewKeyring: noNewKeyring, Confinement: wanted.Confinement, Limits: wanted.Limits,
 	})
-	return a.sandbox.explain(ctx, err)
+	if errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer) || err != nil && watched.Err() != nil {
+		return a.sandbox.explain(ctx, err)
+	}
+	return err
 }
 
 func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) error {
@@ -150,10 +160,10 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 // explain gives the stand-in's reason for a sandbox that could not be reached.
 // The report that holds it is discarded with a container that was not created.
 func (s *Sandbox) explain(ctx context.Context, err error) error {
-	if unreachable := errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer); !unreachable || !s.Ended(ctx) {
+	if !s.Ended(ctx) {
 		return err
 	}
-	if ended, err := report.Read(s.entry.ReportDir, s.entry.ID); err == nil && ended.Outcome == report.Lost {
+	if ended, err := report.ReadDraft(s.ReportKey()); err == nil && ended.Outcome == report.Lost {
 		return errors.New(ended.Verdict)
 	}
 	return errors.New("the container's process on the host died; see the host's kernel log for an OOM kill")

@@ -13,6 +13,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -40,7 +41,13 @@ func (s *Sandbox) Leave() error {
 	if err := s.entry.StandIn.Kill(); err != nil {
 		return err
 	}
+	if s.entry.Removed() {
+		return s.leaveLate()
+	}
 	err := s.removeCgroup()
+	if s.entry.ReportDir != "" {
+		err = errors.Join(err, report.DiscardDraft(s.ReportKey()))
+	}
 	switch {
 	case s.entry.VM != nil:
 		return errors.Join(err, s.destroy())
@@ -48,6 +55,22 @@ func (s *Sandbox) Leave() error {
 		return errors.Join(err, s.releaseExports())
 	}
 	return err
+}
+
+// leaveLate is for a container that was deleted by force while this process was
+// suspended. It removes what this process has made since, and spares what may
+// be a later container's by now.
+func (s *Sandbox) leaveLate() (err error) {
+	if s.entry.VMOwner != "" {
+		err = s.releaseExports()
+	}
+	if _, idErr := os.Lstat(s.entry.Dir()); idErr == nil || s.entry.Cgroup.Dirs == nil {
+		return err
+	}
+	if pids, pidsErr := s.PIDs(); pidsErr == nil && len(pids) == 0 {
+		err = errors.Join(err, s.removeCgroup())
+	}
+	return errors.Join(err, report.DiscardDraft(s.ReportKey()))
 }
 
 // destroy removes what a monitor that was killed could not.
@@ -72,8 +95,10 @@ func (s *Sandbox) releaseExports() error {
 	ctx, cancel := context.WithTimeout(context.Background(), releasePatience)
 	defer cancel()
 	files, err := s.dialFileServer(ctx)
-	if err != nil {
+	if errors.Is(err, protocol.ErrNotRunning) {
 		return nil // The sandbox has ended, and its exports with it.
+	} else if err != nil {
+		return err
 	}
 	defer files.Close()
 	switch err := files.Release(ctx, string(s.entry.ProcessID)); {

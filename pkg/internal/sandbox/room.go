@@ -39,7 +39,11 @@ func (s *Sandbox) makeRoom(ctx context.Context, limit int64) error {
 		return err
 	}
 	defer owner.Close()
-	return owner.Change(func() error {
+	if err := owner.LockContext(ctx); err != nil {
+		return err
+	}
+	defer owner.Unlock()
+	return owner.ChangeLocked(func() error {
 		if owner.VM == nil {
 			return protocol.ErrNotRunning // Its id is another container's by now.
 		}

@@ -8,16 +8,19 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/network"
+	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -37,6 +40,11 @@ func Of(entry *state.Entry, log *Log) *Sandbox { return &Sandbox{entry: entry, l
 
 // ID is the container's name in the guest.
 func (s *Sandbox) ID() protocol.ContainerID { return protocol.ContainerID(s.entry.ID) }
+
+// ReportKey names the container's report.
+func (s *Sandbox) ReportKey() report.Key {
+	return report.Key{Dir: s.entry.ReportDir, Root: string(s.entry.Root), ID: s.entry.ID}
+}
 
 // vm returns what is saved of the VM that the container runs in.
 func (s *Sandbox) vm() (*state.VM, error) {
@@ -78,15 +86,20 @@ func (s *Sandbox) dial(ctx context.Context, socket string) (*net.UnixConn, error
 	owner := s.entry
 	if owner.VMOwner != "" {
 		var err error
-		if owner, err = owner.Root.Open(owner.VMOwner); err != nil {
+		if owner, err = owner.Root.Open(owner.VMOwner); errors.Is(err, state.ErrNotExist) {
 			return nil, protocol.ErrNotRunning
+		} else if err != nil {
+			return nil, err
 		}
 		defer owner.Close()
 	}
 	conn, err := new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Net: "unix", Name: owner.Path(socket)})
-	if err != nil {
+	switch {
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ECONNREFUSED):
 		s.log.Debugf("connect to %s: %v", socket, err)
 		return nil, protocol.ErrNotRunning
+	case err != nil:
+		return nil, fmt.Errorf("reach the sandbox: %w", err)
 	}
 	return conn, nil
 }
@@ -102,6 +115,9 @@ func (s *Sandbox) dialFileServer(ctx context.Context) (*fileserver.Client, error
 // Call makes a call to the sandbox's agent.
 func Call[Request, Response any](ctx context.Context, s *Sandbox, method protocol.Method[Request, Response], request Request) (Response, error) {
 	var none Response
+	if s.entry.VM == nil && s.entry.Removed() {
+		return none, protocol.ErrNotRunning // Its name in the guest may be another's by now.
+	}
 	ctx, cancel := context.WithTimeout(ctx, callPatience)
 	defer cancel()
 	conn, err := s.dial(ctx, state.MonitorSocket)

@@ -138,8 +138,8 @@ func beside(owner *state.Record, start func(*exec.Cmd) error) func(*exec.Cmd) er
 			return protocol.ErrNotRunning
 		}
 		defer network.Close()
-		if !owner.StandIn.Alive() {
-			return protocol.ErrNotRunning // The pid may be another's by now.
+		if ended, err := owner.StandIn.Ended(0); ended || err != nil {
+			return cmp.Or(err, protocol.ErrNotRunning) // The pid may be another's by now.
 		}
 		// spawn throws this thread away.
 		if err := unix.Setns(int(network.Fd()), unix.CLONE_NEWNET); err != nil {

@@ -32,35 +32,44 @@ type StandIn struct {
 	Start func(*exec.Cmd) error
 }
 
-// AddStandIn starts the stand-in of an exec, in the container's cgroup.
-func (s *Sandbox) AddStandIn(ctx context.Context, standIn StandIn) error {
-	pid, err := s.startStandIn(ctx, standIn)
+// AddStandIn starts the stand-in of an exec, in the container's cgroup. The
+// caller commits it once the guest has started the process, and closes it.
+func (s *Sandbox) AddStandIn(ctx context.Context, standIn StandIn) (*standin.Pending, error) {
+	pending, err := s.startStandIn(ctx, standIn)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return s.joinCgroup(pid)
+	if err := s.joinCgroup(pending.Cmd.Process.Pid); err != nil {
+		pending.Close()
+		return nil, err
+	}
+	return pending, nil
 }
 
-func (s *Sandbox) startStandIn(ctx context.Context, standIn StandIn) (pid int, err error) {
+func (s *Sandbox) startStandIn(ctx context.Context, standIn StandIn) (*standin.Pending, error) {
 	var streams []*os.File
 	for range standin.Kinds {
 		conn, err := s.dial(ctx, state.MonitorSocket)
 		if err != nil {
-			return 0, err
+			return nil, err
 		}
 		stream, err := conn.File()
 		conn.Close()
 		if err != nil {
-			return 0, err
+			return nil, err
 		}
 		defer stream.Close()
 		streams = append(streams, stream)
 	}
-	cmd, err := standin.Command(standIn.Config, s.entry.User, standIn.Files, streams)
+	pending, err := standin.Prepare(standIn.Config, s.entry.User, standIn.Files, streams)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	return s.spawn(cmd, standIn, "")
+	if _, err := s.spawn(pending.Cmd, standIn, ""); err != nil {
+		pending.Close()
+		return nil, err
+	}
+	return pending, nil
 }
 
 // spawn starts a stand-in in a network namespace, or with "" in the caller's.

@@ -14,6 +14,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/internal/state"
 )
 
@@ -25,14 +26,15 @@ const firstUser = 0x7000_0000
 // sandbox has them.
 func userFor(monitorPID int) int { return firstUser + 2*monitorPID }
 
-// Arrival is a container on its way into its sandbox. A sandbox that was
-// started for it ends on [Arrival.Close], or with this process, unless
+// Arrival is a container on its way into its sandbox. Its stand-in, and a sandbox
+// that was started for it, end on [Arrival.Close], or with this process, unless
 // [Arrival.Commit] came first.
 type Arrival struct {
 	sandbox *Sandbox
 	place   *Place
-	// monitor is nil when the sandbox was there already.
+	// Its stand-in is a monitor, or a member's if the sandbox was there already.
 	monitor *monitor.Pending
+	member  *standin.Pending
 }
 
 // Arrive starts the container's stand-in, in its cgroup on the host, and the
@@ -49,14 +51,11 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 		return nil, err
 	}
 	s.entry.Cgroup.Dirs = cgroup.GetPaths()
-	journal, err := report.Create(s.entry.ReportDir, s.entry.ID, s.entry.Profile)
+	journal, err := report.Create(s.ReportKey(), s.entry.Profile)
 	if err != nil {
 		return nil, err
 	}
 	defer journal.Close()
-	if err := report.SetStateRoot(journal, string(s.entry.Root)); err != nil {
-		return nil, err
-	}
 	a := &Arrival{sandbox: s, place: place}
 	if s.entry.VM == nil {
 		err = a.join(ctx, standIn, journal)
@@ -70,7 +69,7 @@ func (s *Sandbox) Arrive(ctx context.Context, place *Place, standIn StandIn) (_ 
 	return a, nil
 }
 
-func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) error {
+func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) (err error) {
 	standIn.Files.Journal = journal
 	if a.place.sidecar {
 		if err := a.sandbox.makeRoom(ctx, memoryOf(a.sandbox.entry.Resources)); err != nil {
@@ -78,11 +77,10 @@ func (a *Arrival) join(ctx context.Context, standIn StandIn, journal *os.File) e
 		}
 		standIn.Start = beside(a.place.owner, standIn.Start)
 	}
-	pid, err := a.sandbox.startStandIn(ctx, standIn)
-	if err != nil {
+	if a.member, err = a.sandbox.startStandIn(ctx, standIn); err != nil {
 		return err
 	}
-	return a.sandbox.adopt(pid)
+	return a.sandbox.adopt(a.member.Cmd.Process.Pid)
 }
 
 func (a *Arrival) start(ctx context.Context, standIn StandIn, journal *os.File) (err error) {
@@ -183,11 +181,18 @@ func (a *Arrival) AwaitGuest(ctx context.Context) error {
 	return nil
 }
 
-// Commit lets the sandbox outlive this process.
-func (a *Arrival) Commit() {
+// Commit lets the container outlive this process. Only now does its report
+// replace that of an earlier container of the same id.
+func (a *Arrival) Commit() error {
+	if err := report.Publish(a.sandbox.ReportKey()); err != nil {
+		return err
+	}
 	if a.monitor != nil {
 		a.monitor.Commit()
+	} else {
+		a.member.Commit()
 	}
+	return nil
 }
 
 // Close ends an arrival, committed or not.
@@ -195,4 +200,5 @@ func (a *Arrival) Close() {
 	if a.monitor != nil {
 		a.monitor.Close()
 	}
+	a.member.Close()
 }

@@ -15,12 +15,12 @@ import (
 // ProgramName is the name under which the runtime must call [Main].
 const ProgramName = "csbx-standin"
 
-// The descriptors that the process inherits: each of [Files], or none in its
-// place, and then a connection to the monitor for each of [Kinds].
+// The descriptors that the process inherits: each of [Files], or none in its place,
+// a socket to its creator, and a connection to the monitor for each of [Kinds].
 const (
 	journalFD = 3 + iota
 	reportFD
-	lifelineFD
+	creatorFD
 	firstStreamFD
 )
 
@@ -30,36 +30,36 @@ type Files struct {
 	Journal *os.File
 	// Report takes the result of an exec.
 	Report *os.File
-	// Lifeline is a pipe, at whose end the guest process is killed.
-	Lifeline *os.File
 }
 
 type arguments struct {
 	Config
-	User     int  `json:"user"`
-	Journal  bool `json:"journal,omitempty"`
-	Report   bool `json:"report,omitempty"`
-	Lifeline bool `json:"lifeline,omitempty"`
+	User    int  `json:"user"`
+	Journal bool `json:"journal,omitempty"`
+	Report  bool `json:"report,omitempty"`
 }
 
-// Command returns a stand-in process that becomes user before it reads a byte.
-// It needs no privilege, since it inherits all that it uses.
-func Command(config Config, user int, files Files, streams []*os.File) (*exec.Cmd, error) {
-	encoded, err := json.Marshal(arguments{
-		Config: config, User: user, Journal: files.Journal != nil, Report: files.Report != nil, Lifeline: files.Lifeline != nil,
-	})
+// Prepare returns a stand-in process that becomes user before it reads a byte, for
+// the caller to start. It needs no privilege, since it inherits all that it uses.
+func Prepare(config Config, user int, files Files, streams []*os.File) (*Pending, error) {
+	encoded, err := json.Marshal(arguments{Config: config, User: user, Journal: files.Journal != nil, Report: files.Report != nil})
 	if err != nil {
 		return nil, err
 	}
-	return &exec.Cmd{
+	p, err := newPending()
+	if err != nil {
+		return nil, err
+	}
+	p.Cmd = &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
 		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
-		ExtraFiles:  append([]*os.File{files.Journal, files.Report, files.Lifeline}, streams...),
+		ExtraFiles:  append([]*os.File{files.Journal, files.Report, p.theirs}, streams...),
 		SysProcAttr: &syscall.SysProcAttr{},
-	}, nil
+	}
+	return p, nil
 }
 
-// Main is the process that [Command] starts. It returns its exit status.
+// Main is the process that [Prepare] describes. It returns its exit status.
 func Main() int {
 	var args arguments
 	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &args) != nil {
@@ -74,17 +74,22 @@ func Main() int {
 	if args.Report {
 		s.files.Report = os.NewFile(reportFD, "report")
 	}
-	if args.Lifeline {
-		s.files.Lifeline = os.NewFile(lifelineFD, "lifeline")
-	}
+	creator := os.NewFile(creatorFD, "creator")
 	if err := confine(args.User); err != nil {
 		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
 	}
+	committed := make(chan struct{})
+	go s.followCreator(creator, committed)
 	next := uintptr(firstStreamFD)
-	return s.Conclude(s.Run(func() (net.Conn, error) {
+	exit, lost := s.Run(func() (net.Conn, error) {
 		file := os.NewFile(next, "stream")
 		next++
 		defer file.Close()
 		return net.FileConn(file)
-	}))
+	})
+	if lost == nil {
+		// Or the creator would take a quick process's end for a failure to start it.
+		<-committed
+	}
+	return s.Conclude(exit, lost)
 }

@@ -42,6 +42,8 @@ type Config struct {
 	Verdict bool `json:"verdict,omitempty"`
 	// Profile is the name of the container's, on which remedies depend.
 	Profile string `json:"profile,omitempty"`
+	// EndsWithCaller has the guest process killed when the stand-in's creator ends.
+	EndsWithCaller bool `json:"endsWithCaller,omitempty"`
 }
 
 // Stdio is the files that stand for those of the guest process.
@@ -101,7 +103,6 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 	}
 	close(s.connected)
 	go s.forwardSignals()
-	go s.followCaller()
 	go s.copyInput(streams[protocol.StreamStdin])
 	var output sync.WaitGroup
 	var stdout, stderr copied

@@ -47,6 +47,12 @@ type Record struct {
 	Verdict   bool   `json:"-"`
 	ReportDir string `json:"reportDir"`
 
+	// Unsettled is set while the guest is asked to start, pause or resume the
+	// container, and WantedResources while it is given those limits. Whoever finds
+	// one set and the lock free knows that the guest's answer was never seen.
+	Unsettled       bool                  `json:"unsettled,omitempty"`
+	WantedResources *specs.LinuxResources `json:"wantedResources,omitempty"`
+
 	// Either the container has a VM, or it runs in that of the container
 	// VMOwner. Only package sandbox looks at these two.
 	VM      *VM    `json:"vm,omitempty"`
@@ -118,6 +124,11 @@ func (r *Record) CurrentStatus() specs.ContainerState {
 		return specs.StateStopped
 	}
 	return r.Status
+}
+
+// Settled tells whether guest and record are known to agree, or no longer need to.
+func (r *Record) Settled() bool {
+	return !r.Unsettled && r.WantedResources == nil || r.CurrentStatus() == specs.StateStopped
 }
 
 // OCI returns the state that the specification defines, as of a status.

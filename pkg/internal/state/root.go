@@ -1,12 +1,14 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 )
@@ -36,32 +38,57 @@ func CheckID(id string) error {
 // Root is the folder that holds a folder for each container.
 type Root string
 
-// Claim makes a container's folder, which is what reserves its id. The entry
-// is locked, and its record is not saved yet.
+// Claim makes a container's folder, which is what reserves its id, and saves the
+// record there. The entry is locked.
 func (r Root) Claim(record Record) (*Entry, error) {
 	if err := CheckID(record.ID); err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(string(r), 0o700); err != nil {
+	for {
+		e, err := r.claim(record.ID)
+		if errors.Is(err, ErrNotExist) {
+			continue // Someone has just removed the folder.
+		}
+		if err != nil {
+			return nil, err
+		}
+		e.Record, e.Format = record, Format
+		if err := e.Save(); err != nil {
+			defer e.Close()
+			_ = e.Remove() // What is left of it can be claimed.
+			return nil, err
+		}
+		return e, nil
+	}
+}
+
+// claim locks a folder that has no record. It may be what is left of a process
+// that was killed as it made or removed the folder.
+func (r Root) claim(id string) (_ *Entry, err error) {
+	if err := os.MkdirAll(filepath.Join(string(r), id), 0o700); err != nil {
 		return nil, err
 	}
-	err := os.Mkdir(filepath.Join(string(r), record.ID), 0o700)
-	if errors.Is(err, fs.ErrExist) {
-		return nil, fmt.Errorf("%w: %s; delete it, or choose another", ErrExist, record.ID)
-	}
+	e, err := r.Open(id)
 	if err != nil {
 		return nil, err
 	}
-	e, err := r.Open(record.ID)
+	defer func() {
+		if err != nil {
+			e.Close()
+		}
+	}()
+	locked, err := e.TryLock()
 	if err != nil {
 		return nil, err
 	}
-	if err := e.Lock(); err != nil {
-		e.Close()
+	names, err := e.names()
+	if err != nil {
 		return nil, err
 	}
-	e.Record, e.Format = record, Format
-	return e, nil
+	if !locked || slices.ContainsFunc(names, func(name string) bool { return name != draftFile && name != evictedFile }) {
+		return nil, fmt.Errorf("%w: %s; delete it, or choose another", ErrExist, id)
+	}
+	return e, os.RemoveAll(e.Path(evictedFile))
 }
 
 // Open finds a container's folder, and reads nothing. The caller closes it.
@@ -116,17 +143,45 @@ func (r Root) List(skipped func(error)) ([]Record, error) {
 // Sweep removes, once for each boot of the host, the containers of earlier
 // boots, and returns them. It matters where the root is not on a tmpfs.
 func (r Root) Sweep() (removed []Record, err error) {
+	self, err := hostproc.Identify(os.Getpid())
+	if err != nil {
+		return nil, err
+	}
 	marker := filepath.Join(string(r), bootFile)
-	if seen, err := os.ReadFile(marker); err == nil && string(seen) == hostproc.BootID() {
+	if seen, err := os.ReadFile(marker); err == nil && string(seen) == self.Boot {
 		return nil, nil
 	}
 	records, err := r.List(func(error) {})
 	for _, record := range records {
-		if record.Creator.Boot != hostproc.BootID() {
-			// Its cgroup went with that boot, and the name may be another's now.
-			err = errors.Join(err, os.RemoveAll(filepath.Join(string(r), record.ID)))
+		if record.Creator.Boot == self.Boot {
+			continue
+		}
+		// Its cgroup went with that boot, and the name may be another's now.
+		if removeErr := r.removeFrom(record.Creator.Boot, record.ID); removeErr == nil {
 			removed = append(removed, record)
+		} else if !errors.Is(removeErr, ErrNotExist) {
+			err = errors.Join(err, removeErr)
 		}
 	}
-	return removed, errors.Join(err, os.MkdirAll(string(r), 0o700), os.WriteFile(marker, []byte(hostproc.BootID()), 0o600))
+	if err != nil {
+		return removed, err // The next sweep tries again.
+	}
+	return removed, errors.Join(os.MkdirAll(string(r), 0o700), os.WriteFile(marker, []byte(self.Boot), 0o600))
+}
+
+// removeFrom removes a container if it is from that boot. Since it was listed,
+// another process may have swept it, and made a new one of the same id.
+func (r Root) removeFrom(boot, id string) error {
+	e, err := r.Load(id)
+	if err != nil {
+		return err
+	}
+	defer e.Close()
+	if e.Creator.Boot != boot {
+		return ErrNotExist
+	}
+	if locked, err := e.LockSoon(); !locked {
+		return cmp.Or(err, fmt.Errorf("another process is at work on container %s", id))
+	}
+	return e.Remove()
 }
