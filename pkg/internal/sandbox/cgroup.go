@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/manager"
@@ -18,6 +20,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/cgroupfiles"
 )
 
 const (
@@ -108,10 +111,15 @@ func (s *Sandbox) Update(ctx context.Context, before, after specs.LinuxResources
 	if err := s.entry.Save(); err != nil {
 		return err
 	}
+	saved := cgroupfiles.Save(slices.Collect(maps.Values(s.entry.Cgroup.Dirs)), after.Unified)
 	err = s.setLimits(ctx, vm.Size, after)
 	if s.entry.WantedResources = nil; err == nil {
 		return nil
 	}
+	if s.entry.Evicted() {
+		return state.ErrDeleted
+	}
+	err = errors.Join(err, saved.Restore())
 	undoErr := s.setLimits(ctx, vm.Size, before)
 	if undoErr != nil {
 		s.entry.WantedResources = &before

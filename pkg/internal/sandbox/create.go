@@ -58,6 +58,9 @@ func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachm
 func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) error {
 	ctx, cancel := context.WithTimeout(ctx, callPatience)
 	defer cancel()
+	if err := a.sandbox.raiseKernelLimits(ctx); err != nil {
+		return err
+	}
 	files, err := a.sandbox.dialFileServer(ctx)
 	if err != nil {
 		return err

@@ -142,7 +142,7 @@ func (s *Sandbox) Ended(ctx context.Context) bool {
 func (s *Sandbox) ConnectNetwork(ctx context.Context) error {
 	vm := s.entry.VM
 	if vm == nil {
-		return nil
+		return s.confirmEgress(ctx)
 	}
 	conn, err := s.dial(ctx, state.MonitorSocket)
 	if err != nil {

@@ -11,7 +11,6 @@ import (
 	"os"
 	"os/signal"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -66,8 +65,6 @@ type StandIn struct {
 	// streams are complete once connected is closed.
 	streams   map[protocol.StreamKind]*protocol.LastingStream
 	connected chan struct{}
-	// dismissal stands for the guest's exit, if the stand-in is not to wait for that.
-	dismissal atomic.Pointer[protocol.Exit]
 
 	// sending is held for each command, and while the stand-in is suspended.
 	sending sync.Mutex
@@ -115,10 +112,6 @@ func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
 	// Stderr stays open, for the verdict.
 	output.Go(func() { stderr = s.copyOutput(s.stdio.Err, streams[protocol.StreamStderr], protocol.StreamStderr) })
 	last, err := s.awaitExit()
-	if exit := s.dismissal.Load(); exit != nil {
-		output.Wait()
-		return *exit, nil
-	}
 	if err != nil {
 		return protocol.Exit{}, err
 	}
