@@ -92,3 +92,6 @@ func exchangeDatagram(server net.Conn, query []byte) ([]byte, error) {
 type halfCloser struct{ net.Conn }
 
 func (c halfCloser) Close() error { return protocol.CloseWrite(c.Conn) }
+
+// Abort implements [protocol.Aborter].
+func (c halfCloser) Abort() { _ = c.Conn.Close() }

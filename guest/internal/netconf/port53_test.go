@@ -127,6 +127,16 @@ func TestAStubCanFollowTheWorkloadsServer(t *testing.T) {
 	g.container.wantAnswers(t, "workload", "127.0.0.1")
 }
 
+func TestSilentClientsMakeRoom(t *testing.T) {
+	g := newGuest(t)
+	g.answerAsHost(func(string) string { return "host" })
+	g.apply(t, withResolvers("127.0.0.11"))
+	for range maxClients + 10 {
+		g.container.dial(t, "tcp", "127.0.0.11:53")
+	}
+	g.container.wantAnswers(t, "host", "127.0.0.11")
+}
+
 func TestAQueryIsDroppedOnceItsClientHasGivenUp(t *testing.T) {
 	g := newGuest(t)
 	s := &stub{stack: g.Stack, resolver: netip.MustParseAddr("127.0.0.11")}

@@ -17,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/connlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -29,6 +30,8 @@ const (
 	queryTimeout = time.Minute
 	// clientPatience is how long the C library waits for an answer over UDP.
 	clientPatience = 5 * time.Second
+	// idleGrace is how long a silent client keeps its slot while others wait.
+	idleGrace = time.Second
 	// maxClients bounds the TCP connections to one stub, and maxWaiting its
 	// queries over UDP. Further ones wait.
 	maxClients = 64
@@ -175,21 +178,26 @@ func (s *stub) answerOverUDP(query []byte, clientPort uint16) ([]byte, error) {
 }
 
 func (s *stub) serveTCP(listener *net.TCPListener) {
-	clients := make(chan struct{}, maxClients)
-	for {
-		clients <- struct{}{}
+	for clients := connlimit.New(maxClients, idleGrace); ; {
 		conn, err := listener.AcceptTCP()
 		if err != nil {
 			return
 		}
+		slot := clients.Admit(resetter{conn})
 		go func() {
-			defer func() { <-clients }()
-			s.serveClient(conn)
+			defer slot.Release()
+			s.serveClient(conn, slot)
 		}()
 	}
 }
 
-func (s *stub) serveClient(conn *net.TCPConn) {
+// resetter closes a client's connection with a reset. The end that closes first
+// keeps its port in TIME_WAIT, and the stub's is 53.
+type resetter struct{ conn *net.TCPConn }
+
+func (r resetter) Close() error { return errors.Join(r.conn.SetLinger(0), r.conn.Close()) }
+
+func (s *stub) serveClient(conn *net.TCPConn, slot *connlimit.Slot) {
 	defer conn.Close()
 	if server, release := s.dialWorkload(true); server != nil {
 		defer release()
@@ -200,15 +208,14 @@ func (s *stub) serveClient(conn *net.TCPConn) {
 	}
 	var err error
 	for err == nil {
-		err = s.answerOverTCP(conn)
+		err = s.answerOverTCP(conn, slot)
 	}
 	if !errors.Is(err, io.EOF) {
-		// Whoever closes first keeps its port in TIME_WAIT, and this one's is 53.
-		_ = conn.SetLinger(0)
+		_ = resetter{conn}.Close()
 	}
 }
 
-func (s *stub) answerOverTCP(conn net.Conn) error {
+func (s *stub) answerOverTCP(conn net.Conn, slot *connlimit.Slot) error {
 	if err := conn.SetDeadline(time.Now().Add(queryTimeout)); err != nil {
 		return err
 	}
@@ -216,9 +223,11 @@ func (s *stub) answerOverTCP(conn net.Conn) error {
 	if err != nil {
 		return err
 	}
+	slot.Busy()
 	s.stack.queries <- struct{}{}
 	answer, err := s.stack.askHost(protocol.NameQuery{Resolver: s.resolver, TCP: true}, query, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Port())
 	<-s.stack.queries
+	slot.Idle() // So is a client that does not read its answer.
 	if err != nil {
 		return err
 	}
