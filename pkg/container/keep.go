@@ -15,6 +15,9 @@ import (
 // names the files that cannot be kept.
 func (c *Container) Keep(ctx context.Context, dir string) (wait func() (leftOut string, err error), err error) {
 	failed := func(err error) error { return fmt.Errorf("keep %s in %s: %w", adhoc.WorkDir, dir, err) }
+	if !helperReady.Load() {
+		return nil, errNoHelper
+	}
 	limit, err := c.runtime.diskSize()
 	if err != nil {
 		return nil, failed(err)
@@ -23,22 +26,18 @@ func (c *Container) Keep(ctx context.Context, dir string) (wait func() (leftOut 
 	if err != nil {
 		return nil, failed(err)
 	}
-	keeper, err := adhoc.NewKeeper(dir, invokingUser(), limit)
+	folder, rules, err := adhoc.OpenKeepDir(dir, invokingUser(), limit)
 	if err != nil {
 		changes.Close()
 		return nil, failed(err)
 	}
-	received := make(chan error, 1)
-	go func() {
-		defer changes.Close()
-		defer keeper.Close()
-		received <- keeper.Receive(changes)
-	}()
+	received := c.sandbox.ReceiveChanges(changes, folder, rules)
 	return func() (string, error) {
-		if err := <-received; err != nil {
-			return keeper.LeftOut(), failed(err)
+		leftOut, err := received()
+		if err != nil {
+			err = failed(err)
 		}
-		return keeper.LeftOut(), nil
+		return leftOut, err
 	}, nil
 }
 

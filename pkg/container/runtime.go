@@ -16,6 +16,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 
+	"github.com/csbx/csbx/pkg/internal/copier"
 	"github.com/csbx/csbx/pkg/internal/network/checker"
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/settings"
@@ -120,6 +121,7 @@ var errNoHelper = errors.New("this program cannot act as a stand-in; begin its m
 func RunHelper() {
 	sandbox.RunHelper()
 	checker.RunIfChecker()
+	copier.RunIfCopier()
 	runWarden()
 	helperReady.Store(true)
 }

@@ -114,6 +114,9 @@ func (c *Container) CopyOut(ctx context.Context, source, dest string, options Co
 	if err := c.requireGuest(); err != nil {
 		return "", err
 	}
+	if !helperReady.Load() {
+		return "", errNoHelper
+	}
 	owner := invokingUser()
 	rules := transfer.Rules{Fidelity: transfer.Faithful, UID: int(owner.UID), GID: int(owner.GID), Limit: options.MaxBytes, LimitOrigin: "--max-size"}
 	if options.MaxBytes == 0 {

@@ -12,19 +12,15 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
-// NewKeeper returns a receiver for the folder, which it makes if it is missing.
-// All that is made will belong to owner, and take at most limit bytes.
-func NewKeeper(path string, owner specs.User, limit int64) (*transfer.Receiver, error) {
-	if err := makeFolders(filepath.Clean(path), owner); err != nil {
-		return nil, err
+// OpenKeepDir opens the folder for kept files, which it makes if it is missing.
+// By its rules, all that is made belongs to owner, and takes at most limit bytes.
+func OpenKeepDir(path string, owner specs.User, limit int64) (dir *os.File, rules transfer.Rules, err error) {
+	if err = makeFolders(filepath.Clean(path), owner); err == nil {
+		dir, err = os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	}
-	dir, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return nil, err
-	}
-	return transfer.NewReceiver(dir, transfer.Rules{
+	return dir, transfer.Rules{
 		Fidelity: transfer.Inert, UID: int(owner.UID), GID: int(owner.GID), Limit: limit, LimitOrigin: "the profile's disk.size",
-	}), nil
+	}, err
 }
 
 func makeFolders(path string, owner specs.User) error {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
 func TestWhatIsKeptIsTheCallersAndGivesNoPrivilege(t *testing.T) {
@@ -22,10 +23,11 @@ func TestWhatIsKeptIsTheCallersAndGivesNoPrivilege(t *testing.T) {
 	defer unix.Umask(unix.Umask(0))
 	const all = fs.ModeSetuid | fs.ModeSetgid | fs.ModeSticky | 0o777
 	dir, stream := t.TempDir()+"/new/kept", new(bytes.Buffer)
-	k, err := NewKeeper(dir, specs.User{UID: 1234, GID: 5678}, 1<<20)
+	folder, rules, err := OpenKeepDir(dir, specs.User{UID: 1234, GID: 5678}, 1<<20)
 	if err != nil {
 		t.Fatal(err)
 	}
+	k := transfer.NewReceiver(folder, rules)
 	defer k.Close()
 	for _, change := range []protocol.Change{
 		{Path: []byte("f"), Mode: all}, {Path: []byte("d"), Mode: fs.ModeDir | all},

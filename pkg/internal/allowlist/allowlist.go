@@ -24,9 +24,23 @@ type List struct {
 	Calls string
 	// Families are those that socket may be asked for, and Ioctls the requests of ioctl.
 	Families, Ioctls []uint64
+	// Limited are further calls, which may have only some arguments.
+	Limited []Call
 	// Fatal makes any other call kill the process. Without it the call fails with
 	// ENOSYS, for a process whose death by SIGSYS would be taken for the workload's.
 	Fatal bool
+}
+
+// Call is a system call whose arguments meet all of If.
+type Call struct {
+	Name string
+	If   []Bits
+}
+
+// Bits are those that an argument, counted from 0, must have set and clear.
+type Bits struct {
+	Arg        uint
+	Set, Clear uint64
 }
 
 type rule struct {
@@ -38,19 +52,26 @@ type rule struct {
 var absent = seccomp.ActErrno.SetReturnCode(int16(unix.ENOSYS))
 
 func (l List) rules() (rules []rule) {
-	allowIf := func(call string, arg uint, mask, want uint64) {
-		condition := seccomp.ScmpCondition{Argument: arg, Op: seccomp.CompareMaskedEqual, Operand1: mask, Operand2: want}
-		rules = append(rules, rule{call, seccomp.ActAllow, []seccomp.ScmpCondition{condition}})
+	allowIf := func(call string, all ...Bits) {
+		allowed := rule{call: call, action: seccomp.ActAllow}
+		for _, bits := range all {
+			allowed.conditions = append(allowed.conditions,
+				seccomp.ScmpCondition{Argument: bits.Arg, Op: seccomp.CompareMaskedEqual, Operand1: bits.Set | bits.Clear, Operand2: bits.Set})
+		}
+		rules = append(rules, allowed)
 	}
 	const anInt = 1<<32 - 1 // The kernel ignores the upper half.
-	allowIf("mmap", 2, unix.PROT_EXEC, 0)
-	allowIf("mprotect", 2, unix.PROT_EXEC, 0)
-	allowIf("clone", 0, unix.CLONE_THREAD, unix.CLONE_THREAD)
+	allowIf("mmap", Bits{Arg: 2, Clear: unix.PROT_EXEC})
+	allowIf("mprotect", Bits{Arg: 2, Clear: unix.PROT_EXEC})
+	allowIf("clone", Bits{Arg: 0, Set: unix.CLONE_THREAD})
 	for _, family := range l.Families {
-		allowIf("socket", 0, anInt, family)
+		allowIf("socket", Bits{Arg: 0, Set: family, Clear: anInt &^ family})
 	}
 	for _, request := range l.Ioctls {
-		allowIf("ioctl", 1, anInt, request)
+		allowIf("ioctl", Bits{Arg: 1, Set: request, Clear: anInt &^ request})
+	}
+	for _, call := range l.Limited {
+		allowIf(call.Name, call.If...)
 	}
 	for call := range strings.FieldsSeq(runtimeCalls + " " + l.Calls) {
 		rules = append(rules, rule{call, seccomp.ActAllow, nil})

@@ -1,13 +1,18 @@
 package sandbox
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"net"
+	"os"
+	"sync"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/copier"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
 // OpenChanges returns the stream on which a created container's changes to a
@@ -25,6 +30,27 @@ func (s *Sandbox) OpenChanges(ctx context.Context, folder string) (net.Conn, err
 		return nil, err
 	}
 	return conn, nil
+}
+
+// ReceiveChanges starts to write those of [Sandbox.OpenChanges] to a folder, and
+// takes over both. Then wait names the files that were left out.
+func (s *Sandbox) ReceiveChanges(changes net.Conn, folder *os.File, rules transfer.Rules) (wait func() (leftOut string, err error)) {
+	user := s.entry.User
+	wait = sync.OnceValues(func() (string, error) {
+		defer changes.Close()
+		defer folder.Close()
+		// The decoder starts when there is work, with rights for the folder as it is then.
+		stream := bufio.NewReader(changes)
+		_, _ = stream.Peek(1) // The decoder tells of a stream that has ended.
+		decoder, err := copier.NewDecoder(context.Background(), stream, user)
+		if err != nil {
+			return "", err
+		}
+		defer decoder.Close()
+		return decoder.Rest(folder, transfer.Job{Rules: rules})
+	})
+	go func() { _, _ = wait() }()
+	return wait
 }
 
 // ask begins a stream whose request the guest answers with a [protocol.Error].

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/copier"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
@@ -65,8 +66,13 @@ func List[Item any](ctx context.Context, s *Sandbox, kind protocol.StreamKind) (
 
 // CopyOut copies a file or folder of the container to the host.
 func (s *Sandbox) CopyOut(ctx context.Context, source, dest string, follow bool, rules transfer.Rules) (leftOut string, err error) {
-	err = s.view(ctx, protocol.StreamCopyOut, protocol.ViewRequest{Path: []byte(source), Follow: follow}, func(stream impatient) (err error) {
-		leftOut, err = transfer.Root{}.Receive(stream, dest, transfer.NameOf(source), rules)
+	err = s.view(ctx, protocol.StreamCopyOut, protocol.ViewRequest{Path: []byte(source), Follow: follow}, func(stream impatient) error {
+		decoder, err := copier.NewDecoder(ctx, stream, s.entry.User)
+		if err != nil {
+			return err
+		}
+		defer decoder.Close()
+		leftOut, err = transfer.Root{}.ReceiveFrom(decoder, dest, transfer.NameOf(source), rules)
 		return err
 	})
 	return leftOut, err

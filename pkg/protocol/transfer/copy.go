@@ -89,8 +89,13 @@ func NameOf(path string) string {
 // Receive puts what [Root.Send] sent at dest, or under name if dest is a folder.
 // The sender has no say in either. It returns what was left out.
 func (r Root) Receive(stream io.Reader, dest, name string, rules Rules) (leftOut string, err error) {
-	in := bufio.NewReaderSize(stream, bufferSize)
-	top, err := next(in)
+	return r.ReceiveFrom(Stream{Reader: bufio.NewReaderSize(stream, bufferSize)}, dest, name, rules)
+}
+
+// ReceiveFrom is [Root.Receive] with the reading left to a decoder, which is never
+// given a folder that holds more than the destination.
+func (r Root) ReceiveFrom(from Decoder, dest, name string, rules Rules) (leftOut string, err error) {
+	top, err := from.First()
 	if err != nil {
 		return "", err
 	}
@@ -112,11 +117,14 @@ func (r Root) Receive(stream io.Reader, dest, name string, rules Rules) (leftOut
 	}
 	receiver := NewReceiver(dir, rules)
 	defer receiver.Close()
-	receiver.top = name
-	if err = receiver.write(name, top, in); err == nil {
-		err = receiver.Receive(in)
+	// What the host sends is received by the agent, which outlives any copy.
+	if rules.Fidelity != Trusting {
+		if receiver.descriptors, err = os.Open("/proc/self/fd"); err != nil {
+			return "", err
+		}
+		defer receiver.descriptors.Close()
 	}
-	return receiver.LeftOut(), err
+	return receiver.receiveTree(name, top, from)
 }
 
 // missing is the type of a destination that is not there.

@@ -5,7 +5,7 @@ package transfer
 
 import (
 	"bufio"
-	"crypto/rand"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -13,7 +13,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -30,6 +29,7 @@ const (
 
 var (
 	errCutShort = errors.New("the sender ended before it had sent all, as when a file shrinks or the sandbox stops")
+	errNoFolder = errors.New("its folder is missing, or is a link or a mount")
 	errBadName  = errors.New("that is not a name in the folder")
 )
 
@@ -63,19 +63,23 @@ type Rules struct {
 type Receiver struct {
 	dir   *os.File
 	rules Rules
-	// top is the name in dir at which the sender's paths start.
-	top  string
+	// name comes before each path in a message.
+	name string
 	used int64
+	// descriptors is [Stream.Descriptors].
+	descriptors *os.File
 	// filling are the new folders on the way to the last file, outermost first.
-	filling []datedFolder
+	filling []newFolder
 	// leftOut counts the files that cannot be made, and named holds the first.
 	leftOut int
 	named   []string
 }
 
-type datedFolder struct {
-	path     string
-	modified time.Time
+// newFolder gets its mode last, since that may forbid writing.
+type newFolder struct {
+	fd     int
+	path   string
+	change protocol.Change
 }
 
 // NewReceiver returns a receiver for the folder, which it takes over.
@@ -87,32 +91,49 @@ func NewReceiver(dir *os.File, rules Rules) *Receiver {
 			rules.Limit = int64(disk.Bavail/2) * disk.Bsize
 		}
 	}
-	return &Receiver{dir: dir, rules: rules, top: "."}
+	return &Receiver{dir: dir, rules: rules}
 }
 
 // Close releases the folder.
 func (r *Receiver) Close() { r.dir.Close() }
 
 // Receive writes the changes of a stream, up to the first failure.
-func (r *Receiver) Receive(stream io.Reader) error {
-	in := bufio.NewReader(stream)
+func (r *Receiver) Receive(stream io.Reader) (err error) {
+	defer func() { err = cmp.Or(err, r.leaveFolders("")) }()
+	in := bufio.NewReaderSize(stream, bufferSize)
 	for {
 		change, err := next(in)
-		if err != nil {
+		if err != nil || change.End != nil {
 			return err
 		}
-		if change.End != nil {
-			r.leaveFolders("")
-			return nil
-		}
 		path := string(change.Path)
-		if !filepath.IsLocal(path) || path != filepath.Clean(path) || path == "." {
+		if !filepath.IsLocal(path) || path != filepath.Clean(path) || path == "." || len(path) >= unix.PathMax {
 			return fmt.Errorf("%s: %w", shown(path), errBadName)
 		}
-		if err := r.write(filepath.Join(r.top, path), change, in); err != nil {
+		if err := r.write(path, change, Stream{Reader: in}); err != nil {
 			return err
 		}
 	}
+}
+
+// receiveTree writes the first change of a stream under name, and has the decoder
+// write the others below that.
+func (r *Receiver) receiveTree(name string, top protocol.Change, from Decoder) (leftOut string, err error) {
+	defer func() { err = cmp.Or(err, r.leaveFolders("")) }()
+	if err := r.write(name, top, from); err != nil {
+		return "", err
+	}
+	var folder *os.File
+	if top.Mode.Type() == fs.ModeDir {
+		fd, err := r.openFolder(name)
+		if err != nil {
+			return "", fmt.Errorf("%s is a link or a mount: %w", shown(name), err)
+		}
+		folder = os.NewFile(uintptr(fd), name)
+		defer folder.Close()
+	}
+	leftOut, err = from.Rest(folder, Job{Name: name, Rules: r.rules, Used: r.used})
+	return cmp.Or(leftOut, r.LeftOut()), err
 }
 
 // next returns the sender's failure as an error.
@@ -137,19 +158,23 @@ func (r *Receiver) LeftOut() string {
 
 func shown(name string) string { return `"` + protocol.Printable(name, maxShownName) + `"` }
 
-func (r *Receiver) write(path string, change protocol.Change, content io.Reader) (err error) {
+func (r *Receiver) shown(path string) string { return shown(filepath.Join(r.name, path)) }
+
+func (r *Receiver) write(path string, change protocol.Change, from Decoder) (err error) {
+	if err := r.leaveFolders(path); err != nil {
+		return err
+	}
 	defer func() {
 		if err != nil {
-			err = fmt.Errorf("%s: %w", shown(path), err)
+			err = fmt.Errorf("%s: %w", r.shown(path), err)
 		}
 	}()
 	if err := r.charge(change.Size); err != nil {
 		return err
 	}
-	r.leaveFolders(path)
-	parent, err := r.openParent(path)
+	parent, err := r.openFolder(filepath.Dir(path))
 	if err != nil {
-		return fmt.Errorf("its folder is missing, or is a link or a mount: %w", err)
+		return fmt.Errorf("%w: %w", errNoFolder, err)
 	}
 	defer unix.Close(parent)
 
@@ -158,22 +183,49 @@ func (r *Receiver) write(path string, change protocol.Change, content io.Reader)
 	case change.Mode.Type() == fs.ModeDir:
 		return r.makeFolder(parent, path, change)
 	case change.Mode.IsRegular():
-		return replace(parent, name, change, func(draft string) error { return r.writeFile(parent, draft, change, content) })
+		return r.writeFile(parent, name, change, from)
 	case change.Mode.Type() == fs.ModeSymlink && kept:
-		return replace(parent, name, change, func(draft string) error { return r.makeLink(parent, draft, target) })
+		return r.writeLink(parent, name, target, change, from)
 	}
 	if r.leftOut++; r.leftOut <= maxNamed {
-		r.named = append(r.named, shown(path))
+		r.named = append(r.named, r.shown(path))
 	}
 	return nil
 }
 
-func (r *Receiver) openParent(path string) (int, error) {
-	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
-	if r.rules.Fidelity != Trusting {
-		how.Resolve |= unix.RESOLVE_NO_XDEV
+// openFolder opens a clean, local path. It does without openat2, whose flags and
+// mode a seccomp filter cannot see.
+func (r *Receiver) openFolder(path string) (int, error) {
+	top := int(r.dir.Fd())
+	fd := top
+	for name := range strings.SplitSeq(path, "/") {
+		next, err := unix.Openat(fd, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		if fd != top {
+			unix.Close(fd)
+		}
+		if err != nil {
+			return -1, err
+		}
+		fd = next
 	}
-	return unix.Openat2(int(r.dir.Fd()), filepath.Dir(path), &how)
+	if r.rules.Fidelity != Trusting && path != "." {
+		if err := checkSameMount(top, fd); err != nil {
+			unix.Close(fd)
+			return -1, err
+		}
+	}
+	return fd, nil
+}
+
+func checkSameMount(a, b int) error {
+	var first, second unix.Statx_t
+	err := errors.Join(
+		unix.Statx(a, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &first),
+		unix.Statx(b, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &second))
+	if err == nil && first.Mnt_id != second.Mnt_id {
+		return unix.EXDEV
+	}
+	return err
 }
 
 func (r *Receiver) linkTarget(path, target string) (_ string, kept bool) {
@@ -200,10 +252,9 @@ func (r *Receiver) charge(size int64) error {
 // firstMode is the one that a file is made with.
 func firstMode(mode fs.FileMode) uint32 { return uint32(mode & 0o755) }
 
-// settle gives a new file its owner, and then its mode, which that may reduce.
-func (r *Receiver) settle(fd int, mode fs.FileMode) error {
-	if err := unix.Fchown(fd, r.rules.UID, r.rules.GID); err != nil || r.rules.Fidelity == Inert {
-		return err
+func (r *Receiver) setMode(fd int, mode fs.FileMode) error {
+	if r.rules.Fidelity == Inert {
+		return nil
 	}
 	bits := uint32(mode.Perm())
 	for flag, bit := range specialBits {
@@ -227,67 +278,27 @@ func (r *Receiver) makeFolder(parent int, path string, change protocol.Change) e
 		}
 		return fmt.Errorf("make the folder: %w", err)
 	}
-	defer unix.Close(folder)
-	if mkdirErr != nil {
-		return nil
+	if mkdirErr == nil {
+		err = unix.Fchown(folder, r.rules.UID, r.rules.GID)
 	}
-	if r.rules.Fidelity != Inert {
-		r.filling = append(r.filling, datedFolder{path, change.ModTime})
+	if mkdirErr != nil || err != nil || r.rules.Fidelity == Inert {
+		unix.Close(folder)
+		return err
 	}
-	return r.settle(folder, change.Mode)
+	r.filling = append(r.filling, newFolder{folder, path, change})
+	return nil
 }
 
-// leaveFolders dates the new folders that do not hold path, and so are complete.
-func (r *Receiver) leaveFolders(path string) {
+// leaveFolders finishes the new folders that do not hold path, and so are complete.
+func (r *Receiver) leaveFolders(path string) (err error) {
 	for last := len(r.filling) - 1; last >= 0 && !strings.HasPrefix(path, r.filling[last].path+"/"); last-- {
 		folder := r.filling[last]
 		r.filling = r.filling[:last]
-		// If this fails, someone else has changed the folder since.
-		if parent, err := r.openParent(folder.path); err == nil {
-			_ = setTime(parent, filepath.Base(folder.path), folder.modified)
-			unix.Close(parent)
+		_ = setTime(folder.fd, ".", folder.change.ModTime, 0) // If this fails, someone else has changed the folder since.
+		if failure := r.setMode(folder.fd, folder.change.Mode); failure != nil && err == nil {
+			err = fmt.Errorf("%s: %w", r.shown(folder.path), failure)
 		}
-	}
-}
-
-func setTime(parent int, name string, modified time.Time) error {
-	stamp := unix.Timespec{Sec: modified.Unix(), Nsec: int64(modified.Nanosecond())}
-	return unix.UtimesNanoAt(parent, name, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)
-}
-
-// replace gives a file its name only once it is whole.
-func replace(parent int, name string, change protocol.Change, create func(draft string) error) error {
-	draft := ".csbx-" + rand.Text()
-	err := create(draft)
-	if err == nil {
-		err = setTime(parent, draft, change.ModTime)
-	}
-	if err == nil {
-		err = unix.Renameat(parent, draft, parent, name)
-	}
-	if err != nil {
-		_ = unix.Unlinkat(parent, draft, 0) // It may never have been made.
+		unix.Close(folder.fd)
 	}
 	return err
-}
-
-func (r *Receiver) makeLink(parent int, name, target string) error {
-	if err := unix.Symlinkat(target, parent, name); err != nil {
-		return err
-	}
-	return unix.Fchownat(parent, name, r.rules.UID, r.rules.GID, unix.AT_SYMLINK_NOFOLLOW)
-}
-
-func (r *Receiver) writeFile(parent int, name string, change protocol.Change, content io.Reader) error {
-	fd, err := unix.Openat(parent, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, firstMode(change.Mode))
-	if err != nil {
-		return err
-	}
-	file := os.NewFile(uintptr(fd), "the copy")
-	if _, err = io.CopyN(file, content, change.Size); errors.Is(err, io.EOF) {
-		err = errCutShort
-	} else if err == nil {
-		err = r.settle(fd, change.Mode)
-	}
-	return errors.Join(err, file.Close())
 }

@@ -7,13 +7,13 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
-	"syscall"
 	"time"
 
 	"github.com/hashicorp/yamux"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
+	"github.com/csbx/csbx/pkg/internal/confine"
 	"github.com/csbx/csbx/pkg/internal/network/resolver"
 	"github.com/csbx/csbx/pkg/internal/network/slots"
 	"github.com/csbx/csbx/pkg/internal/steps"
@@ -60,7 +60,7 @@ func run(args []string) error {
 		}
 		listeners = append(listeners, listener)
 	}
-	if err := confine(user); err != nil {
+	if err := confineTo(user); err != nil {
 		return err
 	}
 	link, err := protocol.GuestSession(os.NewFile(linkFD, "parent"))
@@ -82,8 +82,8 @@ func run(args []string) error {
 	}
 }
 
-// confine leaves the process with no mount but an empty root, with a user, and with systemCalls.
-func confine(user int) error {
+// confineTo leaves the process with no mount but an empty root, with a user, and with systemCalls.
+func confineTo(user int) error {
 	const stage = "/proc" // any folder that is sure to exist
 	return steps.InOrder(
 		steps.To("make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }),
@@ -91,9 +91,7 @@ func confine(user int) error {
 		steps.To("enter it", func() error { return unix.Chdir(stage) }),
 		steps.To("pivot", func() error { return unix.PivotRoot(".", ".") }),
 		steps.To("detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }),
-		steps.To("give up root", func() error {
-			return errors.Join(syscall.Setgroups(nil), syscall.Setgid(user), syscall.Setuid(user), unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
-		}),
+		steps.To("give up root", func() error { return confine.Become(user) }),
 		steps.To("load the seccomp filter", systemCalls.Load))
 }
 
