@@ -42,7 +42,14 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 	}
 	c.transition.Lock()
 	defer c.transition.Unlock()
-	if err := c.runtime.run(ctx, io.Discard, append(args, c.id)...); err != nil {
+	save := func() error { return c.runtime.run(ctx, io.Discard, append(args, c.id)...) }
+	var err error
+	if opts.Exit {
+		err = withOutputRead(ctx, c.init.Stdio(), stallPatience, save) // The lock holds the exit back.
+	} else {
+		err = save()
+	}
+	if err != nil {
 		return err
 	}
 	c.events.send(&events.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.Path})
