@@ -173,6 +173,17 @@ func TestBuildsUnderAnInitScript(t *testing.T) {
 	}
 }
 
+func TestAKilledInstallsDraftsAreRemoved(t *testing.T) {
+	const draft = "etc/docker/.csbx-draft-123"
+	h := newHost(t, "28.0.0", "/usr/bin", nil)
+	for _, options := range []InstallOptions{{}, {Undo: true}} {
+		h.write(files{draft: "{"})
+		if h.install(options); h.read()[draft] != "" {
+			t.Errorf("%+v left the draft", options)
+		}
+	}
+}
+
 func TestUndoKeepsPodmansDefault(t *testing.T) {
 	h := newSystemdHost(t, "28.0.0", files{"etc/containers/containers.conf": "[engine]\nruntime = 'csbx-c-run'\n"})
 	h.want(h.install(InstallOptions{Default: true}), "!ERROR")

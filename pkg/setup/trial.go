@@ -14,6 +14,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/csbx/csbx/pkg/container"
 	"github.com/csbx/csbx/pkg/internal/adhoc"
 	"github.com/csbx/csbx/pkg/internal/failure"
@@ -71,11 +73,12 @@ func (t trial) run(ctx context.Context, id string, bootTimeout time.Duration, ar
 	deadline := bootTimeout + 5*time.Minute
 	ctx, cancel := context.WithTimeout(ctx, deadline)
 	defer cancel()
-	logFile, err := os.CreateTemp("", "csbx-check-")
+	fd, err := unix.MemfdCreate("log", unix.MFD_CLOEXEC)
 	if err != nil {
-		return run, err
+		return run, os.NewSyscallError("memfd_create", err)
 	}
-	defer os.Remove(logFile.Name())
+	// It has no name of its own, so a check that is killed leaves no file.
+	logFile := os.NewFile(uintptr(fd), fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), fd))
 	defer logFile.Close()
 	global := []string{
 		"--root", cmp.Or(t.options.Root, container.DefaultRoot), "--config", t.options.ConfigFile, "--vmm", string(t.settings.VMM),

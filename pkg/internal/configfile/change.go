@@ -88,6 +88,7 @@ func (c Change) Backup() error {
 // Apply makes the change. A link stays a link, and a file keeps its owner and mode.
 func (c Change) Apply() error {
 	if c.New == nil {
+		RemoveDrafts(filepath.Dir(c.Path))
 		return os.Remove(c.Path)
 	}
 	if c.Old == nil {
@@ -112,8 +113,23 @@ func (c Change) Apply() error {
 	return replace(target, c.New, like.Mode(), like)
 }
 
+// DraftPrefix starts the name of a file or directory that is still being written.
+const DraftPrefix = ".csbx-draft-"
+
+// RemoveDrafts removes those that a killed install has left in dir. One that is
+// still running then fails, and puts no partial file in place.
+func RemoveDrafts(dir string) {
+	entries, _ := os.ReadDir(dir) // Writing there meets the same failure.
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), DraftPrefix) {
+			_ = os.RemoveAll(filepath.Join(dir, entry.Name())) // It is in nobody's way.
+		}
+	}
+}
+
 func replace(path string, text []byte, mode fs.FileMode, ownedLike fs.FileInfo) error {
-	file, err := os.CreateTemp(filepath.Dir(path), ".csbx-")
+	RemoveDrafts(filepath.Dir(path))
+	file, err := os.CreateTemp(filepath.Dir(path), DraftPrefix)
 	if err != nil {
 		return fmt.Errorf("write %s: %w", path, errors.Unwrap(err))
 	}

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/configfile"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 )
 
@@ -80,7 +81,8 @@ func (r Release) Install(ctx context.Context, dir string, progress Progress) err
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	work, err := os.MkdirTemp(dir, ".csbx-download-")
+	configfile.RemoveDrafts(dir)
+	work, err := os.MkdirTemp(dir, configfile.DraftPrefix)
 	if err != nil {
 		return err
 	}
