@@ -21,6 +21,9 @@ import (
 
 // taskOptions sends the request of ctr 2.0.4's --no-pivot, which later ones refuse to make.
 func taskOptions(s *session) {
+	if s.name != "containerd-2" {
+		s.t.Skip("only the clients of containerd 2 send runc's options to another runtime")
+	}
 	s.write("profile.toml", csbxConfig()+`profile = "c-run"`)
 	s.must("containers create --runtime "+shimType+" --runtime-config-path "+s.path("profile.toml"), busybox, "main", "sh", "-c", "ulimit -n")
 
