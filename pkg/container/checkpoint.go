@@ -23,11 +23,11 @@ type CheckpointOptions struct {
 // Checkpoint saves a running or paused container. If it fails, or this process
 // dies, the container goes on, and the folder keeps the checkpoint that it had.
 func (c *Container) Checkpoint(ctx context.Context, options CheckpointOptions) error {
-	if err := c.entry.Lock(); err != nil {
+	if err := c.entry.LockContext(ctx); err != nil {
 		return err
 	}
 	defer c.entry.Unlock()
-	if err := c.entry.Load(); err != nil {
+	if err := c.settle(ctx); err != nil {
 		return err
 	}
 	if status := c.entry.CurrentStatus(); status != specs.StateRunning && status != StatePaused {
