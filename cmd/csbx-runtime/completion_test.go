@@ -22,7 +22,7 @@ func TestBashCompletion(t *testing.T) {
 		"--profile = c-r":               "c-run",
 		"--root kill --debug ch":        "check",
 		"--allow-egress host : 443 ki":  "kill",
-		"--vmm = qemu install --d":      "--dry-run --download",
+		"--vmm = qemu install --d":      "--dry-run --default --download",
 		"kill --all j":                  "job1",
 		"kill job1 j":                   "",
 		"profile s":                     "show seccomp",
