@@ -118,11 +118,11 @@ func (c *container) restrictRoot(root string, flags protocol.RootFlags) (string,
 }
 
 func (c *container) mountShare(export fileshare.Mount) (string, error) {
-	path, err := c.sandbox.share.Mount(export)
+	tree, err := c.sandbox.share.Mount(export)
 	if err == nil {
-		c.onRelease(func() error { return c.sandbox.share.Unmount(export.ID) })
+		c.onRelease(func() error { return c.sandbox.share.Unmount(export, tree) })
 	}
-	return path, err
+	return string(tree), err
 }
 
 // mountOverlaid puts a throw-away layer on an export. Only a folder can have one.
@@ -135,7 +135,7 @@ func (c *container) mountOverlaid(export fileshare.Mount) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	forget := c.sandbox.share.Overlay(export.ID, overlay.merged())
+	forget := c.sandbox.share.Overlay(export.Export, overlay.merged())
 	c.onRelease(func() error { forget(); return overlay.remove() })
 	return overlay.merged(), nil
 }

@@ -206,6 +206,8 @@ func (r *relay) deliver(f fileshare.Frame) error {
 		tell(&r.chores, echo(control.Detach, f.Payload))
 	case fileshare.KindChanged:
 		tell(&r.chores, control.Message{Op: control.Changed, Export: f.Export})
+	case fileshare.KindWriteBack:
+		tell(&r.chores, control.Message{Op: control.WriteBack, Export: f.Export})
 	case fileshare.KindFull:
 		tell(&r.chores, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
 	default:

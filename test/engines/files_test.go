@@ -43,7 +43,10 @@ func volumes(s *session) {
 		{"mkfifo /w/fifo; echo piped >/w/fifo & cat /w/fifo", "piped"},
 		{"cd /w; ln o hard; ln -s o soft; chmod 640 o; chown 7:8 o; touch -d '2001-02-03 04:05:06' o; stat -c '%h %a %u:%g %Y' hard", ""},
 		s.hostSocketFact("/run/host.sock"),
+		{"echo same >/w/fifo & cat /ro/fifo", "same"},
 	})
+	id := s.must("inspect -f {{.Id}} main")
+	s.want("mountinfo has the container's id", s.sh("grep -c "+id+".*/hostname /proc/self/mountinfo"), 1)
 	s.want("a written file", s.read("o"), "written")
 	s.want("a mapped file", s.read("mapped"), "bytes")
 	s.want("a database", s.host.Must(s.t, s.probe, "sql", s.path("db"), "select v from t"), 42)

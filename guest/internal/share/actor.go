@@ -2,10 +2,7 @@ package share
 
 import (
 	"context"
-	"path"
 	"runtime"
-	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -38,7 +35,7 @@ func (r *Relay) wakeWatchers(id fileshare.ExportID, m *mount) {
 	// The server knows the actor by its thread. That ends with this goroutine, so
 	// no real call can be taken for an act, however a round has failed.
 	runtime.LockOSThread()
-	a := &actor{root: control.MountPoint(id), unlock: m.unlock, buffer: make([]byte, fileshare.ChangesSize)}
+	a := &actor{path: control.MountPoint(id), buffer: make([]byte, fileshare.ChangesSize)}
 	for rest := settleTime; ; {
 		time.Sleep(rest)
 		r.mountsMu.Lock()
@@ -58,13 +55,14 @@ func (r *Relay) wakeWatchers(id fileshare.ExportID, m *mount) {
 // out; see [fileshare.CueBegin]. It ignores their errors, which say that the
 // host has changed the name again or that the export is gone.
 type actor struct {
-	root   string
-	unlock func() error
+	// path is where the export is mounted, and root is that directory during a round.
+	path   string
+	root   int
 	buffer []byte
 }
 
 func (a *actor) cue(name string) ([]byte, error) {
-	n, err := unix.Getxattr(a.root, name, a.buffer)
+	n, err := unix.Getxattr(a.path, name, a.buffer)
 	return a.buffer[:max(n, 0)], err
 }
 
@@ -75,7 +73,7 @@ func (a *actor) round() (search time.Duration) {
 		return 0
 	}
 	defer func() { _, _ = a.cue(fileshare.CueEnd) }()
-	if unix.Statx(unix.AT_FDCWD, a.root, unix.AT_STATX_DONT_SYNC, 0, &st) != nil {
+	if unix.Statx(unix.AT_FDCWD, a.path, unix.AT_STATX_DONT_SYNC, 0, &st) != nil {
 		return 0
 	}
 	// After the cue, so that no watch is missed that is older than a change.
@@ -84,11 +82,11 @@ func (a *actor) round() (search time.Duration) {
 	if search = time.Since(start); len(watched) == 0 {
 		return search
 	}
-	root, err := a.openRoot()
-	if err != nil {
+	var err error
+	if a.root, err = unix.Open(a.path, unix.O_PATH|unix.O_CLOEXEC, 0); err != nil {
 		return search
 	}
-	defer unix.Close(root)
+	defer unix.Close(a.root)
 	for {
 		page, err := a.cue(fileshare.CueNext)
 		if err != nil || len(page) == 0 {
@@ -96,135 +94,36 @@ func (a *actor) round() (search time.Duration) {
 		}
 		var changes []fileshare.Change
 		for c, rest, ok := fileshare.CutChange(page); ok; c, rest, ok = fileshare.CutChange(rest) {
-			if watched[c.Former] == 0 {
-				c.Former = 0
-			}
-			if c.Events = toRaise(c, watched); c.Events != 0 || c.Former != 0 {
-				changes = append(changes, c)
-			}
+			changes = append(changes, c)
 		}
-		for _, c := range changes {
-			a.perform(root, c)
+		for i, c := range changes {
+			if c.Events == unix.IN_MOVED_TO && i > 0 && isMoveWatched(changes[i-1], c, watched) {
+				a.move(changes[i-1], c)
+			} else if c.Events = toRaise(c, watched); c.Events != 0 {
+				a.perform(c)
+			}
+			if c.Former != 0 && watched[c.Former] != 0 {
+				// Newer kernels report a file's end only once no cached name leads to it.
+				a.at(c.Path, func(n name) { _ = n.lookUp() })
+			}
 		}
 	}
 }
 
-// toRaise returns those of a change's events that are worth raising.
+func isMoveWatched(from, to fileshare.Change, watched watches) bool {
+	return watched[from.Folder]&unix.IN_MOVED_FROM|watched[to.Folder]&unix.IN_MOVED_TO|watched[from.Inode]&unix.IN_MOVE_SELF != 0
+}
+
+// toRaise returns those of a change's events that are worth raising, but for moves.
 func toRaise(c fileshare.Change, watched watches) uint32 {
 	wanted := watched[c.Folder] | watched[c.Inode]
-	if wanted == 0 {
-		return 0
-	}
 	// A file's last name takes its watches along, whatever they wait for.
 	if watched[c.Inode] != 0 {
 		wanted |= unix.IN_DELETE
 	}
-	events := c.Events & wanted
-	// While the actor has a program open for writing, nobody can run it.
-	if c.Mode&unix.S_IFMT != unix.S_IFREG || c.Mode&0o111 != 0 && events&unix.IN_MODIFY != 0 {
+	events := c.Events & wanted &^ unix.IN_MOVE
+	if c.Mode&unix.S_IFMT != unix.S_IFREG {
 		events &^= unix.IN_CLOSE_WRITE
 	}
 	return events
-}
-
-// openRoot returns the root of a mount that the actor's calls can get through.
-// For a read-only export that is a copy: every other mount of it stays read-only.
-func (a *actor) openRoot() (int, error) {
-	if a.unlock == nil {
-		return unix.Open(a.root, unix.O_PATH|unix.O_CLOEXEC, 0)
-	}
-	if err := a.unlock(); err != nil {
-		return -1, err
-	}
-	root, err := unix.OpenTree(unix.AT_FDCWD, a.root, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	err = unix.MountSetattr(root, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
-	if err != nil {
-		_ = unix.Close(root)
-	}
-	return root, err
-}
-
-// makeWritable changes the file system at root, and none of its mounts.
-func makeWritable(root string) error {
-	config, err := unix.Fspick(unix.AT_FDCWD, root, unix.FSPICK_CLOEXEC)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(config)
-	if err := unix.FsconfigSetFlag(config, "rw"); err != nil {
-		return err
-	}
-	return unix.FsconfigReconfigure(config)
-}
-
-// openFolder goes a name at a time, since a path may be longer than PATH_MAX.
-func openFolder(root int, path string) (int, error) {
-	dir, err := unix.FcntlInt(uintptr(root), unix.F_DUPFD_CLOEXEC, 0)
-	for name := range strings.FieldsFuncSeq(path, func(r rune) bool { return r == '/' }) {
-		if err != nil {
-			break
-		}
-		parent := dir
-		dir, err = unix.Openat2(parent, name, &unix.OpenHow{
-			Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
-		})
-		_ = unix.Close(parent)
-	}
-	return dir, err
-}
-
-func (a *actor) perform(root int, c fileshare.Change) {
-	folder, name := path.Split(c.Path)
-	dir, err := openFolder(root, folder)
-	if err != nil {
-		return
-	}
-	defer unix.Close(dir)
-	if c.Events&(unix.IN_CREATE|unix.IN_DELETE) != 0 {
-		if _, err := a.cue(fileshare.CueName + strconv.FormatUint(uint64(c.Number), 10)); err != nil {
-			return
-		}
-	}
-	kind := c.Mode & unix.S_IFMT
-	if c.Events&unix.IN_CREATE != 0 && makeName(dir, name, kind) != nil {
-		c.Events |= unix.IN_MODIFY // Someone has looked it up meanwhile.
-	}
-	// Setting both times counts as a change of attributes, and mtime alone as a write.
-	now, omit := unix.Timespec{Nsec: unix.UTIME_NOW}, unix.Timespec{Nsec: unix.UTIME_OMIT}
-	if c.Events&unix.IN_ATTRIB != 0 {
-		_ = unix.UtimesNanoAt(dir, name, []unix.Timespec{now, now}, unix.AT_SYMLINK_NOFOLLOW)
-	}
-	if c.Events&unix.IN_MODIFY != 0 {
-		_ = unix.UtimesNanoAt(dir, name, []unix.Timespec{omit, now}, unix.AT_SYMLINK_NOFOLLOW)
-	}
-	if c.Events&unix.IN_CLOSE_WRITE != 0 {
-		if fd, err := unix.Openat(dir, name, unix.O_WRONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
-			_ = unix.Close(fd)
-		}
-	}
-	if c.Events&unix.IN_DELETE != 0 {
-		flags := 0
-		if kind == unix.S_IFDIR {
-			flags = unix.AT_REMOVEDIR
-		}
-		_ = unix.Unlinkat(dir, name, flags)
-	}
-	if c.Former != 0 {
-		// Newer kernels report a file's end only once no cached name leads to it.
-		var st unix.Statx_t
-		_ = unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW, 0, &st)
-	}
-}
-
-func makeName(dir int, name string, kind uint32) error {
-	switch kind {
-	case unix.S_IFDIR:
-		return unix.Mkdirat(dir, name, 0)
-	case unix.S_IFLNK:
-		return unix.Symlinkat(name, dir, name)
-	}
-	return unix.Mknodat(dir, name, kind, 0)
 }

@@ -29,12 +29,11 @@ func TestOnlyWhatIsAwaitedIsRaised(t *testing.T) {
 		watched            watches
 		mode, events, want uint32
 	}{
-		"another folder":           {watches{9: saved}, unix.S_IFREG, saved, 0},
-		"the folder":               {watches{folder: saved}, unix.S_IFREG, saved | unix.IN_CREATE, saved},
-		"the end of the file":      {watches{file: unix.IN_ATTRIB}, unix.S_IFREG, unix.IN_DELETE, unix.IN_DELETE},
-		"a program stays closed":   {watches{folder: saved}, unix.S_IFREG | 0o755, saved, unix.IN_MODIFY},
-		"unless nothing else does": {watches{folder: unix.IN_CLOSE_WRITE}, unix.S_IFREG | 0o755, saved, unix.IN_CLOSE_WRITE},
-		"a FIFO is never opened":   {watches{folder: saved}, unix.S_IFIFO, unix.IN_CLOSE_WRITE, 0},
+		"another folder":         {watches{9: saved}, unix.S_IFREG, saved, 0},
+		"the folder":             {watches{folder: saved}, unix.S_IFREG, saved | unix.IN_CREATE, saved},
+		"the end of the file":    {watches{file: unix.IN_ATTRIB}, unix.S_IFREG, unix.IN_DELETE, unix.IN_DELETE},
+		"a program":              {watches{folder: saved}, unix.S_IFREG | 0o755, saved, saved},
+		"a FIFO is never opened": {watches{folder: saved}, unix.S_IFIFO, unix.IN_CLOSE_WRITE, 0},
 	} {
 		if got := toRaise(fileshare.Change{Folder: folder, Inode: file, Mode: c.mode, Events: c.events}, c.watched); got != c.want {
 			t.Errorf("%s: got %#x, want %#x", name, got, c.want)

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/share/control"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 // Flush returns when all data written so far is on the host. Only shared
@@ -33,6 +34,23 @@ func (r *Relay) flush(ctx context.Context) error {
 	// call collects the errors that came of the first.
 	roots := r.writable()
 	return errors.Join(syncAll(roots), r.settle(ctx), syncAll(roots))
+}
+
+// writeBack starts on an export's dirty pages, unless the last time is not over.
+func (r *Relay) writeBack(id fileshare.ExportID) {
+	r.mountsMu.Lock()
+	defer r.mountsMu.Unlock()
+	m := r.mounts[id]
+	if m == nil || m.writingBack.Swap(true) {
+		return
+	}
+	go func() {
+		defer m.writingBack.Store(false)
+		// A descriptor of its own leaves the errors for Flush to collect.
+		if root, err := unix.Open(control.MountPoint(id), unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+			_, _ = unix.Syncfs(root), unix.Close(root)
+		}
+	}()
 }
 
 func (r *Relay) writable() (roots []*os.File) {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -13,9 +13,8 @@ import (
 )
 
 type mount struct {
-	users int
-	// unlock is nil but for a read-only export. It lets the actor's calls through.
-	unlock func() error
+	users       int
+	writingBack atomic.Bool
 	// changed says that the host has changes that no round of the actor has begun on.
 	changed, acting bool
 	// overlays are the paths of those that lie on it.
@@ -26,31 +25,58 @@ type mount struct {
 	opened chan struct{}
 }
 
-// Mount mounts an export, or counts one more user of it, and returns its path.
-// It does not wait for the host.
-func (r *Relay) Mount(m fileshare.Mount) (path string, err error) {
+// Mount gives a shared directory or file a mount of its own, for [Relay.Unmount] to remove.
+func (r *Relay) Mount(m fileshare.Mount) (Tree, error) {
+	if err := r.use(m); err != nil {
+		return "", fmt.Errorf("mount export %d: %w", m.Export, err)
+	}
+	tree, err := bindSource(m)
+	if err != nil {
+		return "", errors.Join(fmt.Errorf("mount %q of export %d: %w", m.Source, m.Export, err), r.leave(m.Export))
+	}
+	return tree, nil
+}
+
+// bindSource looks the path up just once, since a directory that is also within
+// another source would move between its two places at each lookup.
+func bindSource(m fileshare.Mount) (Tree, error) {
+	root, err := unix.Open(control.MountPoint(m.Export), unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", err
+	}
+	defer unix.Close(root)
+	source, err := openBeneath(root, m.Source)
+	if err != nil {
+		return "", err
+	}
+	defer unix.Close(source)
+	var flags uint64
+	if m.ReadOnly {
+		flags = unix.MOUNT_ATTR_RDONLY
+	}
+	return newTree(source, m.Type == unix.S_IFDIR, flags)
+}
+
+// use mounts an export, or counts one more user of it. It does not wait for the host.
+func (r *Relay) use(m fileshare.Mount) error {
 	r.mountsMu.Lock()
 	defer r.mountsMu.Unlock()
-	path = control.MountPoint(m.ID)
-	if r.mounts[m.ID] == nil {
+	if path := control.MountPoint(m.Export); r.mounts[m.Export] == nil {
 		if err := r.mount(m, path); err != nil {
 			_ = os.Remove(path)
-			return "", fmt.Errorf("mount export %d: %w", m.ID, err)
+			return err
 		}
-		r.mounts[m.ID] = newMount(m, path)
+		r.mounts[m.Export] = newMount(m, path)
 	}
-	r.mounts[m.ID].users++
-	return path + "/" + fileshare.TopName, nil
+	r.mounts[m.Export].users++
+	return nil
 }
 
 func newMount(export fileshare.Mount, path string) *mount {
 	m := &mount{opened: make(chan struct{})}
-	if export.ReadOnly {
-		m.unlock = sync.OnceValue(func() error { return makeWritable(path) })
-	}
 	go func() {
 		defer close(m.opened)
-		if !export.ReadOnly {
+		if !export.Overlaid {
 			// If this fails, so does every other use of the mount.
 			m.root, _ = os.Open(path)
 		}
@@ -74,7 +100,7 @@ func (r *Relay) mount(m fileshare.Mount, path string) error {
 
 	// A device node in an image would name one of the guest's own devices.
 	flags := uintptr(unix.MS_NODEV)
-	if m.ReadOnly {
+	if m.Overlaid {
 		flags |= unix.MS_RDONLY
 	}
 	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,default_permissions", device, unix.S_IFDIR)
@@ -82,7 +108,7 @@ func (r *Relay) mount(m fileshare.Mount, path string) error {
 		return err
 	}
 	widenReadahead(path)
-	if err := control.Send(r.socket, control.Message{Op: control.Mount, Export: m.ID}, device); err != nil {
+	if err := control.Send(r.socket, control.Message{Op: control.Mount, Export: m.Export}, device); err != nil {
 		_ = unix.Unmount(path, unix.MNT_DETACH)
 		return fmt.Errorf("%w: %w", errRelayGone, err)
 	}
@@ -98,9 +124,13 @@ func widenReadahead(path string) {
 	}
 }
 
-// Unmount undoes one Mount. The last one ends the connection, for any bind
+// Unmount undoes one Mount. An export's last one ends the connection, for any bind
 // mounts that remain too, so call Flush first.
-func (r *Relay) Unmount(id fileshare.ExportID) error {
+func (r *Relay) Unmount(m fileshare.Mount, tree Tree) error {
+	return errors.Join(tree.Remove(), r.leave(m.Export))
+}
+
+func (r *Relay) leave(id fileshare.ExportID) error {
 	r.mountsMu.Lock()
 	defer r.mountsMu.Unlock()
 	m := r.mounts[id]

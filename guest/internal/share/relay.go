@@ -86,6 +86,8 @@ func (r *Relay) listen(onFull func(fileshare.ExportID, int)) {
 			r.prune(m.Export)
 		case control.Changed:
 			r.changed(m.Export)
+		case control.WriteBack:
+			r.writeBack(m.Export)
 		default:
 			r.callsMu.Lock()
 			if answer := r.calls[m.Call]; answer != nil {

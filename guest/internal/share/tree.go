@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -11,20 +12,59 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// Tree is a folder that holds an export, with the mounts below it in their
-// places. Containers that share the export each get their own.
+// Tree is a mount of a shared directory or file, with the mounts below it in their
+// places. Containers that share a source each get their own.
 type Tree string
 
 // NewTree starts a tree with the folder top.
 func NewTree(top string) (Tree, error) {
-	dir, err := os.MkdirTemp(control.Dir, "tree")
+	source, err := unix.Open(top, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", fmt.Errorf("open %s: %w", top, err)
+	}
+	defer unix.Close(source)
+	return newTree(source, true, 0)
+}
+
+var trees atomic.Uint64
+
+func newTree(source int, isDir bool, flags uint64) (t Tree, err error) {
+	path := fmt.Sprint(control.Dir, "/tree", trees.Add(1))
+	if isDir {
+		err = os.Mkdir(path, 0o700)
+	} else {
+		err = unix.Mknod(path, unix.S_IFREG, 0)
+	}
 	if err != nil {
 		return "", err
 	}
-	if err := unix.Mount(top, dir, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
-		return "", errors.Join(fmt.Errorf("bind %s: %w", top, err), os.Remove(dir))
+	if err := bind(source, unix.AT_FDCWD, path, flags); err != nil {
+		return "", errors.Join(fmt.Errorf("bind it at %s: %w", path, err), os.Remove(path))
 	}
-	return Tree(dir), nil
+	return Tree(path), nil
+}
+
+// bind mounts a private copy of source, with further flags, on a path from dir.
+func bind(source, dir int, path string, flags uint64) error {
+	clone, err := unix.OpenTree(source, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(clone)
+	if err := unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: flags, Propagation: unix.MS_PRIVATE}); err != nil {
+		return err
+	}
+	return unix.MoveMount(clone, "", dir, path, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+// openBeneath follows no link, since another container may be changing the directories on the way.
+func openBeneath(dir int, path string) (int, error) {
+	for {
+		fd, err := unix.Openat2(dir, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS})
+		if err != unix.EINTR {
+			return fd, err
+		}
+	}
 }
 
 // Graft mounts source where m belongs.
@@ -41,28 +81,24 @@ func (t Tree) graft(source string, m fileshare.Submount) error {
 		return err
 	}
 	defer unix.Close(top)
-	// Another container may be changing the folders on the way.
-	point, err := unix.Openat2(top, m.Path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS})
+	point, err := openBeneath(top, m.Path)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(point)
-	clone, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	from, err := unix.Open(source, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(clone)
-	attr := unix.MountAttr{Propagation: unix.MS_PRIVATE}
+	defer unix.Close(from)
+	var flags uint64
 	if m.NoExec {
-		attr.Attr_set |= unix.MOUNT_ATTR_NOEXEC
+		flags |= unix.MOUNT_ATTR_NOEXEC
 	}
 	if m.NoSetuid {
-		attr.Attr_set |= unix.MOUNT_ATTR_NOSUID
+		flags |= unix.MOUNT_ATTR_NOSUID
 	}
-	if err := unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &attr); err != nil {
-		return err
-	}
-	return unix.MoveMount(clone, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	return bind(from, point, "", flags)
 }
 
 // Remove takes the tree down. Copies that containers have made of it stay.

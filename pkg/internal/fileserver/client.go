@@ -2,14 +2,11 @@ package fileserver
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -60,6 +57,7 @@ func (c *Client) Add(ctx context.Context, e Export) (Shared, error) {
 	for _, p := range source.parts {
 		each := e
 		each.Source, each.ReadOnly = filepath.Join(e.Source, p.path), e.ReadOnly || p.flags&unix.ST_RDONLY != 0 && p.path != ""
+		each.Overlaid = e.Root && e.ReadOnly
 		if p.path != "" {
 			each.Path, each.Name = filepath.Join(e.Path, p.path), e.Name+"\x00"+p.path
 		}
@@ -91,8 +89,7 @@ func (c *Client) addPart(ctx context.Context, e Export, p *part, table *os.File)
 	if table != nil && !e.ReadOnly {
 		fds = append(fds, int(table.Fd()))
 	}
-	covers := sha256.Sum256([]byte(strings.Join(p.covers, "\x00")))
-	resp, err := c.call(ctx, request{Add: &e, Tree: passthrough.Tree{Covers: hex.EncodeToString(covers[:]), Origin: p.origin}}, fds...)
+	resp, err := c.call(ctx, request{Add: &e, Tree: passthrough.Tree{Origin: p.origin, MountPoints: p.covers}}, fds...)
 	if _, known := c.trees[resp.Mount.ID]; err != nil || known || resp.Shared || e.ReadOnly {
 		closeAll(tree)
 	} else {

@@ -15,7 +15,8 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-const maxControlMessage = 64 << 10
+// maxControlMessage has room for the paths of all mounts.
+const maxControlMessage = 2 * passthrough.MaxExports * unix.PathMax
 
 // request is a message on the control socket. One field is set.
 type request struct {

@@ -42,7 +42,7 @@ func startDouble(t testing.TB, limits string, e Export) *double {
 // connect adds an export, and directs requests at it.
 func (d *double) connect(e Export) {
 	d.t.Helper()
-	d.export = d.add(e).ID
+	d.export = d.add(e).Export
 	d.ok(wire.OpInit, 0, encode(wire.InitIn{Major: wire.Major, Minor: wire.Minor, Flags: math.MaxUint32}))
 }
 

@@ -29,6 +29,7 @@ func TestExportsAreSharedAndCounted(t *testing.T) {
 	check(t, errors.Join(s.ask("unmount", fmt.Sprint(first.ID)), s.client.Release(t.Context(), "a")))
 	put(t, guest+"/f", "one owner is left")
 	check(t, s.client.Release(t.Context(), "b"))
+	check(t, s.client.Release(t.Context(), "c"))
 	wantErr(t, "after the last release", os.Mkdir(guest+"/d", 0o755), unix.ESTALE)
 	check(t, s.ask("flush"))
 }
@@ -141,13 +142,27 @@ func TestBudget(t *testing.T) {
 
 func TestFlushReportsLostWriteBack(t *testing.T) {
 	s, host := startSandbox(t, ""), folder(t)
-	put(t, host+"/f", strings.Repeat("x", 4096))
+	check(t, open(t, host+"/f", os.O_RDWR|os.O_CREATE).Truncate(4096))
 	f := open(t, s.share(Export{Source: host, Budget: &Budget{Bytes: 1}})+"/f", os.O_RDWR)
 	mapped := must(unix.Mmap(int(f.Fd()), 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
 	defer func() { check(t, unix.Munmap(mapped)) }()
 	must(open(t, "/dev/zero", os.O_RDONLY).Read(mapped))(t)
 	if err := s.ask("flush"); err == nil || !strings.Contains(err.Error(), "no space") {
 		t.Errorf("Flush returned %v", err)
+	}
+}
+
+func TestAMappingThatIsKeptReachesTheHostAndIsPaidForOnce(t *testing.T) {
+	s, host := startSandbox(t, ""), folder(t)
+	f := open(t, s.share(Export{Source: host, Budget: &Budget{Bytes: 4 * 4096}})+"/f", os.O_RDWR|os.O_CREATE)
+	check(t, f.Truncate(4096))
+	mapped := must(unix.Mmap(int(f.Fd()), 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
+	defer func() { check(t, unix.Munmap(mapped)) }()
+	// The kernel stores, since a page fault in this process could stop its other threads.
+	source := open(t, "/dev/urandom", os.O_RDONLY)
+	for range 4 {
+		must(source.Read(mapped))(t)
+		eventually(t, "the host has the page", func() bool { return get(t, host+"/f") == string(mapped) })
 	}
 }
 

@@ -37,7 +37,7 @@ func serve(chooseLimits func() (passthrough.Limits, error)) error {
 	if err := confine(); err != nil {
 		return fmt.Errorf("confine the file server: %w", err)
 	}
-	server := passthrough.New(".", limits)
+	server := passthrough.New(".", limits, func(line string) { fmt.Println(notePrefix + line) })
 
 	result := make(chan error, 3)
 	go func() { result <- serveControl(listener.(*net.UnixListener), server) }()

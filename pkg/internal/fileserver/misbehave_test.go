@@ -110,12 +110,19 @@ func requestWhileSwapping(d *double, a, b string) {
 				wantErr(d.t, "exchange", unix.Renameat2(unix.AT_FDCWD, a, unix.AT_FDCWD, b, unix.RENAME_EXCHANGE), nil)
 			}
 		})
-		_ = d.write(file, 0, "inside")
+		// The first try may be told to look the name up again.
+		opened, err := d.call(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_RDWR}))
+		if err != nil {
+			opened, err = d.call(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_RDWR}))
+		}
+		if err == nil {
+			handle := leadingID(opened)
+			equal(d.t, "contents", string(d.ok(wire.OpRead, file, encode(wire.IOIn{Handle: handle, Size: 99}))), "inside")
+			check(d.t, d.write(file, handle, "inside"))
+			d.ok(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle}))
+		}
 		_ = d.try(wire.OpLookup, dir, cstring("marker"))
 		_ = d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), cstring("new"))
-		if text, err := d.call(wire.OpRead, file, encode(wire.IOIn{Size: 99})); err == nil {
-			equal(d.t, "contents", string(text), "inside")
-		}
 		_ = d.try(wire.OpLookup, root, cstring("dir"))
 		swapper.Wait()
 	}
@@ -126,7 +133,7 @@ func TestReplacedFileIsNotTakenForTheOld(t *testing.T) {
 	d := startDouble(t, `"CachedDescriptors":0,"Watches":0`, Export{Source: export, Root: true})
 	file := d.lookup(root, "file")
 	check(t, as(0, 0, nil, export, "echo new >new; mv new file"))
-	wantErr(t, "write", d.write(file, 0, "old"), unix.ESTALE)
+	wantErr(t, "truncate", d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.ESTALE)
 }
 
 func TestNoDevices(t *testing.T) {
@@ -160,7 +167,10 @@ func TestWritesClearPrivileges(t *testing.T) {
 	for name, change := range map[string]func() error{
 		"write":    func() error { return d.write(file, handle, "x") },
 		"truncate": func() error { return d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetSize, Size: 1})) },
-		"O_TRUNC":  func() error { return d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC})) },
+		"O_TRUNC": func() error {
+			_ = d.try(wire.OpOpen, file, encode(wire.OpenIn{})) // This one hears of the new mode.
+			return d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC}))
+		},
 		"fallocate": func() error {
 			return d.try(wire.OpFallocate, file, encode(wire.FallocateIn{Handle: handle, Length: 9}))
 		},

@@ -45,14 +45,16 @@ func (s *sandbox) attach(h *host) {
 	check(s.t, errors.Join(h.server.Attach(stream), stream.Close(), conn.Close(), <-attached))
 }
 
-// moveTo gives the guest the next server, whose one export is e.
-func (s *sandbox) moveTo(to saved, e Export, mountPoints ...string) error {
+// moveTo gives the guest the next server, with these exports.
+func (s *sandbox) moveTo(to saved, exports []Export, mountPoints ...string) error {
 	t := s.t
 	s.kill()
 	s.host = to.next
 	must(to.table.Seek(0, io.SeekStart))(t)
 	check(t, s.client.Expect(t.Context(), to.table))
-	s.add(e)
+	for _, e := range exports {
+		s.add(e)
+	}
 	err := s.client.Restore(t.Context(), mountPoints)
 	if s.attach(s.host); err != nil {
 		return err
@@ -119,7 +121,7 @@ func TestARestoredGuestSeesTheFilesOfItsNewServer(t *testing.T) {
 		e.Source = copyOf(t, e.Source)
 		to := must(s.save())(t)
 		change(t, e.Source)
-		check(t, s.moveTo(to, e))
+		check(t, s.moveTo(to, []Export{e}))
 		equal(t, "after", look(t, guestDir), asChanged)
 		equal(t, "the open file", string(must(io.ReadAll(held))(t)), "old")
 		put(t, e.Source+"/same", "OLD")
@@ -149,7 +151,7 @@ func TestAChangeWhileDetachedReachesAClone(t *testing.T) {
 			must(to.table.Seek(0, io.SeekStart))(t)
 			check(t, s.client.Save(t.Context(), "container", to.table))
 		}
-		check(t, s.moveTo(to, e))
+		check(t, s.moveTo(to, []Export{e}))
 		equal(t, "after", look(t, guestDir), asChanged)
 	})
 }
@@ -163,7 +165,7 @@ func TestAFileThatHasChangedUnderADescriptorIsRefused(t *testing.T) {
 			must(io.ReadAll(open(t, guestDir+"/dir/open", os.O_RDONLY)))(t)
 			to := must(s.save())(t)
 			check(t, spoil(e.Source+"/dir/open"))
-			if err := s.moveTo(to, e); err == nil || !strings.Contains(err.Error(), want) {
+			if err := s.moveTo(to, []Export{e}); err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v, want %s", err, want)
 			}
 		})
@@ -175,7 +177,7 @@ func TestAMissingMountPointIsMadeAgain(t *testing.T) {
 		put(t, mountAt(t, guestDir+"/dir/point", "tmpfs", "")+"/inside", "mounted")
 		to := must(s.save())(t)
 		check(t, os.RemoveAll(e.Source+"/dir"))
-		if err := s.moveTo(to, e, "/w/dir/point"); e.ReadOnly {
+		if err := s.moveTo(to, []Export{e}, "/w/dir/point"); e.ReadOnly {
 			if err == nil || !strings.Contains(err.Error(), `the mount point "/w/dir" is not there`) {
 				t.Errorf("in a read-only export, got %v", err)
 			}
@@ -196,7 +198,7 @@ func TestRemovedFilesAreSavedUpToALimit(t *testing.T) {
 	s.attach(s.host)
 	check(t, file.Truncate(0))
 	must(file.WriteString("kept"))(t)
-	check(t, s.moveTo(must(s.save())(t), e))
+	check(t, s.moveTo(must(s.save())(t), []Export{e}))
 	must(file.WriteString(" too"))(t)
 	check(t, unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED))
 	equal(t, "its content", string(must(io.ReadAll(io.NewSectionReader(file, 0, 100)))(t)), "kept too")
@@ -221,6 +223,28 @@ func TestOnlyALockThatIsHeldKeepsAGuestFromBeingSaved(t *testing.T) {
 			}
 			s.attach(s.host)
 		}
+	}
+}
+
+func TestLocksInTheRootAreTakenAgain(t *testing.T) {
+	for _, taken := range []bool{false, true} {
+		s, e := startSandbox(t, ""), Export{Source: folder(t), Path: "/", Name: "root", Root: true}
+		guest := s.share(e)
+		check(t, flock(open(t, guest+"/whole", os.O_RDONLY|os.O_CREATE), unix.LOCK_EX))
+		check(t, lockRange(open(t, guest+"/range", os.O_RDWR|os.O_CREATE), unix.F_OFD_SETLK, unix.F_WRLCK, 5, 1))
+		e.Source = copyOf(t, e.Source)
+		whole, ranged := open(t, e.Source+"/whole", os.O_RDONLY), open(t, e.Source+"/range", os.O_RDWR)
+		if taken {
+			check(t, flock(whole, unix.LOCK_SH))
+			if err := s.moveTo(must(s.save())(t), []Export{e}); err == nil || !strings.Contains(err.Error(), `a lock on "/whole"`) {
+				t.Errorf("with the lock taken, got %v", err)
+			}
+			continue
+		}
+		check(t, s.moveTo(must(s.save())(t), []Export{e}))
+		wantErr(t, "flock", flock(whole, unix.LOCK_SH|unix.LOCK_NB), unix.EAGAIN)
+		wantErr(t, "the range", lockRange(ranged, unix.F_SETLK, unix.F_RDLCK, 5, 1), unix.EAGAIN)
+		check(t, lockRange(ranged, unix.F_SETLK, unix.F_WRLCK, 6, 1))
 	}
 }
 

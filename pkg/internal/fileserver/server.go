@@ -3,6 +3,7 @@
 package fileserver
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
 	"io"
@@ -13,8 +14,10 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
 	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/internal/thread"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
@@ -27,6 +30,9 @@ const (
 )
 
 const userVariable = "CSBX_SANDBOX_USER"
+
+// notePrefix starts a line of the server's output that is meant for the log.
+const notePrefix = "note: "
 
 // maxLastWords bounds what is kept of the server's output.
 const maxLastWords = 2048
@@ -80,13 +86,27 @@ func start(argv []string, control *os.File, user int) (*Server, error) {
 		return nil, err
 	}
 	return &Server{link: link, pid: cmd.Process.Pid, wait: sync.OnceValue(func() error {
-		words, _ := io.ReadAll(io.LimitReader(link, maxLastWords))
-		_, _ = io.Copy(io.Discard, link)
+		words := readOutput(link)
 		if err := cmd.Wait(); err != nil {
-			return fmt.Errorf("the file server died (%w): %q", err, strings.TrimSpace(string(words)))
+			return fmt.Errorf("the file server died (%w): %q", err, words)
 		}
 		return nil
 	})}, nil
+}
+
+// readOutput logs the server's notes until it ends, and returns the rest that it wrote.
+func readOutput(output io.Reader) (lastWords string) {
+	notes := 0
+	for lines := bufio.NewScanner(output); lines.Scan(); {
+		if note, ok := strings.CutPrefix(lines.Text(), notePrefix); !ok {
+			lastWords += lines.Text() + "\n"
+			lastWords = lastWords[:min(len(lastWords), maxLastWords)]
+		} else if notes++; notes <= passthrough.MaxNotes {
+			logrus.Warn(note)
+		}
+	}
+	_, _ = io.Copy(io.Discard, output)
+	return strings.TrimSpace(lastWords)
 }
 
 // Attach hands the server the guest's stream, or the next one of a guest that has
@@ -108,6 +128,6 @@ func (s *Server) Attach(stream *os.File) error {
 	return nil
 }
 
-// Wait returns when the server has exited: nil if that was because the guest
-// closed the stream, and otherwise an error with the server's last words.
+// Wait logs the server's notes until it has exited. It returns nil if that was because
+// the guest closed the stream, and otherwise an error with the server's last words.
 func (s *Server) Wait() error { return s.wait() }

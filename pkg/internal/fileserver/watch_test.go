@@ -68,13 +68,13 @@ func TestAWatchOnAFolderWakes(t *testing.T) {
 		}{
 			{"echo more >>known", "known", saved},
 			{"echo new >unknown", "unknown", saved},
-			{"echo new >program", "program", unix.IN_MODIFY},
+			{"echo new >program", "program", saved},
 			{"chmod 600 known", "known", unix.IN_ATTRIB},
-			{"echo swapped >../tmp; mv ../tmp known", "known", unix.IN_CREATE | saved},
+			{"echo swapped >../tmp; mv ../tmp known", "known", unix.IN_MOVED_TO},
 			{"echo made >made", "made", unix.IN_CREATE | saved},
 			{"ln -s made link", "link", unix.IN_CREATE},
 			{"mkdir folder", "folder", folderMade},
-			{"mv folder moved", "moved", folderMade},
+			{"mv folder moved", "moved", unix.IN_MOVED_TO | unix.IN_ISDIR},
 			{"echo inside >moved/file; rm link", "link", unix.IN_DELETE},
 			{"rm -r moved", "moved", unix.IN_DELETE | unix.IN_ISDIR},
 		} {
@@ -162,7 +162,7 @@ func TestWakingAWatcherLeavesTheHostAlone(t *testing.T) {
 		before, onHost = times(), watch(t, host, changeEvents|unix.IN_ACCESS)
 	})
 	inGuest.await("edited", unix.IN_MODIFY|unix.IN_ATTRIB|unix.IN_CLOSE_WRITE)
-	inGuest.await("replaced", unix.IN_CREATE|unix.IN_CLOSE_WRITE)
+	inGuest.await("replaced", unix.IN_MOVED_TO)
 	inGuest.await("made", unix.IN_CREATE|unix.IN_CLOSE_WRITE)
 	inGuest.await("folder", unix.IN_CREATE)
 	inGuest.await("removed", unix.IN_DELETE)
@@ -194,7 +194,6 @@ func TestTheGuestsOwnChangesComeOnce(t *testing.T) {
 		check(t, os.Mkdir(guest+"/"+own, 0o755))
 		w.await(own, unix.IN_CREATE)
 		clear(w.unread)
-		// A removal comes last in its round.
 		check(t, os.Remove(host+"/"+own))
 		w.await(own, unix.IN_DELETE)
 		equal(t, fmt.Sprint("echoes of change ", i), fmt.Sprint(w.unread), "map[]")
@@ -209,7 +208,7 @@ func TestAMountStaysWhenItsFolderIsMadeOrMoved(t *testing.T) {
 	check(t, os.Mkdir(host+"/marker", 0o755))
 	w.await("marker", unix.IN_CREATE)
 	check(t, os.Rename(host+"/d", host+"/moved"))
-	w.await("d", unix.IN_DELETE)
+	w.await("d", unix.IN_MOVED_FROM)
 	equal(t, "the mount", get(t, guest+"/moved/point/file"), "mounted")
 	check(t, unix.Unmount(guest+"/moved/point", 0))
 }
@@ -254,7 +253,7 @@ func TestChangesThatNobodyFetchesAreBounded(t *testing.T) {
 	count, folderEvents := 0, uint32(0)
 	for page := cue(fileshare.CueNext); len(page) > 0; page = cue(fileshare.CueNext) {
 		for c, rest, ok := fileshare.CutChange(page); ok; c, rest, ok = fileshare.CutChange(rest) {
-			if count++; c.Path == fileshare.TopName {
+			if count++; c.Path == "top1"+host {
 				folderEvents = c.Events
 			}
 		}

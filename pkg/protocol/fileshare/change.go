@@ -13,16 +13,32 @@ const (
 	// CueNext gives more of the changes, and nothing after the last.
 	CueNext = "user.next"
 	// CueName, with a change's Number after it, announces that the actor is about
-	// to make or remove that name.
+	// to act it out. The server then shows it the names as they were before, and for
+	// IN_CLOSE_WRITE lets no program start. It fails if the file is being run.
 	CueName = "user.name."
+	// CueDone ends that, as any other cue does.
+	CueDone = "user.done"
 	// CueEnd drops the rest, and makes the thread an ordinary one again.
 	CueEnd = "user.end"
+)
+
+// For the cued change, the actor finds names in the mount's root that begin with
+// these. It never uses one twice.
+const (
+	// NameMovedIn is the file that was moved in from out of sight.
+	NameMovedIn = "in."
+	// NameMovedOut is missing, and takes a file that was moved out of sight.
+	NameMovedOut = "out."
+	// NameAside is a directory that has one of the change's names by now. The kernel
+	// moves a directory to where it is looked up, along with the mounts in it.
+	NameAside = "aside."
 )
 
 // ChangesSize is the room that an answer to [CueNext] needs.
 const ChangesSize = 64 << 10
 
-// Change is what the host has done to one name.
+// Change is what the host has done to one name. A move is two of them in a row,
+// with IN_MOVED_FROM and IN_MOVED_TO.
 type Change struct {
 	Number uint32
 	// Events has the bits of inotify that the actor is to raise.
@@ -33,6 +49,7 @@ type Change struct {
 	// Former is that of a removed file which had the name.
 	Folder, Inode, Former uint64
 	// Path starts at the mount's root. A file that has lost its name has one there.
+	// It is empty for the half of a move that is out of sight.
 	Path string
 }
 

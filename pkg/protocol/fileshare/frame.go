@@ -34,7 +34,7 @@ const (
 	// KindUnmounted tells the host that the guest holds nothing of the export.
 	KindUnmounted
 	// KindFull tells the guest that the write budget refused a request. The
-	// payload is the requester's pid, a little-endian uint32.
+	// frame names the [Mount], and the payload is the requester's pid, a little-endian uint32.
 	KindFull
 	// KindPrune asks the guest to forget the export's unused names and inodes, and
 	// those of the overlays on it. It takes effect in order with KindOrdered.
@@ -47,12 +47,14 @@ const (
 	KindStalled
 	// KindResumed ends a stall.
 	KindResumed
-	// KindChanged says that the host has changed something in a bind mount. It
+	// KindChanged says that the host has changed something in the export. It
 	// comes again only after a [CueBegin].
 	KindChanged
 	// KindDetach is the guest's last frame on a stream. It carries a token, which
 	// the host echoes as its own last one. Both then wait for another stream.
 	KindDetach
+	// KindWriteBack asks the guest to start writing the export's shared mappings back.
+	KindWriteBack
 )
 
 // TokenSize is the length of the payload of KindSync, KindFlush and KindDetach.

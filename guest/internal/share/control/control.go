@@ -51,6 +51,8 @@ const (
 	Changed
 	// Detach is echoed when the stream has ended. Requests wait for the next Attach.
 	Detach
+	// WriteBack asks the agent to write an export's shared mappings back.
+	WriteBack
 )
 
 // Message is one packet.

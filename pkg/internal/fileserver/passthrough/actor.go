@@ -1,7 +1,6 @@
 package passthrough
 
 import (
-	"errors"
 	"strconv"
 	"strings"
 
@@ -14,22 +13,37 @@ import (
 // act is a round in which a thread of the guest raises inotify's events for the
 // host's changes; see [fileshare.CueBegin]. Nothing here changes the host.
 type act struct {
+	changeLog
 	// thread is the actor, or zero between rounds.
-	thread  uint32
-	changes []*change
-	byPlace map[place]*change
+	thread uint32
 	// sent counts the changes that the actor has fetched.
 	sent int
-	// cued is the name that it is about to make or remove.
+	// cued is the change that it is acting out.
 	cued *change
-	// ghost is the node that it was given for a name that is gone.
-	ghost uint64
+	// shown says that it has been given the file that it is to remove or move.
+	shown bool
+	// aside has the directories that it has moved out of the cued change's way.
+	aside map[*node]bool
+	// parked has the replies that wait until it has closed the cued file.
+	parked [][]byte
 }
 
 func (a *act) isActor(r *request) bool { return a.thread != 0 && r.PID == a.thread }
 
+// holdsPrograms is true while the actor may have a file open for writing, and so
+// would make an execve of it fail.
+func (a *act) holdsPrograms() bool { return a.cued != nil && a.cued.events&unix.IN_CLOSE_WRITE != 0 }
+
+func (e *export) endCue() {
+	for _, frame := range e.act.parked {
+		e.held.add(heldFrame{frame: frame, export: e})
+	}
+	e.act.cued, e.act.shown, e.act.aside, e.act.parked = nil, false, nil, nil
+}
+
 func (e *export) endAct() {
-	e.used.changes.add(-len(e.act.byPlace))
+	e.endCue()
+	e.used.changes.add(-len(e.act.list))
 	e.act = act{}
 }
 
@@ -41,15 +55,18 @@ func (e *export) cue(r *request) error {
 		return unix.ENODATA
 	case name == fileshare.CueBegin:
 		e.endAct()
-		e.act.thread, r.ordered = r.PID, true
-		e.act.changes, e.act.byPlace = e.takeChanges()
+		e.act, e.changes, r.ordered = act{changeLog: e.changes, thread: r.PID}, changeLog{}, true
 		return nil
 	case !e.act.isActor(r):
 		return unix.ENODATA
-	case name == fileshare.CueNext:
+	}
+	switch e.endCue(); name {
+	case fileshare.CueDone:
+		return nil
+	case fileshare.CueNext:
 		e.sendChanges()
 		return nil
-	case name == fileshare.CueEnd:
+	case fileshare.CueEnd:
 		e.endAct()
 		return nil
 	}
@@ -57,104 +74,36 @@ func (e *export) cue(r *request) error {
 	if err != nil || number >= uint64(e.act.sent) {
 		return unix.ENODATA
 	}
-	c := e.act.changes[number]
-	if e.act.cued, e.act.ghost = c, 0; c.gone {
-		// Or the guest may know that the name is missing, and not ask.
-		c.expireOnce()
-		r.ordered = true
+	c := e.act.list[number]
+	if c.events&nameEvents == 0 && (c.node.isRunning() || e.knows(c.place.dir) && c.place.dir.entries[c.place.name].isRunning()) {
+		return unix.ETXTBSY
 	}
+	e.act.cued, e.act.aside, r.ordered = c, map[*node]bool{}, true
+	e.expireNames(c) // or the guest may not ask about them
 	return nil
+}
+
+func (e *export) expireNames(c *change) {
+	for _, p := range [...]place{c.place, c.to} {
+		if e.knows(p.dir) {
+			p.expireOnce()
+		}
+	}
 }
 
 // sendChanges includes the void ones, so that one request is little work.
 func (e *export) sendChanges() {
 	const most = 256
 	a, start := &e.act, len(e.out)
-	for end := min(a.sent+most, len(a.changes)); a.sent < end; a.sent++ {
-		c := e.describe(a.changes[a.sent])
-		e.trimCache(0)
-		c.Number = uint32(a.sent)
-		out := c.Append(e.out)
-		if len(out)-start > fileshare.ChangesSize {
+	for end := min(a.sent+most, len(a.list)); a.sent < end; a.sent++ {
+		out := e.out
+		for _, c := range e.describe(a.list[a.sent]) {
+			c.Number = uint32(a.sent)
+			out = c.Append(out)
+		}
+		if e.trimCache(0); len(out)-start > fileshare.ChangesSize {
 			return
 		}
 		e.out = out
 	}
-}
-
-// pretend answers the actor. It gets the handler only of what does not mutate.
-func (e *export) pretend(r *request, op operation) error {
-	switch r.Opcode {
-	case wire.OpLookup:
-		return e.pretendLookup(r)
-	case wire.OpSetattr:
-		if _, err := r.node.stat(); err != nil {
-			return reply(e, wire.AttrOut{Attr: r.node.lastAttr()})
-		}
-		return e.getattr(r)
-	case wire.OpOpen:
-		// No handle has the number zero, so nothing can be done with this one.
-		return reply(e, wire.OpenOut{Flags: wire.OpenNoFlush | wire.OpenKeepCache})
-	case wire.OpMknod, wire.OpMkdir, wire.OpSymlink:
-		if c := e.act.cued; c != nil && c.dir == r.node {
-			e.act.cued = nil
-			n, st, err := e.find(c.place)
-			if err != nil {
-				return unix.EPERM
-			}
-			return reply(e, n.entry(c.dir, &st))
-		}
-	case wire.OpUnlink, wire.OpRmdir:
-		if e.act.ghost != 0 {
-			e.act.cued, e.act.ghost = nil, 0
-			return nil
-		}
-	}
-	if op.mutates {
-		return unix.EPERM
-	}
-	return op.handle(e, r)
-}
-
-// pretendLookup shows the cued name as it was before the host changed it. The
-// actor holds the folder's lock, and the guest caches neither answer.
-func (e *export) pretendLookup(r *request) error {
-	peek := *r
-	name, err := peek.lastName()
-	c := e.act.cued
-	if err != nil || c == nil || c.place != (place{r.node, name}) {
-		return e.lookup(r)
-	}
-	switch _, err := c.stat(); {
-	case c.gone && errors.Is(err, unix.ENOENT):
-		// Not the old node, which the guest would take for removed if it has only moved.
-		e.lastID++
-		e.act.ghost = e.lastID
-		return reply(e, wire.EntryOut{Node: e.act.ghost, AttrSeconds: 1, Attr: wire.Attr{Mode: c.kindOfGone(), Nlink: 1}})
-	case !c.gone && !c.seen && err == nil:
-		return unix.ENOENT
-	}
-	e.act.cued = nil
-	return e.lookup(r)
-}
-
-// alias gives the actor a node that has lost its name, by its number in the lobby.
-func (e *export) alias(name string) error {
-	id, _ := strconv.ParseUint(name, 10, 64) // No node has the number zero.
-	n := e.nodes[id]
-	if n == nil || n.lookups == 0 || n.kind == unix.S_IFDIR && !n.isRemoved() {
-		return unix.ENOENT
-	}
-	out := wire.EntryOut{Node: n.id, Attr: n.lastAttr()}
-	if st, err := n.stat(); err == nil {
-		n.observe(&st)
-		out.Attr = n.attr(&st)
-	}
-	n.lookups++
-	return reply(e, out)
-}
-
-// lastAttr is for a node that cannot be reached any longer. It is not to be cached.
-func (n *node) lastAttr() wire.Attr {
-	return wire.Attr{Ino: n.guestInode(), Size: uint64(n.size), Mode: uint32(n.mode), Nlink: 1}
 }

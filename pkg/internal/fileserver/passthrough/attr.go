@@ -4,7 +4,6 @@ import (
 	"errors"
 	"math"
 	"runtime"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -51,12 +50,8 @@ func (n *node) entry(dir *node, st *unix.Statx_t) wire.EntryOut {
 		n.introduced = n.export.watcher.now()
 	}
 	out := wire.EntryOut{Node: n.id, Attr: n.attr(st)}
-	if dir == nil || n.export.overlaid() {
-		out.EntrySeconds = uint64(forever / time.Second)
-	} else {
-		out.EntrySeconds, out.EntryNsec = dir.timeout()
-	}
-	out.AttrSeconds, out.AttrNsec = n.timeout()
+	out.EntrySeconds, out.EntryNsec = split(nameTimeout(dir, n))
+	out.AttrSeconds, out.AttrNsec = split(n.timeout())
 	return out
 }
 
@@ -86,16 +81,20 @@ func (e *export) lookup(r *request) error {
 	p := place{r.node, name}
 	n, st, err := e.find(p)
 	if err == nil {
+		e.server.retries.found(r.PID, p)
 		return reply(e, n.entry(p.dir, &st))
 	}
 	if !errors.Is(err, unix.ENOENT) {
 		return err
 	}
-	delete(e.retrying, r.PID)
+	if err := p.revalidateMiss(r); err != nil {
+		return err
+	}
 	if gone := p.dir.entries[name]; gone != nil {
 		gone.displace()
 	}
-	if p.dir.watchID == 0 {
+	timeout := nameTimeout(p.dir, nil)
+	if timeout == 0 || p.dir.watchID == 0 {
 		p.clear()
 	} else {
 		if e.absent >= e.share(maxAbsentNames) {
@@ -104,7 +103,7 @@ func (e *export) lookup(r *request) error {
 		p.set(nil)
 	}
 	var absent wire.EntryOut
-	absent.EntrySeconds, absent.EntryNsec = p.dir.timeout()
+	absent.EntrySeconds, absent.EntryNsec = split(timeout)
 	return reply(e, absent)
 }
 
@@ -131,13 +130,13 @@ func (e *export) statx(r *request) error {
 		Atime: st.Atime, Btime: st.Btime, Ctime: st.Ctime, Mtime: st.Mtime,
 		Rdev_major: st.Rdev_major, Rdev_minor: st.Rdev_minor,
 	}}
-	out.Seconds, out.Nsec = r.node.timeout()
+	out.Seconds, out.Nsec = split(r.node.timeout())
 	return reply(e, out)
 }
 
 func (n *node) replyAttr(st *unix.Statx_t) error {
 	out := wire.AttrOut{Attr: n.attr(st)}
-	out.Seconds, out.Nsec = n.timeout()
+	out.Seconds, out.Nsec = split(n.timeout())
 	return reply(n.export, out)
 }
 

@@ -54,22 +54,23 @@ func (s *Server) openAccount(owner string, b Budget) error {
 }
 
 // choosePayer needs the server's lock.
-func (s *Server) choosePayer(e *export) {
-	if e.key.budgeted {
-		e.payer.Store(s.accounts[e.owners[0]])
+func (s *Server) choosePayer(t *tree) {
+	if t.key.budgeted {
+		t.payer.Store(s.accounts[t.claims[0].owner])
 	}
 }
 
 // paying runs change if the budget covers cost, and charges it if that succeeds.
 func (e *export) paying(r *request, cost int64, change func() error) error {
-	a := e.payer.Load()
+	t := r.node.tree
+	a := t.payer.Load()
 	if a == nil || a.Bytes == 0 {
 		return change()
 	}
 	covered, report := a.reserve(cost, r.PID)
 	if report {
 		pid := binary.LittleEndian.AppendUint32(nil, r.PID)
-		e.notices = fileshare.Frame{Kind: fileshare.KindFull, Export: e.id, Payload: pid}.Append(e.notices)
+		e.notices = fileshare.Frame{Kind: fileshare.KindFull, Export: t.id, Payload: pid}.Append(e.notices)
 		// The reply follows the report, so that the process cannot exit first.
 		r.due = time.Now()
 	}
@@ -107,15 +108,15 @@ func (a *account) charge(cost int64) {
 // payForBlocks charges for what a write of size bytes allocated beyond the paid
 // amount: one byte in a hole takes a block. More than the two blocks at its ends
 // is the file system's own guesswork, and temporary.
-func (e *export) payForBlocks(paid, size, allocated int64) {
-	if a := e.payer.Load(); a != nil && a.Bytes > 0 {
+func (t *tree) payForBlocks(paid, size, allocated int64) {
+	if a := t.payer.Load(); a != nil && a.Bytes > 0 {
 		a.charge(max(min(allocated, size+2*blockSize)-paid, 0))
 	}
 }
 
 // pace returns when a write of size bytes may be answered, or zero for now.
-func (e *export) pace(size int64) time.Time {
-	a := e.payer.Load()
+func (t *tree) pace(size int64) time.Time {
+	a := t.payer.Load()
 	if a == nil || a.BytesPerSecond == 0 {
 		return time.Time{}
 	}

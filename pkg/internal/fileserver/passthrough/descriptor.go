@@ -72,28 +72,26 @@ func (n *node) adopt(fd int, a access) {
 		closeFD(n.file.fd)
 		e.cursors.drop(n)
 	} else {
-		n.file = &descriptor{node: n, pinned: n.id == topID}
-		if !n.file.pinned {
-			e.cache.push(n.file)
-		}
+		n.file = &descriptor{node: n}
+		e.cache.push(n.file)
 	}
 	n.file.fd, n.file.access = fd, a
 	n.file.reconsider()
-	if a == writing && e.key.root {
+	if a == writing && !e.seesOpens() {
 		e.chores.writable[n] = struct{}{}
 		e.chores.schedule()
 	}
 }
 
-// reconsider pins the descriptor of a node that is open or that no name leads
-// to, as far as the limit allows, and caches any other. d may be nil.
+// reconsider pins the descriptor of a top, and as far as the limit allows that of a
+// node that is open or that no name leads to. It caches any other. d may be nil.
 func (d *descriptor) reconsider() {
-	if d == nil || d.node.id == topID {
+	if d == nil {
 		return
 	}
 	e := d.node.export
-	switch needed := d.node.handles > 0 || len(d.node.links) == 0; {
-	case needed && !d.pinned && e.spareDescriptor():
+	switch needed := d.node.tops > 0 || d.node.handles > 0 || len(d.node.links) == 0; {
+	case needed && !d.pinned && (d.node.tops > 0 || e.spareDescriptor()):
 		e.cache.remove(d)
 		e.used.descriptors.add(1)
 		d.pinned = true
@@ -114,7 +112,7 @@ func (d *descriptor) close() {
 	e := d.node.export
 	if !d.pinned {
 		e.cache.remove(d)
-	} else if d.node.id != topID {
+	} else {
 		e.used.descriptors.add(-1)
 	}
 	closeFD(d.fd)
@@ -127,7 +125,7 @@ func (d *descriptor) close() {
 // end of the request, or until the node is asked for more access.
 func (n *node) descriptor(a access) (int, error) {
 	e := n.export
-	if a == writing && e.readOnly {
+	if a == writing && n.tree.readOnly {
 		return -1, unix.EROFS
 	}
 	if n.file == nil {
@@ -186,10 +184,17 @@ func openPath(dir int, name string) (int, error) {
 // resolve finds the node again by one of its names. ESTALE makes the guest's
 // kernel look the path up afresh.
 func (n *node) resolve() error {
-	for _, link := range slices.Backward(n.links) {
-		if fd, err := n.openAt(link); err == nil {
-			n.adopt(fd, pathOnly)
-			return nil
+	for _, sameTree := range [...]bool{true, false} {
+		for _, link := range slices.Backward(n.links) {
+			if sameTree != (link.dir.tree == n.tree) {
+				continue
+			}
+			if fd, err := n.openAt(link); err == nil {
+				if n.adopt(fd, pathOnly); !sameTree {
+					n.setTree(link.dir.tree)
+				}
+				return nil
+			}
 		}
 	}
 	return unix.ESTALE
@@ -249,10 +254,10 @@ func (n *node) stopWriting() {
 	}
 }
 
-// doneWriting is stopWriting unless more writes are expected. A root's files
-// are never seen to close, so closeWritable deals with them.
+// doneWriting is stopWriting unless more writes are expected. closeWritable deals
+// with files that are never seen to close.
 func (n *node) doneWriting() {
-	if n.writers == 0 && !n.export.key.root {
+	if n.writers == 0 && n.export.seesOpens() {
 		n.stopWriting()
 	}
 }

@@ -15,7 +15,7 @@ import (
 // displace follows the host's removal, replacement or move of one of n's names.
 func (n *node) displace() {
 	e := n.export
-	e.chores.displaced[n] = time.Now().Add(displacedFor)
+	e.chores.displaced[n] = time.Now()
 	e.chores.schedule()
 	n.logChange(lostName)
 	if e.overlaid() {
@@ -24,39 +24,30 @@ func (n *node) displace() {
 }
 
 // closeDisplaced lets go of removed files, whose blocks a descriptor keeps
-// allocated. In a root, though, the guest may have them open unannounced.
+// allocated. Under an overlay, though, the guest may have them open unannounced.
 func (l *lane) closeDisplaced(now time.Time) {
-	for n, until := range l.chores.displaced {
-		if now.Before(until) {
+	over := func(since time.Time) bool {
+		if now.Sub(since) < displacedFor {
 			l.chores.schedule()
+			return false
+		}
+		return true
+	}
+	for n, since := range l.chores.altered {
+		if over(since) {
+			delete(l.chores.altered, n)
+			n.invalidate(false)
+		}
+	}
+	for n, since := range l.chores.displaced {
+		if !over(since) {
 			continue
 		}
 		delete(l.chores.displaced, n)
-		if n.kind == unix.S_IFREG && n.handles == 0 && len(n.links) == 0 && !n.export.key.root {
+		if n.kind == unix.S_IFREG && n.handles == 0 && len(n.links) == 0 && n.export.seesOpens() {
 			n.file.close()
 		}
 	}
-}
-
-// checkCurrent refuses to open a displaced file, so that the guest's kernel looks
-// the name up again and finds what the host has put there. The kernel does that
-// just once, and the second try gets whatever that lookup found.
-func (n *node) checkCurrent(r *request) error {
-	e := n.export
-	_, displaced := e.chores.displaced[n]
-	_, retrying := e.retrying[r.PID]
-	if delete(e.retrying, r.PID); displaced && !retrying {
-		return unix.ESTALE
-	}
-	return nil
-}
-
-// expectRetry notes that a thread was told ESTALE.
-func (l *lane) expectRetry(pid uint32) {
-	if len(l.retrying) >= maxRetrying {
-		clear(l.retrying)
-	}
-	l.retrying[pid] = struct{}{}
 }
 
 // lowerLayer is the state of an export that lies under an overlay in the guest.
@@ -72,7 +63,7 @@ type lowerLayer struct {
 	superseded map[*node]struct{}
 }
 
-func (e *export) overlaid() bool { return e.key.root && e.key.readOnly }
+func (e *export) overlaid() bool { return e.key.overlaid }
 
 // outdate has an overlay's names and permissions refreshed shortly. Each round
 // empties the guest's cache of the export, so a burst of changes gets just one.

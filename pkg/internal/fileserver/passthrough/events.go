@@ -146,12 +146,16 @@ func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange)
 				l.nameChanged(p, event)
 			}
 		case name == "":
-			n.changed(own.crossOff(n, event.Mask, false))
+			events := own.crossOff(n, event.Mask, false) & inodeEvents
+			n.changed(events)
+			n.logChange(events)
 		case n.entries[name] != nil:
 			child := n.entries[name]
-			child.changed(own.crossOff(child, event.Mask, true))
+			events := own.crossOff(child, event.Mask, true) & inodeEvents
+			child.changed(events)
+			p.logChange(events|event.Mask&unix.IN_ISDIR, child)
 		default:
-			p.logChange(event.Mask & inodeEvents)
+			p.logChange(event.Mask&(inodeEvents|unix.IN_ISDIR), nil)
 		}
 	}
 }
@@ -162,12 +166,15 @@ func (n *node) changed(mask uint32) {
 	if mask&unix.IN_MODIFY != 0 {
 		n.hostWrites = true
 	}
+	if mask&unix.IN_CLOSE_WRITE != 0 {
+		n.mapped = false
+	}
 	if mask&unix.IN_ATTRIB != 0 {
+		n.alter()
 		n.export.outdate() // an overlay has its own copy of owner and mode
 	}
-	if mask&inodeEvents != 0 {
-		n.invalidate(mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0)
-		n.logChange(mask & inodeEvents)
+	if mask&(unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0 {
+		n.invalidate(true)
 	}
 }
 
@@ -182,12 +189,13 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	if known {
 		e.outdate()
 	}
+	p.dir.contest(known)
 	p.dir.invalidate(true)
 	now := p.peek()
 	if old := p.dir.entries[p.name]; old != nil {
 		old.invalidate(old.watchID == 0)
 		if now == old.identity {
-			p.logName(event.Mask, nil, true)
+			p.logName(event, nil, true)
 			return // the guest looked the name up after the change
 		}
 		old.displace()
@@ -200,15 +208,18 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	if linked := e.inodes[now]; linked != nil && linked.watchID == 0 && event.Mask&unix.IN_CREATE != 0 {
 		linked.watch()
 		linked.invalidate(true)
+		if len(linked.links) > 0 && linked.links[0] != p {
+			linked.logChange(unix.IN_ATTRIB)
+		}
 	}
 	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
 		for _, n := range w.moved {
-			if e.nodes[n.id] == n && e.used.links.get() < e.limits.Nodes {
+			if e.knows(n) && e.used.links.get() < e.limits.Nodes {
 				p.set(n)
 			}
 		}
 	}
-	p.logName(event.Mask, former, false)
+	p.logName(event, former, false)
 }
 
 // peek returns the identity of what is at p now: zero if nothing is, or if that

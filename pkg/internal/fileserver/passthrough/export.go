@@ -3,7 +3,6 @@ package passthrough
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -22,47 +21,34 @@ type Export struct {
 	// Recursive includes the mounts below Source.
 	Recursive bool
 	ReadOnly  bool
-	// Root marks a container's root. The guest opens its files without asking,
-	// and keeps locks on them to itself. One that is ReadOnly from the start lies
-	// under an overlay in the guest.
+	// Root marks a container's root, and the mounts below it.
 	Root bool
+	// Overlaid says that it is ReadOnly, and lies under an overlay in the guest.
+	Overlaid bool
 	// Budget, if set, is shared by all of the owner's writable exports.
 	Budget *Budget
 }
 
-// Tree describes the detached mount that serves an export.
-type Tree struct {
-	// Covers is the same for trees that have the same mount points covered.
-	Covers string
-	// Origin is where its top lies in its file system.
-	Origin Location
-}
-
-// exportKey is equal for exports that one mount can serve.
+// exportKey is equal for trees that one FUSE mount could serve.
 type exportKey struct {
-	source, covers                      string
-	dev, ino                            uint64
-	recursive, readOnly, root, budgeted bool
-	budget                              Budget
+	dev                uint64
+	overlaid, budgeted bool
+	budget             Budget
 }
 
+// export is one FUSE mount in the guest. It serves all the trees that lie on one
+// file system, so that a file which two of them hold is one inode to the guest.
 type export struct {
 	*lane
-	id     fileshare.ExportID
-	key    exportKey
-	origin Location
-	// tree keeps the covers in place.
-	tree int
-
-	// The server's lock guards these three. The owners are in order of arrival.
-	owners []string
-	claims []claim
-	sealed bool
-	// payer is the first owner's account, if there is a budget.
-	payer    atomic.Pointer[account]
+	// id is that of its first tree.
+	id  fileshare.ExportID
+	key exportKey
+	// root says that it was made for a container's root.
+	root     bool
 	released atomic.Bool
 
-	readOnly bool
+	trees    []*tree
+	revision revision
 	// session counts the guest's connections; mounted is true during one.
 	session int
 	mounted bool
@@ -71,122 +57,172 @@ type export struct {
 	nodes      map[uint64]*node
 	inodes     map[identity]*node
 	handles    map[uint64]*handle
-	locks      map[*node]map[uint64]*lockOwner
-	mounts     map[uint64]filesystem
-	numbers    inodeNumbers
-	lower      lowerLayer
-	changes    changeLog
-	act        act
+	// mappable counts the handles through which a shared mapping can be written.
+	mappable int
+	locks    map[*node]map[uint64]*lockOwner
+	reserved map[*node]*reservation
+	// mounts has the trees by their mounts' ids.
+	mounts  map[uint64]*tree
+	numbers inodeNumbers
+	lower   lowerLayer
+	changes changeLog
+	act     act
 }
-
-// claim is one of an owner's mounts of an export.
-type claim struct{ owner, path, name string }
 
 // Add exports a mount tree, and takes over its descriptor. It reports whether
-// an existing export serves instead.
-func (s *Server) Add(spec Export, t Tree, tree int) (m fileshare.Mount, shared bool, err error) {
-	defer func() {
-		if err != nil || shared {
-			closeFD(tree)
-		}
-	}()
-	st, err := statAt(tree, "")
+// an earlier tree serves instead.
+func (s *Server) Add(spec Export, layout Tree, fd int) (m fileshare.Mount, shared bool, err error) {
+	t, err := newTree(spec, layout, fd)
+	if err == nil {
+		t, err = s.claim(spec, t)
+	}
+	if shared = err == nil && t.fd != fd; err != nil || shared {
+		closeFD(fd)
+	}
 	if err != nil {
-		return m, false, fmt.Errorf("inspect its mount: %w", err)
+		return m, false, err
 	}
-	id := numberOf(&st)
-	key := exportKey{
-		source: spec.Source, covers: t.Covers, dev: id.dev, ino: id.ino,
-		recursive: spec.Recursive, readOnly: spec.ReadOnly, root: spec.Root,
+	e := t.export
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	defer e.interrupt()
+	if err := e.attach(t); err != nil {
+		return m, shared, err
 	}
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if spec.Budget != nil && !spec.ReadOnly {
-		key.budgeted, key.budget = true, *spec.Budget
-		if err := s.openAccount(spec.Owner, key.budget); err != nil {
-			return m, false, err
-		}
-	}
-	e, next := s.findExport(key), s.lastExport+1
-	if s.restoring != nil {
-		if e, next, err = s.findSaved(spec, key); err != nil {
-			return m, false, err
-		}
-	}
-	if shared = e != nil; !shared {
-		if len(s.exports) >= MaxExports {
-			return m, false, ErrTooManyExports
-		}
-		if s.used.descriptors.get()+2 > s.limits.Descriptors {
-			return m, false, errors.New("the sandbox has too many files open")
-		}
-		s.used.descriptors.add(2) // the tree, and the top's own
-		if s.lanes[key.dev] == nil {
-			s.lanes[key.dev] = s.startLane()
-		}
-		s.lastExport = max(s.lastExport, next)
-		e = &export{lane: s.lanes[key.dev], id: next, key: key, origin: t.Origin, tree: tree, readOnly: spec.ReadOnly}
-		s.exports[e.id] = e
-	}
-	if !slices.Contains(e.owners, spec.Owner) {
-		e.owners = append(e.owners, spec.Owner)
-	}
-	e.claims = append(e.claims, claim{spec.Owner, spec.Path, spec.Name})
-	s.choosePayer(e)
-	return fileshare.Mount{ID: e.id, Type: uint32(id.kind), ReadOnly: spec.ReadOnly}, shared, nil
+	return fileshare.Mount{
+		ID: t.id, Export: e.id, Source: t.guestPath(), Type: uint32(t.key.top.kind), ReadOnly: t.readOnly, Overlaid: e.overlaid(),
+	}, shared, nil
 }
 
-func (s *Server) findExport(key exportKey) *export {
+// claim returns the tree that is to serve spec: fresh, or an earlier one like it.
+func (s *Server) claim(spec Export, fresh *tree) (t *tree, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if spec.Budget != nil {
+		if err := s.openAccount(spec.Owner, *spec.Budget); err != nil {
+			return nil, err
+		}
+	}
+	var exportID fileshare.ExportID
+	if s.restoring != nil {
+		t, exportID, err = s.findSaved(spec, fresh)
+	} else if t = s.findTree(fresh); t == nil {
+		fresh.id = s.lastExport + 1
+		fresh.lobbyPath, exportID = lobbyPathOf(fresh), s.exportFor(fresh)
+	}
+	if err == nil && t == nil {
+		t, err = fresh, s.admit(fresh, exportID)
+	}
+	if err != nil {
+		return nil, err
+	}
+	t.claims = append(t.claims, claim{spec.Owner, spec.Path, spec.Name})
+	s.choosePayer(t)
+	return t, nil
+}
+
+func (s *Server) findTree(like *tree) *tree {
 	// A writable root may be sealed later, which must bind no other container.
-	if key.root && !key.readOnly {
+	if like.key.root && !like.key.overlaid {
 		return nil
 	}
-	for _, e := range s.exports {
-		if e.key == key && !e.sealed {
-			return e
+	for _, t := range s.trees {
+		if t.key == like.key && slices.Equal(t.MountPoints, like.MountPoints) && !t.sealed {
+			return t
 		}
 	}
 	return nil
 }
 
-// Seal refuses further writes to an export and closes what is open for writing,
-// so that its mount can be made read-only.
+// exportFor returns the export that a new tree is to join, or the tree's own id.
+// A root keeps to itself, for its smaller read-ahead, but for binds that overlap it.
+func (s *Server) exportFor(fresh *tree) fileshare.ExportID {
+	if fresh.key.root {
+		return fresh.id
+	}
+	overlapping, barred := map[*export]bool{}, map[*export]bool{}
+	for _, t := range s.trees {
+		overlapping[t.export] = overlapping[t.export] || nested(t.key.source, fresh.key.source)
+		barred[t.export] = barred[t.export] || t.key.exportKey != fresh.key.exportKey || t.hidesFrom(fresh) || fresh.hidesFrom(t)
+	}
+	best := fresh.id
+	for e, overlaps := range overlapping {
+		better := best == fresh.id || overlaps && !overlapping[s.exports[best]] || overlaps == overlapping[s.exports[best]] && e.id < best
+		if !barred[e] && (overlaps || !e.root) && better {
+			best = e.id
+		}
+	}
+	return best
+}
+
+// admit puts a tree in an export, which it makes if need be.
+func (s *Server) admit(t *tree, id fileshare.ExportID) error {
+	if len(s.trees) >= MaxExports {
+		return ErrTooManyExports
+	}
+	if s.used.descriptors.get()+2 > s.limits.Descriptors { // the tree, and its top
+		return errors.New("the sandbox has too many files open")
+	}
+	s.used.descriptors.add(1)
+	if s.exports[id] == nil {
+		key := t.key.exportKey
+		if s.lanes[key.dev] == nil {
+			s.lanes[key.dev] = s.startLane()
+		}
+		s.exports[id] = &export{lane: s.lanes[key.dev], id: id, key: key, root: t.key.root, revision: currentRevision}
+	}
+	t.export, s.trees[t.id], s.lastExport = s.exports[id], t, max(s.lastExport, t.id)
+	return nil
+}
+
+// Seal refuses further writes to a tree and closes what is open for writing, so
+// that its mount can be made read-only.
 func (s *Server) Seal(id fileshare.ExportID) error {
 	s.mu.Lock()
-	e := s.exports[id]
-	if e == nil || len(e.owners) > 1 {
+	t := s.trees[id]
+	if t == nil || slices.ContainsFunc(t.claims, func(c claim) bool { return c.owner != t.claims[0].owner }) {
 		s.mu.Unlock()
 		return errors.New("it has been released, or another container shares it")
 	}
-	e.sealed = true
+	t.sealed = true
 	s.mu.Unlock()
 
+	e := t.export
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.readOnly = true
+	t.readOnly = true
+	e.chooseTrees()
 	for _, n := range e.nodes {
-		n.stopWriting()
+		if n.tree == t {
+			n.stopWriting()
+		}
 	}
 	e.interrupt()
 	return nil
 }
 
-// Release ends an owner's claims, and the exports that no one else claims. Those
+// Release ends an owner's claims, and the trees that no one else claims. Those
 // on a file system that hangs are closed when it answers again.
 func (s *Server) Release(owner string) {
-	var closing sync.WaitGroup
 	s.mu.Lock()
 	delete(s.accounts, owner)
-	for id, e := range s.exports {
-		e.claims = slices.DeleteFunc(e.claims, func(c claim) bool { return c.owner == owner })
-		if e.owners = slices.DeleteFunc(e.owners, func(o string) bool { return o == owner }); len(e.owners) > 0 {
-			s.choosePayer(e)
+	unclaimed, inUse := map[*export][]*tree{}, map[*export]bool{}
+	for id, t := range s.trees {
+		if t.claims = slices.DeleteFunc(t.claims, func(c claim) bool { return c.owner == owner }); len(t.claims) > 0 {
+			s.choosePayer(t)
+			inUse[t.export] = true
 			continue
 		}
-		delete(s.exports, id)
-		e.released.Store(true)
-		closing.Go(e.close)
+		delete(s.trees, id)
+		unclaimed[t.export] = append(unclaimed[t.export], t)
+	}
+	var closing sync.WaitGroup
+	for e, trees := range unclaimed {
+		if !inUse[e] {
+			delete(s.exports, e.id)
+			e.released.Store(true)
+		}
+		closing.Go(func() { e.close(trees...) })
 	}
 	s.mu.Unlock()
 
@@ -198,11 +234,13 @@ func (s *Server) Release(owner string) {
 	<-ctx.Done()
 }
 
-func (e *export) close() {
+// close closes some of the export's trees, and its lane after that one's last.
+func (e *export) close(trees ...*tree) {
 	e.mu.Lock()
-	e.reset()
-	closeFD(e.tree)
-	e.used.descriptors.add(-2)
+	if e.released.Load() {
+		e.reset()
+	}
+	e.withdraw(trees)
 	e.mu.Unlock()
 
 	s := e.server

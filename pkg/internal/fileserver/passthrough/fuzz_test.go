@@ -58,7 +58,7 @@ func FuzzRequests(f *testing.F) {
 		{step(wire.OpSetlk, 3, lock(1)), step(wire.OpSetlkw, 3, lock(2)), step(wire.OpGetlk, 3, lock(3)), step(wire.OpFlush, 3, transfer)},
 		{step(wire.OpTmpfile, 2, encode(wire.CreateIn{})), step(wire.OpFallocate, 3, encode(wire.FallocateIn{Handle: 6, Length: 9}))},
 		{step(wire.OpLookup, 2, []byte("..\x00")), step(wire.OpUnlink, 2, []byte("../marker\x00"))},
-		{step(wire.OpLookup, 1, []byte("top\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top\x00"))},
+		{step(wire.OpLookup, 1, []byte("top1\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top1\x00"))},
 		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(wire.OpLookup, 1, []byte("3\x00")), step(wire.OpUnlink, 2, name)},
 		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(wire.OpStatfs, 2), prelude},
 	} {
@@ -122,7 +122,7 @@ func runSteps(root bool, steps []byte) error {
 		return err
 	}
 	// This thread plays the lane, since the lane's own would have the machine's root.
-	s := New(".", Limits{Nodes: 16, Descriptors: 8, CachedDescriptors: 4, Watches: 6})
+	s := New(".", Limits{Nodes: 16, Descriptors: 8, CachedDescriptors: 4, Watches: 6}, func(string) {})
 	defer s.lanes[noDevice].stop()
 	st, err := statAt(tree, "")
 	if err != nil {
@@ -148,7 +148,8 @@ func runSteps(root bool, steps []byte) error {
 		l.out = l.out[:0]
 		l.mu.Unlock()
 	}
-	s.exports[m.ID].close()
+	s.exports[m.ID].released.Store(true)
+	s.exports[m.ID].close(s.trees[m.ID])
 	for running := true; running; runtime.Gosched() {
 		l.mu.Lock()
 		running = l.syncJobs > 0
@@ -157,7 +158,7 @@ func runSteps(root bool, steps []byte) error {
 	u := &s.used
 	left := []int{
 		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(), u.changes.get(),
-		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced),
+		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced), len(l.chores.altered),
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
 		return fmt.Errorf("left over: %v", left)

@@ -22,10 +22,12 @@ type chores struct {
 	// name without a lock, so a reply that it has not yet acted on can undo an
 	// expiry that was sent after it. Each has the batch of its last expiry.
 	expired map[place]noticeBatch
-	// writable holds the nodes of root exports that are open for writing.
+	// writable holds the nodes that are open for writing with no handle.
 	writable map[*node]struct{}
-	// displaced holds nodes that the host has taken a name from, each for a time.
+	// displaced holds nodes that the host has lately taken a name from, and when.
 	displaced map[*node]time.Time
+	// altered holds those whose owner or permissions it may have changed, likewise.
+	altered map[*node]time.Time
 	// emptied holds folders that the guest has forgotten, and that have lost a name.
 	emptied map[*node]struct{}
 	// refreshDue is when the first overlay is to be refreshed.
@@ -40,6 +42,7 @@ func newChores() chores {
 		expired:   map[place]noticeBatch{},
 		writable:  map[*node]struct{}{},
 		displaced: map[*node]time.Time{},
+		altered:   map[*node]time.Time{},
 		emptied:   map[*node]struct{}{},
 	}
 }
@@ -50,19 +53,28 @@ func (c *chores) schedule() {
 	}
 }
 
-// timeout returns how long the guest may cache the node's attributes, or a
-// folder's names, that it is about to be told.
-func (n *node) timeout() (seconds uint64, nanos uint32) {
-	l, d := n.export.lane, watchedTimeout
-	if n.watchID == 0 {
-		d = folderWatchedTimeout
-	}
-	if !n.watched() || l.watcher.now() < l.watcher.calmAt {
-		d = unwatchedTimeout
+// timeout returns how long the guest may cache the node's attributes, which it is
+// about to be told.
+func (n *node) timeout() time.Duration {
+	switch {
+	case !n.reliable():
 		n.export.refreshWithin(tidyInterval)
 		// The guest starts counting later than this, and in whole ticks.
-		l.chores.unwatchedUntil = time.Now().Add(d * 3 / 2)
+		n.export.chores.unwatchedUntil = time.Now().Add(unwatchedTimeout * 3 / 2)
+		return unwatchedTimeout
+	case n.watchID == 0:
+		return folderWatchedTimeout
 	}
+	return watchedTimeout
+}
+
+// reliable reports whether the server can count on hearing of changes to the node.
+func (n *node) reliable() bool {
+	w := &n.export.watcher
+	return n.watched() && w.now() >= w.calmAt
+}
+
+func split(d time.Duration) (seconds uint64, nanos uint32) {
 	return uint64(d / time.Second), uint32(d % time.Second)
 }
 
@@ -83,6 +95,7 @@ func (n *node) distrust() {
 // observe records the host's state, and catches changes that raised no event.
 func (n *node) observe(st *unix.Statx_t) {
 	if n.kind == unix.S_IFREG && n.dataCached && n.differs(st) {
+		n.mapped = n.watched()
 		n.invalidate(true)
 	}
 	n.record(st)
@@ -100,12 +113,14 @@ func (n *node) invalidate(data bool) {
 	}
 	// The guest's kernel ignores this for an inode that it is still setting up,
 	// which it does under the parent's lock. Expiring the name waits for that.
-	switch {
-	case n.export.watcher.now()-n.introduced >= 10*tidyInterval:
-	case n.id == topID:
-		n.export.expireName(wire.RootID, noName)
-	case len(n.links) > 0:
-		n.links[0].expire()
+	if n.export.watcher.now()-n.introduced < 10*tidyInterval {
+		if n.tops > 0 {
+			t := n.topOf()
+			n.export.expireName(t.lobbyDir(len(t.lobbyPath)-1), noName)
+		}
+		if len(n.links) > 0 {
+			n.links[0].expire()
+		}
 	}
 	message := wire.InvalInode{Node: n.id, Offset: -1}
 	n.attrsCached = false
@@ -161,7 +176,7 @@ func (l *lane) repeatInvalidations() {
 	}
 	clear(l.chores.volatile)
 	for p := range l.chores.expired {
-		if p.dir.export.nodes[p.dir.id] == p.dir {
+		if p.dir.export.knows(p.dir) {
 			p.expireOnce()
 		}
 	}

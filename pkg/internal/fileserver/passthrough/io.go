@@ -76,6 +76,10 @@ func (e *export) write(r *request) error {
 	if !appending {
 		flags, cost = 0, max(size, in.Offset+size-int64(before.Size))
 	}
+	// How often a mapping is written back is not the program's doing.
+	if in.IOFlags&wire.WriteCache != 0 && isAllocated(fd, in.Offset, size) {
+		cost = 0
+	}
 	var written int
 	err = e.paying(r, cost, func() (err error) {
 		written, err = unix.Pwritev2(fd, [][]byte{r.body}, in.Offset, flags)
@@ -95,9 +99,25 @@ func (e *export) write(r *request) error {
 	} else if after.Mode != before.Mode {
 		n.invalidate(false) // the write cleared a setuid bit
 	}
-	e.payForBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
-	r.due, r.written = e.pace(int64(written)), int64(written)
+	n.tree.payForBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
+	r.due, r.written = n.tree.pace(int64(written)), int64(written)
 	return reply(e, wire.Count{N: uint32(written)})
+}
+
+func isAllocated(fd int, offset, size int64) bool {
+	hole, err := unix.Seek(fd, offset, unix.SEEK_HOLE)
+	return err == nil && hole >= offset+size
+}
+
+// requestWriteBack has the guest write its shared mappings to the host, as its
+// kernel would only after half a minute.
+func (l *lane) requestWriteBack() {
+	for _, e := range l.exports {
+		if e.mappable > 0 && e.revision > firstRevision {
+			l.notices = fileshare.Frame{Kind: fileshare.KindWriteBack, Export: e.id}.Append(l.notices)
+			l.chores.schedule()
+		}
+	}
 }
 
 func (n *node) truncate(r *request, size int64) error {

@@ -36,8 +36,6 @@ type lane struct {
 	syncJobs int
 	// absent counts the names that the guest was told do not exist.
 	absent int
-	// retrying holds the guest's threads whose last request got ESTALE.
-	retrying map[uint32]struct{}
 
 	cache    descriptorCache
 	watcher  watcher
@@ -63,15 +61,14 @@ func (s *Server) startLane() *lane {
 
 func (s *Server) newLane() *lane {
 	return &lane{
-		server:   s,
-		limits:   s.limits,
-		used:     &s.used,
-		wake:     make(chan struct{}, 1),
-		exports:  map[fileshare.ExportID]*export{},
-		lastID:   topID,
-		retrying: map[uint32]struct{}{},
-		watcher:  newWatcher(),
-		chores:   newChores(),
+		server:  s,
+		limits:  s.limits,
+		used:    &s.used,
+		wake:    make(chan struct{}, 1),
+		exports: map[fileshare.ExportID]*export{},
+		lastID:  firstTopID,
+		watcher: newWatcher(),
+		chores:  newChores(),
 	}
 }
 
@@ -162,6 +159,7 @@ func (l *lane) handle(j job) {
 		if j.Kind != fileshare.KindFlush {
 			l.readEvents(nil)
 			l.repeatInvalidations()
+			l.invalidateAltered()
 			l.refreshOverlays(time.Now(), true)
 		}
 		if j.Kind == fileshare.KindSync {
@@ -225,6 +223,7 @@ func (l *lane) doChores(now time.Time) {
 		l.closeDisplaced(now)
 		l.collectEmptied()
 		l.repeatInvalidations()
+		l.requestWriteBack()
 	}
 	if reached(l.chores.refreshDue, now) {
 		l.refreshOverlays(now, false)

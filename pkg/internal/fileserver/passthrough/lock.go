@@ -79,6 +79,9 @@ func (e *export) getlk(r *request) error {
 	if _, held, ok := e.blocker(r.node, &in); ok {
 		return reply(e, held)
 	}
+	if e.isReserved(r.node, in.Lock) {
+		return reply(e, wire.Lock{Type: unix.F_UNLCK})
+	}
 	fd, err := r.node.descriptor(reading)
 	if err != nil {
 		return err
@@ -136,9 +139,7 @@ func (e *export) tryLock(h *handle, in *wire.LockIn) (err error) {
 	}
 	if err == nil && in.Lock.Type != unix.F_UNLCK {
 		e.readEvents(nil)
-		if _, ok := e.chores.volatile[h.node]; ok || !h.node.watched() {
-			h.node.invalidate(true)
-		}
+		h.node.invalidateIfUnsure()
 	}
 	return err
 }
@@ -169,7 +170,9 @@ func (e *export) tryFlock(h *handle, kind uint32) (err error) {
 	how := [...]int{unix.F_RDLCK: unix.LOCK_SH, unix.F_WRLCK: unix.LOCK_EX, unix.F_UNLCK: unix.LOCK_UN}[kind]
 	err = unix.Flock(h.flock, how|unix.LOCK_NB)
 	// A conversion that fails has given the old lock up.
-	h.flocked = err == nil && kind != unix.F_UNLCK
+	if h.flocked = nil; err == nil && kind != unix.F_UNLCK {
+		h.flocked = &kind
+	}
 	return err
 }
 
@@ -177,9 +180,16 @@ func (e *export) tryRange(h *handle, in *wire.LockIn) error {
 	if in.Lock.Type == unix.F_UNLCK && e.locks[h.node][in.Owner] == nil {
 		return nil
 	}
-	if in.Lock.Type == unix.F_WRLCK && (!h.writable || e.readOnly) {
+	if in.Lock.Type == unix.F_WRLCK && (!h.writable() || h.node.tree.readOnly) {
 		return unix.EBADF
 	}
+	if _, _, blocked := e.blocker(h.node, in); blocked && in.Lock.Type != unix.F_UNLCK {
+		return unix.EAGAIN
+	}
+	if err := e.guardWAL(h.node, in.Lock); err != nil {
+		return err
+	}
+	defer e.releaseWAL(h.node)
 	owner, err := e.ownerFor(h, in.Owner)
 	if err != nil {
 		return err
@@ -189,7 +199,7 @@ func (e *export) tryRange(h *handle, in *wire.LockIn) error {
 	if e.used.lockRanges.get()+more > maxLockRanges {
 		return unix.ENOLCK
 	}
-	if err := unix.FcntlFlock(uintptr(owner.fd), unix.F_OFD_SETLK, hostLock(in.Lock)); err != nil {
+	if err := e.setOnHost(h.node, owner.fd, in.Lock); err != nil {
 		return err
 	}
 	owner.ranges, owner.via = ranges, h
@@ -198,9 +208,21 @@ func (e *export) tryRange(h *handle, in *wire.LockIn) error {
 	return nil
 }
 
+func (e *export) setOnHost(n *node, fd int, locks ...wire.Lock) error {
+	for _, l := range locks {
+		if e.isReserved(n, l) {
+			continue
+		}
+		if err := unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, hostLock(l)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // ownerFor returns the owner's record, with a descriptor as capable as h.
 func (e *export) ownerFor(h *handle, id uint64) (*lockOwner, error) {
-	n, writable := h.node, h.writable && !e.readOnly
+	n, writable := h.node, h.writable() && !h.node.tree.readOnly
 	owner := e.locks[n][id]
 	if owner != nil && (owner.writable || !writable) {
 		return owner, nil
@@ -221,11 +243,9 @@ func (e *export) ownerFor(h *handle, id uint64) (*lockOwner, error) {
 		e.locks[n][id] = owner
 	} else {
 		// It has only read locks, which two descriptors can hold at once.
-		for _, held := range owner.ranges {
-			if err := unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, hostLock(held)); err != nil {
-				e.closeLock(fd)
-				return nil, err
-			}
+		if err := e.setOnHost(n, fd, owner.ranges...); err != nil {
+			e.closeLock(fd)
+			return nil, err
 		}
 		e.closeLock(owner.fd)
 	}
@@ -247,6 +267,7 @@ func (e *export) dropOwner(n *node, id uint64) {
 	if owner.writable {
 		e.readEvents(&ownChange{node: n, closed: true})
 	}
+	e.releaseWAL(n)
 }
 
 // dropLocks releases what was locked, or is awaited, through a handle.

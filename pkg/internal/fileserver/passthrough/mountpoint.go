@@ -104,7 +104,7 @@ func (p place) checkNotMounted() error {
 	if err != nil {
 		return err
 	}
-	if st, err := statAt(dir, p.name); err == nil && st.Mnt_id != p.dir.mount {
+	if st, err := statAt(dir, p.name); err == nil && e.identify(&st).cover {
 		return unix.EBUSY
 	}
 	points, err := e.server.mounts.named(p.name)
@@ -116,7 +116,11 @@ func (p place) checkNotMounted() error {
 	if err != nil {
 		return err
 	}
-	here := e.origin
+	st, err := statAt(dir, "")
+	if err != nil || e.mounts[st.Mnt_id] == nil {
+		return unix.EBUSY
+	}
+	here := e.mounts[st.Mnt_id].Origin
 	if here.Path = path.Join(here.Path, fromTop, p.name); slices.Contains(points, here) {
 		return unix.EBUSY
 	}

@@ -97,6 +97,11 @@ func (e *export) link(r *request) error {
 	if n.kind == unix.S_IFCHR || n.kind == unix.S_IFBLK {
 		return unix.EPERM
 	}
+	for _, link := range n.links {
+		if link.dir.tree == r.node.tree {
+			n.follow(link)
+		}
+	}
 	path, err := n.path()
 	if err != nil {
 		return err

@@ -12,20 +12,25 @@ import (
 
 // identity tells host inodes apart.
 type identity struct {
-	mount, dev, ino uint64
-	birth           int64
-	kind            uint16
+	dev, ino uint64
+	birth    int64
+	kind     uint16
+	// cover is set for what hides a mount point. Any one of a kind is as good as another.
+	cover bool
 }
 
 func numberOf(st *unix.Statx_t) identity {
-	return identity{mount: st.Mnt_id, dev: unix.Mkdev(st.Dev_major, st.Dev_minor), ino: st.Ino, kind: st.Mode & unix.S_IFMT}
+	return identity{dev: unix.Mkdev(st.Dev_major, st.Dev_minor), ino: st.Ino, kind: st.Mode & unix.S_IFMT}
 }
 
 // identify adds the time of birth, since file systems reuse numbers at once.
 // Overlayfs changes it when it copies up a file and the folders above it.
 func (e *export) identify(st *unix.Statx_t) identity {
-	id := numberOf(st)
-	if st.Mask&unix.STATX_BTIME != 0 && e.mounts[id.mount] != overlay {
+	id, t := numberOf(st), e.mounts[st.Mnt_id]
+	if st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 && (t == nil || t.withdrawn) {
+		return identity{ino: 1, kind: id.kind, cover: true}
+	}
+	if st.Mask&unix.STATX_BTIME != 0 && t != nil && t.fs != overlay {
 		id.birth = nanoseconds(st.Btime)
 	}
 	return id
@@ -49,7 +54,9 @@ type place struct {
 // node is a host inode that the guest knows by a number.
 type node struct {
 	identity
-	export  *export
+	export *export
+	// tree is the one that its descriptor comes from.
+	tree    *tree
 	id      uint64
 	lookups uint64
 	// links are the places where it was last seen. They find it again once its
@@ -61,7 +68,10 @@ type node struct {
 
 	file             *descriptor
 	handles, writers int32
-	watchID          int32
+	// runners counts the handles of programs that are being run, and tops the trees
+	// that it is the top of.
+	runners, tops int32
+	watchID       int32
 
 	// The state last seen on the host.
 	nlink       uint32
@@ -72,19 +82,33 @@ type node struct {
 	attrsCached, dataCached bool
 	// hostWrites says that someone other than the guest has been seen to write it.
 	hostWrites bool
+	// mapped says that it has changed with no event, as by a store to a mapping on
+	// the host, and has not been closed there since.
+	mapped bool
 	// locked says that a POSIX lock has been taken on it.
 	locked bool
+	// system marks the directories of a root that hold its programs, libraries and
+	// headers, and what is in them, until the host changes one.
+	system bool
+	// contestedUntil ends the time, after the host has replaced a name in a
+	// directory, for which the guest caches none of its names.
+	contestedUntil time.Duration
 	// introduced is when the guest was first told of it, on the watcher's clock.
 	introduced time.Duration
 }
 
-func (e *export) newNode(id uint64, st *unix.Statx_t) *node {
-	n := &node{identity: e.identify(st), export: e, id: id, introduced: e.watcher.now()}
-	n.record(st)
-	e.nodes[id], e.inodes[n.identity] = n, n
+func (e *export) newNode(id uint64, t *tree, st *unix.Statx_t) *node {
+	n := &node{identity: e.identify(st), export: e, tree: t, id: id, introduced: e.watcher.now()}
+	if n.record(st); !n.cover {
+		e.inodes[n.identity] = n
+	}
+	e.nodes[id] = n
 	e.used.nodes.add(1)
 	return n
 }
+
+// isRunning accepts nil.
+func (n *node) isRunning() bool { return n != nil && n.runners > 0 }
 
 func (n *node) record(st *unix.Statx_t) {
 	n.nlink, n.size, n.mtime, n.mode = st.Nlink, int64(st.Size), nanoseconds(st.Mtime), st.Mode
@@ -94,7 +118,7 @@ func (n *node) record(st *unix.Statx_t) {
 		n.unindex()
 		n.identity = id
 	}
-	if st.Nlink > 0 && n.export.inodes[n.identity] == nil {
+	if st.Nlink > 0 && !n.cover && n.export.inodes[n.identity] == nil {
 		n.export.inodes[n.identity] = n
 	}
 }
@@ -137,9 +161,6 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 		closeFD(fd)
 		return nil, st, err
 	}
-	if e.mounts[st.Mnt_id] == 0 {
-		e.mounts[st.Mnt_id] = filesystemOf(fd)
-	}
 	id := e.identify(&st)
 	n := p.dir.entries[p.name]
 	if n == nil || n.identity != id {
@@ -152,21 +173,22 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 		}
 		if n = e.inodes[id]; n == nil || n.separateFrom(fd, &st) {
 			e.lastID++
-			n = e.newNode(e.lastID, &st)
+			n = e.newNode(e.lastID, p.dir.tree, &st)
+			n.system = p.isSystem()
 		}
 		p.set(n)
-		delete(e.chores.displaced, n)
 	}
 	p.markSeen()
-	if n.file == nil {
+	delete(e.act.aside, n)
+	if n.follow(p); n.file == nil && n.tree == p.dir.tree {
 		n.adopt(fd, pathOnly)
 	} else {
 		closeFD(fd)
 	}
 	// A parent's watch misses changes inside a folder, through another link or
 	// to a file mounted over the name. Look again once the watch is in place.
-	if n.watchID == 0 && (id.kind == unix.S_IFDIR || st.Nlink > 1 || id.mount != p.dir.mount) && n.watch() {
-		if again, err := statAt(n.file.fd, ""); err == nil {
+	if n.watchID == 0 && (id.kind == unix.S_IFDIR || st.Nlink > 1 || id.cover) && n.watch() {
+		if again, err := n.stat(); err == nil {
 			st = again
 		}
 	}
@@ -178,8 +200,7 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 // same. On overlayfs, hard links of a lower layer part when one is written to.
 // They are separate inodes to inotify from the start.
 func (n *node) separateFrom(fd int, st *unix.Statx_t) bool {
-	e := n.export
-	return st.Nlink > 1 && n.kind != unix.S_IFDIR && !e.readOnly && e.mounts[n.mount] == overlay && !e.sameWatch(n, fd)
+	return st.Nlink > 1 && n.kind != unix.S_IFDIR && !n.tree.readOnly && n.tree.fs == overlay && !n.export.sameWatch(n, fd)
 }
 
 // set records that the guest may cache n at p. Nil stands for absence.
@@ -197,7 +218,6 @@ func (p place) set(n *node) {
 		p.dir.export.absent++
 		return
 	}
-	p.markSeen()
 	p.dir.export.used.links.add(1)
 	n.links = append(n.links, p)
 	n.file.reconsider()
@@ -215,7 +235,7 @@ func (p place) clear() *node {
 		return nil
 	}
 	p.dir.export.used.links.add(-1)
-	if chores := &p.dir.export.chores; p.dir.lookups == 0 && p.dir.id != topID {
+	if chores := &p.dir.export.chores; p.dir.lookups == 0 && p.dir.tops == 0 {
 		chores.emptied[p.dir] = struct{}{}
 		chores.schedule()
 	}
@@ -257,7 +277,7 @@ func (e *export) forget(r *request) {
 
 // collect destroys the node if the guest has no more use for it.
 func (n *node) collect() {
-	if n.lookups == 0 && n.handles == 0 && n.id != topID && !n.leadsToANode() {
+	if n.export.knows(n) && n.lookups == 0 && n.handles == 0 && n.tops == 0 && !n.leadsToANode() {
 		n.destroy()
 	}
 }
@@ -275,6 +295,7 @@ func (l *lane) collectEmptied() {
 func (n *node) destroy() {
 	e := n.export
 	n.unwatch()
+	e.unreserve(n)
 	n.file.close()
 	for len(n.links) > 0 {
 		n.links[len(n.links)-1].clear()
@@ -285,8 +306,8 @@ func (n *node) destroy() {
 	n.unindex()
 	delete(e.chores.volatile, n)
 	delete(e.chores.displaced, n)
+	delete(e.chores.altered, n)
 	delete(e.chores.emptied, n)
-	delete(e.changes.nodes, n)
 	delete(e.lower.superseded, n)
 	delete(e.nodes, n.id)
 	e.used.nodes.add(-1)

@@ -11,14 +11,25 @@ import (
 // handle is a file that the guest has open. Reads and writes go through the
 // node's descriptor, which the handle pins.
 type handle struct {
-	id       uint64
-	node     *node
-	writable bool
-	flock    int // the descriptor that holds its flock, or -1
-	flocked  bool
+	id   uint64
+	node *node
+	// flags are those of the open.
+	flags uint32
+	flock int // the descriptor that holds its flock, or -1
+	// flocked is the type of that lock, if it is held.
+	flocked *uint32
 }
 
+func (h *handle) writable() bool { return opensForWriting(h.flags) }
+
 func opensForWriting(flags uint32) bool { return flags&unix.O_ACCMODE != unix.O_RDONLY }
+
+// seesOpens is false where the guest opens files without asking, and keeps locks
+// on them to itself. Below an overlay nothing is written, and overlayfs would not
+// look a name up again.
+func (e *export) seesOpens() bool {
+	return !e.overlaid() && (!e.root || e.revision > firstRevision)
+}
 
 // handleOf returns the handle that a request names, if it is one of its node.
 func (e *export) handleOf(r *request, id uint64) (*handle, error) {
@@ -29,15 +40,15 @@ func (e *export) handleOf(r *request, id uint64) (*handle, error) {
 	return h, nil
 }
 
-// fileOf returns the descriptor for a request on an open file. Folders and the
-// files of a root are opened with no handle.
+// fileOf returns the descriptor for a request on an open file. Directories have
+// no handle.
 func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
-	if !e.key.root && r.node.kind == unix.S_IFREG {
+	if e.seesOpens() && r.node.kind == unix.S_IFREG {
 		h, err := e.handleOf(r, id)
 		if err != nil {
 			return -1, err
 		}
-		if a == writing && !h.writable {
+		if a == writing && !h.writable() {
 			return -1, unix.EBADF
 		}
 	}
@@ -45,7 +56,7 @@ func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
 }
 
 func (e *export) roomForHandle() error {
-	if !e.key.root && (e.used.handles.get() >= maxHandles || !e.spareDescriptor()) {
+	if e.seesOpens() && (e.used.handles.get() >= maxHandles || !e.spareDescriptor()) {
 		return unix.ENFILE
 	}
 	return nil
@@ -66,10 +77,10 @@ func (e *export) bypassesCache(flags uint32) bool {
 func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 	n.watchContent()
 	out := wire.OpenOut{Flags: wire.OpenNoFlush}
-	if n.watched() || e.key.root {
+	if n.watched() || !e.seesOpens() {
 		out.Flags |= wire.OpenKeepCache
 	}
-	if e.key.root {
+	if !e.seesOpens() {
 		return out
 	}
 	if e.bypassesCache(flags) {
@@ -81,37 +92,44 @@ func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 		out.Flags &^= wire.OpenNoFlush
 	}
 	e.lastID++
-	e.addHandle(&handle{id: e.lastID, node: n, writable: opensForWriting(flags), flock: -1})
+	e.addHandle(&handle{id: e.lastID, node: n, flags: flags, flock: -1})
 	out.Handle = e.lastID
 	return out
 }
 
 func (e *export) addHandle(h *handle) {
 	e.handles[h.id] = h
-	e.used.handles.add(1)
-	h.node.handles++
-	if h.writable {
-		h.node.writers++
+	e.countHandle(h, 1)
+}
+
+func (e *export) countHandle(h *handle, sign int32) {
+	n := h.node
+	e.used.handles.add(int(sign))
+	n.handles += sign
+	if h.writable() {
+		n.writers += sign
 	}
-	h.node.file.reconsider()
+	if h.flags&wire.OpenForExec != 0 {
+		n.runners += sign
+	}
+	if h.flags&unix.O_ACCMODE == unix.O_RDWR {
+		e.mappable += int(sign)
+		e.chores.schedule()
+	}
+	n.file.reconsider()
 }
 
 func (e *export) closeHandle(h *handle) {
 	n := h.node
 	e.dropLocks(h)
 	delete(e.handles, h.id)
-	e.used.handles.add(-1)
-	n.handles--
-	if h.writable {
-		n.writers--
-	}
-	n.file.reconsider()
+	e.countHandle(h, -1)
 	n.doneWriting()
 	n.collect()
 }
 
 func (e *export) open(r *request) error {
-	if e.key.root {
+	if !e.seesOpens() {
 		return unix.ENOSYS // the kernel never asks again
 	}
 	in, err := take[wire.OpenIn](r)
@@ -123,8 +141,7 @@ func (e *export) open(r *request) error {
 	}
 	n := r.node
 	defer n.doneWriting()
-	e.readEvents(nil)
-	if err := n.checkCurrent(r); err != nil {
+	if err := n.revalidate(r); err != nil {
 		return err
 	}
 	need := reading
@@ -135,20 +152,38 @@ func (e *export) open(r *request) error {
 		return err
 	}
 	if in.Flags&unix.O_TRUNC != 0 {
-		err = n.truncate(r, 0)
-	} else {
-		// Whatever the host wrote before the open shows after it. A truncating
-		// open holds off write-back, for which a notification may be waiting.
-		r.ordered = true
-		if need == writing {
-			n.refresh() // overlayfs has copied it up
+		// A truncating open holds off write-back, for which a notification may be waiting.
+		r.ordered = false
+		if err := n.truncate(r, 0); err != nil {
+			return err
 		}
+	} else {
+		// A store to a mapping raises no event, and neither does a copy-up by overlayfs.
+		n.refresh()
 	}
-	if err != nil {
-		return err
-	}
+	r.parked = in.Flags&wire.OpenForExec != 0 && e.act.holdsPrograms()
 	return reply(e, e.newHandle(n, in.Flags))
 }
+
+func (e *export) opendir(r *request) error {
+	if e.overlaid() {
+		return unix.ENOSYS
+	}
+	if err := r.node.revalidate(r); err != nil {
+		return err
+	}
+	return e.replyOpendir(r.node.watched())
+}
+
+func (e *export) replyOpendir(cached bool) error {
+	var out wire.OpenOut
+	if cached {
+		out.Flags = wire.OpenKeepCache | wire.OpenCacheDir
+	}
+	return reply(e, out)
+}
+
+func (e *export) releasedir(*request) error { return nil }
 
 func (e *export) create(r *request) error {
 	in, name, err := takeNamed[wire.CreateIn](r)
@@ -207,7 +242,7 @@ func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) 
 		return nil, st, err
 	}
 	e.lastID++
-	n = e.newNode(e.lastID, &st)
+	n = e.newNode(e.lastID, r.node.tree, &st)
 	n.adopt(fd, writing)
 	return n, st, nil
 }
@@ -219,7 +254,7 @@ func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint3
 }
 
 func (e *export) flush(r *request) error {
-	if e.key.root {
+	if !e.seesOpens() {
 		return unix.ENOSYS
 	}
 	in, err := take[wire.ReleaseIn](r)
@@ -235,7 +270,7 @@ func (e *export) flush(r *request) error {
 
 func (e *export) release(r *request) error {
 	in, err := take[wire.ReleaseIn](r)
-	if err != nil || e.key.root {
+	if err != nil || !e.seesOpens() {
 		return err
 	}
 	h, err := e.handleOf(r, in.Handle)

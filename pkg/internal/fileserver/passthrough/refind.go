@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -31,15 +32,15 @@ func (e *export) restore(from *savedExport, points map[string]bool) ([]doubt, er
 	if len(from.Nodes) == 0 {
 		return nil, nil
 	}
-	s := &search{export: e, saved: map[uint64]*savedNode{}, points: points, paths: map[uint64]string{topID: from.path()}}
+	s := &search{export: e, saved: map[uint64]*savedNode{}, points: points, paths: map[uint64]string{}}
 	for i := range from.Nodes {
 		s.saved[from.Nodes[i].ID] = &from.Nodes[i]
 	}
-	if s.saved[topID] == nil || e.used.nodes.get()+len(s.saved) > e.limits.Nodes+MaxExports {
+	if e.used.nodes.get()+len(s.saved) > e.limits.Nodes+MaxExports {
 		return nil, errBadTable
 	}
-	e.mapsDirect, e.lastID = from.MapsDirect, max(e.lastID, from.LastID)
-	if err := s.walk(); err != nil {
+	e.revision, e.mapsDirect, e.lastID = from.Revision, from.MapsDirect, max(e.lastID, from.LastID)
+	if err := s.walk(from.Trees); err != nil {
 		return nil, err
 	}
 	for _, saved := range from.Nodes {
@@ -56,17 +57,41 @@ func (e *export) restore(from *savedExport, points map[string]bool) ([]doubt, er
 	return s.doubts, nil
 }
 
-// walk goes through the saved names from the top down.
-func (s *search) walk() error {
-	top, err := s.connect()
+// findTops connects the export, and returns the ids of its tops.
+func (s *search) findTops(trees []savedTree) (ids []uint64, err error) {
+	tops := map[fileshare.ExportID]uint64{}
+	for _, t := range trees {
+		if s.saved[t.Top] == nil {
+			return nil, errBadTable
+		}
+		tops[t.ID] = t.Top
+	}
+	if err := s.connect(tops); err != nil {
+		return nil, err
+	}
+	for _, t := range s.trees {
+		switch first := t.top.topOf(); {
+		case t.top.id != tops[t.id]:
+			return nil, errBadTable
+		case t.key.top.kind != s.saved[t.top.id].Kind:
+			return nil, fmt.Errorf("the source of %s is another kind of file than it was", quote(t.path))
+		case t.key.top != first.key.top:
+			return nil, errOneSource(first.path, t.path)
+		case t == first:
+			s.paths[t.top.id], ids = t.path, append(ids, t.top.id)
+			s.compare(t.top)
+		}
+	}
+	return ids, nil
+}
+
+// walk goes through the saved names from the tops down.
+func (s *search) walk(trees []savedTree) error {
+	queue, err := s.findTops(trees)
 	if err != nil {
 		return err
 	}
-	if top.kind != s.saved[topID].Kind {
-		return fmt.Errorf("the source of %s is another kind of file than it was", quote(s.paths[topID]))
-	}
-	s.compare(top)
-	for queue := []uint64{topID}; len(queue) > 0; queue = queue[1:] {
+	for ; len(queue) > 0; queue = queue[1:] {
 		dir := s.nodes[queue[0]]
 		for _, entry := range s.saved[queue[0]].Entries {
 			name, err := (&request{body: append(entry.Name, 0)}).lastName()
@@ -96,7 +121,9 @@ func (s *search) look(p place, id uint64) error {
 		if holds = errors.Is(err, unix.ENOENT) && p.dir.watchID != 0; holds {
 			p.set(nil)
 		}
-	} else if holds = s.bind(p, id); !holds && s.points[s.paths[id]] {
+	} else if holds = s.bind(p, id); !holds && s.nodes[id] != nil && s.nodes[id].tops > 0 && s.nodes[id].kind == unix.S_IFDIR {
+		return errOneSource(path.Join(s.paths[p.dir.id], p.name), s.paths[id])
+	} else if !holds && s.points[s.paths[id]] {
 		// The guest's kernel would detach the mount when it found the name gone.
 		if err := s.makeMountPoint(p, s.saved[id].Kind); err != nil {
 			return fmt.Errorf("the mount point %s is not there as it was, and cannot be made: %w", quote(s.paths[id]), err)
@@ -121,9 +148,6 @@ func (s *search) bind(p place, id uint64) bool {
 		return false
 	}
 	st, err := statAt(fd, "")
-	if s.mounts[st.Mnt_id] == 0 {
-		s.mounts[st.Mnt_id] = filesystemOf(fd)
-	}
 	if n := s.nodes[id]; n != nil || err != nil || st.Mode&unix.S_IFMT != s.saved[id].Kind {
 		closeFD(fd)
 		// This is a further link.
@@ -131,12 +155,14 @@ func (s *search) bind(p place, id uint64) bool {
 			return false
 		}
 		p.set(n)
+		n.follow(p)
 		return true
 	}
-	n := s.newNode(id, &st)
+	n := s.newNode(id, p.dir.tree, &st)
+	n.system = p.isSystem()
 	n.adopt(fd, pathOnly)
 	p.set(n)
-	if s.saved[id].Watched || n.kind == unix.S_IFDIR || st.Nlink > 1 || n.mount != p.dir.mount {
+	if s.saved[id].Watched || n.kind == unix.S_IFDIR || st.Nlink > 1 || n.cover {
 		n.watch()
 	}
 	s.compare(n)
@@ -178,7 +204,7 @@ func (s *search) compare(n *node) {
 		s.outdate()
 	}
 	n.invalidate(!same || saved.Stale || !n.watched())
-	if then != nil && !same && n.kind == unix.S_IFREG && (n.id == topID || !s.points[s.paths[n.id]]) {
+	if then != nil && !same && n.kind == unix.S_IFREG && (n.tops > 0 || !s.points[s.paths[n.id]]) {
 		s.doubts = append(s.doubts, doubt{node: n, path: s.paths[n.id]})
 	}
 }
@@ -199,12 +225,16 @@ func (n *node) hasContent(saved *savedNode, now savedState) bool {
 	}
 }
 
+func (s *search) treeOf(saved *savedNode) *tree {
+	return s.trees[max(slices.IndexFunc(s.trees, func(t *tree) bool { return t.id == saved.Tree }), 0)]
+}
+
 // keepLost makes a node for one that no name leads to, since the guest still counts on it.
 func (s *search) keepLost(saved *savedNode) {
 	if saved.Removed && s.remake(saved) == nil {
 		return
 	}
-	n := &node{identity: identity{kind: saved.Kind}, export: s.export, id: saved.ID, lookups: saved.Lookups}
+	n := &node{identity: identity{kind: saved.Kind}, export: s.export, tree: s.treeOf(saved), id: saved.ID, lookups: saved.Lookups}
 	s.nodes[n.id] = n
 	s.used.nodes.add(1)
 	n.attrsCached, n.dataCached = true, saved.DataCached
@@ -213,14 +243,14 @@ func (s *search) keepLost(saved *savedNode) {
 		n.invalidate(true)
 		s.doubts = append(s.doubts, doubt{node: n, path: name, missing: true})
 	} else if saved.Removed {
-		s.doubts = append(s.doubts, doubt{node: n, path: path.Join(s.paths[topID], "(a removed file)"), missing: true})
+		s.doubts = append(s.doubts, doubt{node: n, path: path.Join(n.tree.path, "(a removed file)"), missing: true})
 	}
 }
 
 // remake gives back a file that was open with no name. Not every file system
 // can make one so, and it has a name for a moment.
 func (s *search) remake(saved *savedNode) error {
-	top, name := s.nodes[topID], ".csbx-"+rand.Text()
+	top, name := s.treeOf(saved).top, ".csbx-"+rand.Text()
 	dir, err := top.descriptor(pathOnly)
 	if err != nil || saved.State == nil {
 		return errBadTable
@@ -238,13 +268,13 @@ func (s *search) remake(saved *savedNode) error {
 		closeFD(fd)
 		return err
 	}
-	n := s.newNode(saved.ID, &st)
+	n := s.newNode(saved.ID, top.tree, &st)
 	n.lookups, n.attrsCached, n.dataCached = saved.Lookups, true, saved.DataCached
 	n.adopt(fd, writing)
 	return nil
 }
 
-// reopen gives the guest's open files their handles back.
+// reopen gives the guest's open files their handles and locks back.
 func (s *search) reopen(handles []savedHandle) error {
 	for _, saved := range handles {
 		n := s.nodes[saved.Node]
@@ -256,7 +286,18 @@ func (s *search) reopen(handles []savedHandle) error {
 		}
 		// If this fails, the node is in doubt.
 		_, _ = n.descriptor(pathOnly)
-		s.addHandle(&handle{id: saved.ID, node: n, writable: saved.Writable, flock: -1})
+		h := &handle{id: saved.ID, node: n, flags: saved.Flags, flock: -1}
+		if saved.Writable {
+			h.flags = unix.O_RDWR
+		}
+		s.addHandle(h)
+		for _, lock := range saved.Locks {
+			if err := s.tryLock(h, lock.request()); errors.Is(err, unix.EAGAIN) {
+				return fmt.Errorf("the saved container holds a lock on %s, and another has that now; give each its own copy of the root", quote(s.paths[n.id]))
+			} else if err != nil {
+				return fmt.Errorf("lock %s again: %w", quote(s.paths[n.id]), err)
+			}
+		}
 	}
 	return nil
 }

@@ -24,10 +24,11 @@ type request struct {
 	node *node
 
 	// A handler sets these to delay its reply: until earlier notifications have
-	// taken effect, or until the rate allows for the bytes written.
-	ordered bool
-	due     time.Time
-	written int64
+	// taken effect, until the actor's next cue, or until the rate allows for the
+	// bytes written.
+	ordered, parked bool
+	due             time.Time
+	written         int64
 }
 
 // operation says how to answer an opcode. A handler appends the body of its
@@ -64,6 +65,8 @@ var operations = map[wire.Opcode]operation{
 	wire.OpFsync:       {(*export).fsync, unix.S_IFREG, false},
 	wire.OpFlush:       {(*export).flush, unix.S_IFREG, false},
 	wire.OpRelease:     {(*export).release, unix.S_IFREG, false},
+	wire.OpOpendir:     {(*export).opendir, unix.S_IFDIR, false},
+	wire.OpReleasedir:  {(*export).releasedir, unix.S_IFDIR, false},
 	wire.OpReaddirplus: {(*export).readdir, unix.S_IFDIR, false},
 	wire.OpFsyncdir:    {(*export).fsync, unix.S_IFDIR, false},
 	wire.OpGetxattr:    {(*export).getxattr, 0, false},
@@ -85,7 +88,7 @@ func (l *lane) handleRequest(j job) {
 	err := l.dispatch(e, &r)
 	l.trimCache(0)
 	if errors.Is(err, unix.ESTALE) {
-		l.expectRetry(r.PID)
+		l.server.retries.expect(r.PID)
 	}
 	if errors.Is(err, errNoReply) {
 		l.out = l.out[:start]
@@ -99,7 +102,10 @@ func (l *lane) handleRequest(j job) {
 		kind = fileshare.KindOrdered
 	}
 	putReplyHeaders(l.out[start:], kind, id, r.Unique, err)
-	if !r.due.IsZero() || r.ordered && len(l.notices) > 0 {
+	if r.parked {
+		e.act.parked = append(e.act.parked, bytes.Clone(l.out[start:]))
+		l.out = l.out[:start]
+	} else if !r.due.IsZero() || r.ordered && len(l.notices) > 0 {
 		l.held.add(heldFrame{due: r.due, frame: bytes.Clone(l.out[start:]), export: e, bytes: r.written})
 		l.out = l.out[:start]
 	}
@@ -131,8 +137,11 @@ func (l *lane) dispatch(e *export, r *request) error {
 	if !ok {
 		return unix.ENOSYS
 	}
-	if r.Node == wire.RootID {
+	switch {
+	case r.Node == wire.RootID || r.Node&lobbyBit != 0:
 		return e.lobby(r)
+	case r.Node&dummyBit != 0:
+		return e.dummy(r)
 	}
 	var err error
 	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {
@@ -142,7 +151,7 @@ func (l *lane) dispatch(e *export, r *request) error {
 	if e.act.isActor(r) && r.Opcode != wire.OpWrite {
 		return e.pretend(r, op)
 	}
-	if op.mutates && e.readOnly {
+	if op.mutates && r.node.tree.readOnly {
 		return unix.EROFS
 	}
 	return op.handle(e, r)

@@ -36,8 +36,18 @@ func (s *Server) Expect(from io.Reader) error {
 	if err := json.NewDecoder(from).Decode(&r.table); err != nil {
 		return fmt.Errorf("%w: %w", errBadTable, err)
 	}
-	if slices.ContainsFunc(r.Exports, func(x savedExport) bool { return x.ID == 0 || len(x.Mounts) == 0 }) || r.Spent < 0 {
+	if r.Spent < 0 {
 		return errBadTable
+	}
+	for i := range r.Exports {
+		x := &r.Exports[i]
+		if x.Trees == nil {
+			x.Trees = []savedTree{{ID: x.ID, Mounts: x.Mounts, LobbyPath: []string{"top"}, Top: firstTopID}}
+		}
+		incomplete := func(t savedTree) bool { return t.ID == 0 || len(t.Mounts) == 0 || len(t.LobbyPath) == 0 }
+		if x.ID == 0 || len(x.Trees) == 0 || slices.ContainsFunc(x.Trees, incomplete) {
+			return errBadTable
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -48,20 +58,28 @@ func (s *Server) Expect(from io.Reader) error {
 	return nil
 }
 
-// findSaved returns the id by which the guest knows an export, and the export if
-// it has been added under another name. It needs the server's lock.
-func (s *Server) findSaved(spec Export, key exportKey) (*export, fileshare.ExportID, error) {
-	for _, saved := range s.restoring.Exports {
-		if _, ok := saved.Mounts[spec.Name]; !ok {
-			continue
+// findSaved gives a fresh tree what the guest knows it by, and returns the id of its
+// export. It returns the tree too, if that has been added under another name. It
+// needs the server's lock.
+func (s *Server) findSaved(spec Export, fresh *tree) (*tree, fileshare.ExportID, error) {
+	for _, x := range s.restoring.Exports {
+		for _, saved := range x.Trees {
+			if _, ok := saved.Mounts[spec.Name]; !ok {
+				continue
+			}
+			t := s.trees[saved.ID]
+			if t != nil && t.key != fresh.key {
+				return nil, 0, errOneSource(t.path, spec.Path)
+			}
+			fresh.id, fresh.lobbyPath = saved.ID, saved.LobbyPath
+			return t, x.ID, nil
 		}
-		e := s.exports[saved.ID]
-		if e != nil && e.key != key {
-			return nil, 0, fmt.Errorf("the saved container had one source on both %s and %s", quote(e.claims[0].path), quote(spec.Path))
-		}
-		return e, saved.ID, nil
 	}
 	return nil, 0, fmt.Errorf("the saved container had no mount on %s", quote(spec.Path))
+}
+
+func errOneSource(first, second string) error {
+	return fmt.Errorf("the saved container had one source on both %s and %s", quote(first), quote(second))
 }
 
 // Restore finds the files of the table again by their names, and queues the
@@ -97,11 +115,12 @@ func (s *Server) claimed() (r *restoration, exports []*export, err error) {
 		return nil, nil, errNotRestoring
 	}
 	for _, saved := range r.Exports {
-		e := s.exports[saved.ID]
-		if e == nil {
-			return nil, nil, fmt.Errorf("the saved container had a mount on %s, and this one has none", quote(saved.path()))
+		for _, t := range saved.Trees {
+			if s.trees[t.ID] == nil {
+				return nil, nil, fmt.Errorf("the saved container had a mount on %s, and this one has none", quote(t.path()))
+			}
 		}
-		exports = append(exports, e)
+		exports = append(exports, s.trees[saved.Trees[0].ID].export)
 	}
 	for _, a := range s.accounts {
 		a.charge(r.Spent)
@@ -136,7 +155,7 @@ func (d doubt) inUse() bool {
 	n, e := d.node, d.node.export
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// A root's opens are not announced. Elsewhere, what is held without a handle is
+	// Where opens are seen, what is held without a handle is
 	// a mount or a working folder, which only has to be there.
-	return e.nodes[n.id] == n && (n.handles > 0 || n.lookups > 0 && (d.missing || e.key.root))
+	return e.knows(n) && (n.handles > 0 || n.lookups > 0 && (d.missing || !e.seesOpens()))
 }

@@ -59,38 +59,46 @@ func (s *Server) outline(owner string) (t table, exports []*export) {
 		t.Spent = a.spent
 		a.mu.Unlock()
 	}
-	for _, id := range slices.Sorted(maps.Keys(s.exports)) {
-		mounts := map[string]string{}
-		for _, c := range s.exports[id].claims {
+	for _, id := range slices.Sorted(maps.Keys(s.trees)) {
+		tree, mounts := s.trees[id], map[string]string{}
+		for _, c := range tree.claims {
 			if c.owner == owner {
 				mounts[c.name] = c.path
 			}
 		}
-		if len(mounts) > 0 {
-			t.Exports, exports = append(t.Exports, savedExport{ID: id, Mounts: mounts}), append(exports, s.exports[id])
+		if len(mounts) == 0 {
+			continue
 		}
+		if !slices.Contains(exports, tree.export) {
+			t.Exports, exports = append(t.Exports, savedExport{ID: tree.export.id}), append(exports, tree.export)
+		}
+		saved := &t.Exports[slices.Index(exports, tree.export)]
+		saved.Trees = append(saved.Trees, savedTree{ID: id, Mounts: mounts, LobbyPath: tree.lobbyPath})
 	}
 	return t, exports
 }
 
-// path is one of the places where the container has the export.
-func (x *savedExport) path() string { return slices.Min(slices.Collect(maps.Values(x.Mounts))) }
-
 func (e *export) save(into *savedExport, work *saving) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	into.MapsDirect, into.LastID = e.mapsDirect, e.lastID
-	top := into.path()
-	for _, h := range e.handles {
-		if h.flocked || e.hasLockedRanges(h.node) {
-			return fmt.Errorf("it holds a lock on %s, which is a lock on the host; try again when that is released", quote(h.node.pathFrom(top)))
+	into.Revision, into.MapsDirect, into.LastID = e.revision, e.mapsDirect, e.lastID
+	for _, t := range e.trees {
+		if i := slices.IndexFunc(into.Trees, func(saved savedTree) bool { return saved.ID == t.id }); i >= 0 && t.top != nil {
+			into.Trees[i].Top = t.top.id
 		}
-		into.Handles = append(into.Handles, savedHandle{ID: h.id, Node: h.node.id, Writable: h.writable})
+	}
+	for _, h := range e.handles {
+		// What a lock in a bind mount guards could be changed before the restore.
+		locks := e.locksOf(h)
+		if len(locks) > 0 && !h.node.tree.key.root {
+			return fmt.Errorf("it holds a lock on %s, which is a lock on the host; try again when that is released", quote(h.node.containerPath()))
+		}
+		into.Handles = append(into.Handles, savedHandle{ID: h.id, Node: h.node.id, Flags: h.flags, Locks: locks})
 	}
 	for _, id := range slices.Sorted(maps.Keys(e.nodes)) {
 		saved, err := e.nodes[id].save(work)
 		if err != nil {
-			return fmt.Errorf("in %s, %w", quote(top), err)
+			return fmt.Errorf("in %s, %w", quote(e.nodes[id].tree.path), err)
 		}
 		into.Nodes = append(into.Nodes, saved)
 		e.trimCache(0)
@@ -98,13 +106,19 @@ func (e *export) save(into *savedExport, work *saving) error {
 	return nil
 }
 
-func (e *export) hasLockedRanges(n *node) bool {
-	for _, owner := range e.locks[n] {
-		if len(owner.ranges) > 0 {
-			return true
+// locksOf returns the locks that go when the handle does.
+func (e *export) locksOf(h *handle) (locks []savedLock) {
+	if h.flocked != nil {
+		locks = append(locks, savedLock{Flock: true, Write: *h.flocked == unix.F_WRLCK})
+	}
+	for id, owner := range e.locks[h.node] {
+		for _, l := range owner.ranges {
+			if owner.via == h {
+				locks = append(locks, savedLock{Write: l.Type == unix.F_WRLCK, Owner: id, PID: l.PID, Start: l.Start, End: l.End})
+			}
 		}
 	}
-	return false
+	return locks
 }
 
 func (n *node) save(work *saving) (savedNode, error) {
@@ -124,17 +138,17 @@ func (n *node) save(work *saving) (savedNode, error) {
 	saved.State, saved.Stale = &state, state.Ctime >= work.recent
 	switch {
 	case n.kind != unix.S_IFREG:
-	case st.Nlink == 0 && n.id != topID && (n.handles > 0 || n.export.key.root):
+	case st.Nlink == 0 && n.tops == 0 && (n.handles > 0 || !n.export.seesOpens()):
 		if work.removed += state.Size; work.removed > maxRemovedBytes {
 			return saved, fmt.Errorf("it has over %d MiB of files open that have been removed; close them, or keep such files on a tmpfs", maxRemovedBytes>>20)
 		}
 		content, err := n.content()
 		if err == nil {
-			saved.Removed = true
+			saved.Removed, saved.Tree = true, n.tree.id
 			saved.Content, err = io.ReadAll(io.LimitReader(content, state.Size))
 		}
 		return saved, err
-	case len(n.links) == 0 && n.id != topID && n.handles > 0:
+	case len(n.links) == 0 && n.tops == 0 && n.handles > 0:
 		return saved, errors.New("it has a file open whose name the host has taken away; close that file")
 	case (n.dataCached || n.handles > 0) && state.Size <= maxSummedFile && work.summed+state.Size <= maxSummedBytes:
 		saved.Sum, work.summed = n.sum(), work.summed+state.Size

@@ -27,10 +27,12 @@ import (
 
 // Server serves the exports of one sandbox.
 type Server struct {
-	fdDir  string
-	limits Limits
-	used   usage
-	mounts hostMounts
+	fdDir   string
+	limits  Limits
+	used    usage
+	mounts  hostMounts
+	retries retries
+	notes   notes
 	// shrink gives memory back to the host, once for all lanes that have gone idle.
 	shrink *time.Timer
 
@@ -41,10 +43,11 @@ type Server struct {
 	// detach is the barrier with which the guest has ended its stream, if it has.
 	detach atomic.Pointer[barrier]
 
-	// mu guards what follows, the owners of each export and the inbox of each
+	// mu guards what follows, the claims on each tree and the inbox of each
 	// lane. It is never held while waiting for the guest or for a file system.
 	mu         sync.Mutex
 	exports    map[fileshare.ExportID]*export
+	trees      map[fileshare.ExportID]*tree
 	lastExport fileshare.ExportID
 	accounts   map[string]*account
 	// lanes are keyed by device. The one for noDevice refuses unknown exports.
@@ -58,14 +61,17 @@ type Server struct {
 
 const noDevice = 0
 
-// New returns a server with no exports. fdDir is the path of /proc/self/fd.
+// New returns a server with no exports. fdDir is the path of /proc/self/fd, and log
+// takes the lines that a user should see.
 // The server clears the process's umask.
-func New(fdDir string, limits Limits) *Server {
+func New(fdDir string, limits Limits, log func(line string)) *Server {
 	unix.Umask(0)
 	s := &Server{
 		fdDir:    fdDir,
 		limits:   limits,
+		notes:    notes{log: log},
 		exports:  map[fileshare.ExportID]*export{},
+		trees:    map[fileshare.ExportID]*tree{},
 		accounts: map[string]*account{},
 		lanes:    map[uint64]*lane{},
 	}

@@ -3,12 +3,12 @@ package passthrough
 import (
 	"hash/crc32"
 	"io"
-	"path"
+	"maps"
 	"slices"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -21,15 +21,39 @@ type table struct {
 	Exports []savedExport `json:"exports"`
 }
 
+// revision says what a guest was told when it mounted an export, and what its
+// agent understands. A restored guest keeps the one that it was saved with.
+type revision int
+
+const (
+	// firstRevision has one tree for each export, opens the files of a root without
+	// asking, and can neither raise a move's events nor be asked for a write-back.
+	firstRevision revision = iota
+	currentRevision
+)
+
 type savedExport struct {
-	ID fileshare.ExportID `json:"id"`
-	// Mounts has the path in the container for each of its names.
-	Mounts     map[string]string `json:"mounts"`
+	ID       fileshare.ExportID `json:"id"`
+	Revision revision           `json:"revision,omitempty"`
+	Trees    []savedTree        `json:"trees,omitempty"`
+	// Mounts is that of the one tree, in a table that has no Trees.
+	Mounts     map[string]string `json:"mounts,omitempty"`
 	MapsDirect bool              `json:"mapsDirect,omitempty"`
 	LastID     uint64            `json:"lastID"`
 	Nodes      []savedNode       `json:"nodes"`
 	Handles    []savedHandle     `json:"handles,omitempty"`
 }
+
+type savedTree struct {
+	ID fileshare.ExportID `json:"id"`
+	// Mounts has the path in the container for each of its names.
+	Mounts    map[string]string `json:"mounts"`
+	LobbyPath []string          `json:"lobbyPath"`
+	Top       uint64            `json:"top"`
+}
+
+// path is one of the places where the container has the tree.
+func (t *savedTree) path() string { return slices.Min(slices.Collect(maps.Values(t.Mounts))) }
 
 type savedNode struct {
 	ID      uint64 `json:"id"`
@@ -49,6 +73,8 @@ type savedNode struct {
 	// Removed says that the file has no name on the host, and Content is all of it.
 	Removed bool   `json:"removed,omitempty"`
 	Content []byte `json:"content,omitempty"`
+	// Tree is the one in which such a file is to be made again.
+	Tree fileshare.ExportID `json:"tree,omitempty"`
 }
 
 type savedState struct {
@@ -78,6 +104,30 @@ type savedHandle struct {
 	ID       uint64 `json:"id"`
 	Node     uint64 `json:"node"`
 	Writable bool   `json:"writable,omitempty"`
+	// Flags are those of the open. A table that lacks them has Writable.
+	Flags uint32 `json:"flags,omitempty"`
+	// Locks are those that were taken through it, which are all in the root.
+	Locks []savedLock `json:"locks,omitempty"`
+}
+
+type savedLock struct {
+	Flock bool   `json:"flock,omitempty"`
+	Write bool   `json:"write,omitempty"`
+	Owner uint64 `json:"owner,omitempty"`
+	PID   uint32 `json:"pid,omitempty"`
+	Start int64  `json:"start,omitempty"`
+	End   int64  `json:"end,omitempty"`
+}
+
+func (l savedLock) request() *wire.LockIn {
+	in := &wire.LockIn{Owner: l.Owner, Lock: wire.Lock{Start: l.Start, End: l.End, Type: unix.F_RDLCK, PID: l.PID}}
+	if l.Write {
+		in.Lock.Type = unix.F_WRLCK
+	}
+	if l.Flock {
+		in.Flags = wire.LockFlock
+	}
+	return in
 }
 
 // content reads the node from its start.
@@ -113,20 +163,4 @@ func (n *node) sum() *uint32 {
 		return nil
 	}
 	return new(sum.Sum32())
-}
-
-// pathFrom returns where a container has the node, given where it has the top.
-func (n *node) pathFrom(top string) string {
-	var names []string
-	for at := n; len(at.links) > 0 && len(names) <= len(n.export.nodes); at = at.links[0].dir {
-		names = append(names, at.links[0].name)
-	}
-	slices.Reverse(names)
-	return path.Join(top, path.Join(names...))
-}
-
-// quote keeps a name that a workload chose short, and text.
-func quote(path string) string {
-	const most = 512
-	return strconv.Quote(path[:min(len(path), most)])
 }

@@ -25,12 +25,8 @@ const (
 	overlay
 )
 
-func filesystemOf(fd int) filesystem {
+func filesystemOf(fs *unix.Statfs_t) filesystem {
 	const zfsMagic = 0x2fc12fc1
-	var fs unix.Statfs_t
-	if unix.Fstatfs(fd, &fs) != nil {
-		return remote
-	}
 	switch fs.Type {
 	case unix.OVERLAYFS_SUPER_MAGIC:
 		return overlay
@@ -115,7 +111,7 @@ func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
 // watch tries to give the node a watch of its own, and reports whether it has.
 func (n *node) watch() bool {
 	e, w := n.export, &n.export.watcher
-	if e.used.watches.get() >= e.limits.Watches || e.mounts[n.mount] == remote || !e.startWatching() {
+	if e.used.watches.get() >= e.limits.Watches || n.tree.fs == remote || !e.startWatching() {
 		return false
 	}
 	fd, err := n.descriptor(pathOnly)
@@ -184,5 +180,5 @@ func (n *node) watched() bool {
 		return true
 	}
 	return n.kind != unix.S_IFDIR && n.nlink == 1 && len(n.links) == 1 &&
-		n.links[0].dir.watchID != 0 && n.links[0].dir.mount == n.mount
+		n.links[0].dir.watchID != 0 && !n.cover
 }

@@ -59,6 +59,8 @@ const (
 	OpRemovexattr Opcode = 24
 	OpFlush       Opcode = 25
 	OpInit        Opcode = 26
+	OpOpendir     Opcode = 27
+	OpReleasedir  Opcode = 29
 	OpFsyncdir    Opcode = 30
 	OpGetlk       Opcode = 31
 	OpSetlk       Opcode = 32
@@ -110,16 +112,18 @@ const (
 const (
 	OpenDirect    = 1 << 0
 	OpenKeepCache = 1 << 1
+	OpenCacheDir  = 1 << 3
 	OpenNoFlush   = 1 << 5
 )
 
 // Flags of single messages.
 const (
-	WriteCache      = 1 // IOIn.IOFlags: write-back of a mapping
-	LockFlock       = 1 // LockIn.Flags: flock(2), not fcntl(2)
-	FsyncData       = 1 // FsyncIn.Flags
-	XattrKillSetgid = 1 // SetxattrIn.ExtFlags
-	ExpireOnly      = 1 // InvalEntry.Flags
+	WriteCache      = 1    // IOIn.IOFlags: write-back of a mapping
+	LockFlock       = 1    // LockIn.Flags: flock(2), not fcntl(2)
+	FsyncData       = 1    // FsyncIn.Flags
+	XattrKillSetgid = 1    // SetxattrIn.ExtFlags
+	OpenForExec     = 0x20 // OpenIn.Flags: the kernel opens it to run it
+	ExpireOnly      = 1    // InvalEntry.Flags
 )
 
 // Notifications, given in OutHeader.Error.

@@ -27,6 +27,7 @@ import (
 type agent struct {
 	relay    *share.Relay
 	refusals sync.Map
+	unmounts map[string][]func() error
 }
 
 func main() {
@@ -34,7 +35,7 @@ func main() {
 	if err := unix.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
 		log.Fatal(err)
 	}
-	var a agent
+	a := agent{unmounts: map[string][]func() error{}}
 	var err error
 	a.relay, err = share.Start(os.Args[1], func(id fileshare.ExportID, pid int) { a.refusals.Store(fmt.Sprint(id), pid) })
 	if err != nil {
@@ -63,26 +64,22 @@ func (a *agent) mount(description, target string) error {
 	if err := json.Unmarshal([]byte(description), &source); err != nil {
 		return err
 	}
-	path, err := a.relay.Mount(source.Mount)
+	tree, err := a.relay.Mount(source.Mount)
 	if err != nil {
 		return err
 	}
-	if len(source.Below) > 0 {
-		tree, err := share.NewTree(path)
+	id := fmt.Sprint(source.ID)
+	a.unmounts[id] = append(a.unmounts[id], func() error { return a.relay.Unmount(source.Mount, tree) })
+	for _, m := range source.Below {
+		below, err := a.relay.Mount(m.Mount)
+		if err == nil {
+			err = tree.Graft(string(below), m)
+		}
 		if err != nil {
 			return err
 		}
-		for _, m := range source.Below {
-			if path, err = a.relay.Mount(m.Mount); err == nil {
-				err = tree.Graft(path, m)
-			}
-			if err != nil {
-				return err
-			}
-		}
-		path = string(tree)
 	}
-	return unix.Mount(path, target, "", unix.MS_BIND|unix.MS_REC, "")
+	return unix.Mount(string(tree), target, "", unix.MS_BIND|unix.MS_REC, "")
 }
 
 func dial(path string) (*os.File, error) {
@@ -107,11 +104,9 @@ func (a *agent) obey(args []string) error {
 		}
 		return err
 	case "unmount":
-		id, err := strconv.Atoi(args[1])
-		if err != nil {
-			return err
-		}
-		return a.relay.Unmount(fileshare.ExportID(id))
+		unmount := a.unmounts[args[1]][0]
+		a.unmounts[args[1]] = a.unmounts[args[1]][1:]
+		return unmount()
 	case "sync":
 		return a.relay.Sync(ctx)
 	case "flush":

@@ -1,0 +1,147 @@
+package passthrough
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+)
+
+// The lobby is the root of the guest's FUSE mount: directories that exist only
+// here, and lead to the tops of the export's trees. No container can reach it.
+// Even a single top is not the root itself, since the guest's kernel does not cache
+// the ACL of that, and would ask for it on every path that it looks up.
+
+const (
+	// firstTopID is the node of the top of an export's first tree.
+	firstTopID = wire.RootID + 1
+	// lobbyBit marks the ids of the lobby's other directories. Below it are a tree's
+	// id and the depth on its path, which takes depthBits.
+	lobbyBit  = 1 << 63
+	depthBits = 16
+	// maxGuestPath leaves the guest room for a path's beginning.
+	maxGuestPath = unix.PathMax - 64
+)
+
+// lobbyPathOf ends with the path of a bind's source, since mountinfo shows it.
+// That is how a CI runner learns the id of its own container.
+func lobbyPathOf(t *tree) []string {
+	names := []string{"top" + strconv.FormatUint(uint64(t.id), 10)}
+	if t.key.root || len(t.key.source) > maxGuestPath {
+		return names
+	}
+	return append(names, strings.FieldsFunc(t.key.source, func(r rune) bool { return r == '/' })...)
+}
+
+// lobbyDir returns the id of the directory that holds the name at a depth of t's path.
+func (t *tree) lobbyDir(depth int) uint64 {
+	if depth == 0 {
+		return wire.RootID
+	}
+	return lobbyBit | uint64(t.id)<<depthBits | uint64(depth)
+}
+
+// guestPath returns where the guest is to find the top. A directory has only one
+// place in the guest's kernel, so one that is known within another tree must not be
+// looked up in the lobby: it would move there.
+func (t *tree) guestPath() string {
+	if t.top != nil && t.top.kind == unix.S_IFDIR {
+		if path, from := t.top.pathFromTop(); from != nil && from.tops > 0 {
+			if path = from.topOf().inLobby(path); len(path) <= maxGuestPath && utf8.ValidString(path) {
+				return path
+			}
+		}
+	}
+	return t.inLobby("")
+}
+
+// inLobby turns a path from the top into one from the root of the guest's mount.
+func (t *tree) inLobby(path string) string {
+	return strings.TrimSuffix(strings.Join(t.lobbyPath, "/")+"/"+path, "/")
+}
+
+// topOf returns a tree that the node is the top of, or nil.
+func (n *node) topOf() *tree {
+	if i := slices.IndexFunc(n.export.trees, func(t *tree) bool { return t.top == n }); i >= 0 {
+		return n.export.trees[i]
+	}
+	return nil
+}
+
+// pathFromTop returns the highest node known above n, and the way down from it. It
+// returns no node where renames on the host have left the places in a circle.
+func (n *node) pathFromTop() (path string, from *node) {
+	var names []string
+	for length := 0; len(n.links) > 0; {
+		link := n.links[len(n.links)-1]
+		if length += 1 + len(link.name); length > maxChangePath {
+			return "", nil
+		}
+		n, names = link.dir, append(names, link.name)
+	}
+	slices.Reverse(names)
+	return strings.Join(names, "/"), n
+}
+
+func lobbyAttr(id uint64) wire.Attr {
+	// With no bits for the group, the kernel looks for no ACL.
+	return wire.Attr{Ino: id, Mode: unix.S_IFDIR | 0o501, Nlink: 1}
+}
+
+// lobby answers for one of its directories.
+func (e *export) lobby(r *request) error {
+	seconds, _ := split(forever)
+	switch r.Opcode {
+	case wire.OpGetattr:
+		return reply(e, wire.AttrOut{Seconds: seconds, Attr: lobbyAttr(r.Node)})
+	case wire.OpOpendir:
+		return e.replyOpendir(false)
+	case wire.OpReleasedir:
+		return nil
+	case wire.OpGetxattr:
+		return e.cue(r)
+	case wire.OpLookup:
+		peek := *r
+		name, err := peek.lastName()
+		if err != nil {
+			return unix.ENOENT
+		}
+		depth := 0
+		if r.Node != wire.RootID {
+			depth = int(r.Node & (1<<depthBits - 1))
+		}
+		for _, t := range e.trees {
+			switch next := t.lobbyDir(depth + 1); {
+			case t.lobbyDir(depth) != r.Node || depth >= len(t.lobbyPath) || t.lobbyPath[depth] != name:
+			case depth+1 < len(t.lobbyPath):
+				return reply(e, wire.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: lobbyAttr(next)})
+			default:
+				return e.replyTop(t)
+			}
+		}
+		if !e.act.isActor(r) {
+			return unix.ENOENT
+		}
+	}
+	if r.Node == wire.RootID && e.act.isActor(r) {
+		return e.pretendInLobby(r)
+	}
+	return unix.EPERM
+}
+
+func (e *export) replyTop(t *tree) error {
+	if t.top == nil {
+		return unix.ESTALE
+	}
+	st, err := t.top.stat()
+	if err != nil {
+		return err
+	}
+	t.top.introduced = e.watcher.now()
+	t.top.observe(&st)
+	return reply(e, t.top.entry(nil, &st))
+}

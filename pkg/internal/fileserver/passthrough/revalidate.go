@@ -1,0 +1,139 @@
+package passthrough
+
+import (
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Shared files are close-to-open: an open sees all that was finished before it
+// began. A notice cannot give that, since word of a change can overtake it on the
+// network. So every open asks the server, which reads its events first, and so does
+// every path that would not get as far as an open.
+
+// nameTimeout returns how long the guest may cache that a name in dir leads to n,
+// or with nil that it is missing. A nil dir is the lobby.
+func nameTimeout(dir, n *node) time.Duration {
+	switch {
+	case dir == nil || n != nil && dir.export.overlaid():
+		return forever
+	case dir.export.overlaid():
+		return dir.timeout()
+	case !dir.reliable() || dir.export.watcher.now() < dir.contestedUntil:
+		return 0
+	case n == nil && !dir.system:
+		return 0
+	case n != nil && n.kind == unix.S_IFLNK && !n.system:
+		// The request that ends a path does not tell which links it went through.
+		return 0
+	}
+	return watchedTimeout
+}
+
+// isSystem reports whether p lies where a root has its programs, libraries and
+// headers. A compiler misses hundreds of names there for each source file, so the
+// guest may remember that, and the links, until the host changes the directory.
+func (p place) isSystem() bool {
+	if p.dir.tops > 0 && p.dir.tree.key.root && p.dir.tree.top == p.dir {
+		return slices.Contains([]string{"usr", "bin", "sbin", "lib", "lib32", "lib64"}, p.name)
+	}
+	return p.dir.system && p.name != "src"
+}
+
+// contest follows the host's change of a name in the directory. known says that the
+// guest had cached it.
+func (n *node) contest(known bool) {
+	if known {
+		n.contestedUntil = n.export.watcher.now() + displacedFor
+	}
+	if !n.system || n.export.overlaid() {
+		return
+	}
+	n.system = false
+	for name, child := range n.entries {
+		if child == nil || child.kind == unix.S_IFLNK {
+			place{n, name}.expire()
+		}
+		if child != nil && child.kind == unix.S_IFLNK {
+			child.system = false
+		}
+	}
+}
+
+// revalidate precedes an open. It fails with ESTALE if the guest may have come to
+// the node by names or permissions that no longer hold, and the guest's kernel then
+// walks the path afresh. The reply waits until the guest has dropped what is stale.
+func (n *node) revalidate(r *request) error {
+	e := n.export
+	e.readEvents(nil)
+	n.invalidateIfUnsure()
+	r.ordered = true
+	err := e.server.retries.demand(r.PID, place{}, n.lastOnPath(e.chores.displaced), n.lastOnPath(e.chores.altered))
+	if err != nil {
+		e.invalidateAltered()
+	}
+	return err
+}
+
+// revalidateMiss is for a name that is missing: it may be in a directory that has
+// taken this one's place. The reply cannot wait for notices, which need the
+// directory's lock.
+func (p place) revalidateMiss(r *request) error {
+	e := p.dir.export
+	if e.overlaid() {
+		return nil
+	}
+	e.readEvents(nil)
+	return e.server.retries.demand(r.PID, p, p.dir.lastOnPath(e.chores.displaced))
+}
+
+// invalidateIfUnsure is for a node that may have changed with no event to say so.
+func (n *node) invalidateIfUnsure() {
+	if _, volatile := n.export.chores.volatile[n]; volatile || n.mapped || !n.watched() {
+		n.invalidate(true)
+	}
+}
+
+// alter follows the host's change of the node's attributes. The guest's kernel drops
+// an answer that an invalidation overtakes, and would refuse an access by the old
+// mode. So where it can, the server only expires the node's names at first.
+func (n *node) alter() {
+	e := n.export
+	e.chores.altered[n] = time.Now()
+	e.chores.schedule()
+	if n.handles > 0 || n.tops > 0 || len(n.links) == 0 || !e.seesOpens() {
+		n.invalidate(false)
+		return
+	}
+	for _, link := range n.links {
+		link.expire()
+	}
+}
+
+func (l *lane) invalidateAltered() {
+	for n := range l.chores.altered {
+		n.invalidate(false)
+	}
+}
+
+// lastOnPath returns the latest of the times of n and the directories above it.
+func (n *node) lastOnPath(times map[*node]time.Time) (last time.Time) {
+	if len(times) == 0 {
+		return last
+	}
+	last = times[n]
+	for _, link := range n.links {
+		// Renames on the host can leave the recorded places in a circle.
+		for dir, steps := link.dir, len(n.export.nodes); steps > 0; steps-- {
+			if times[dir].After(last) {
+				last = times[dir]
+			}
+			if len(dir.links) == 0 {
+				break
+			}
+			dir = dir.links[len(dir.links)-1].dir
+		}
+	}
+	return last
+}
