@@ -205,6 +205,18 @@ func TestRemovedFilesAreSavedUpToALimit(t *testing.T) {
 	equal(t, "names on the host", len(must(os.ReadDir(e.Source))(t)), 0)
 }
 
+// As when a package is upgraded under a running program.
+func TestARemovedFileOfALowerLayerIsSaved(t *testing.T) {
+	s, lower := startSandbox(t, ""), folder(t)
+	put(t, lower+"/library", "old")
+	e := Export{Source: overlayOn(t, lower), Path: "/", Name: "root", Root: true}
+	guest := s.share(e)
+	held := open(t, guest+"/library", os.O_RDONLY)
+	check(t, os.Remove(guest+"/library"))
+	check(t, s.moveTo(must(s.save())(t), []Export{e}))
+	equal(t, "its content", string(must(io.ReadAll(held))(t)), "old")
+}
+
 func TestOnlyALockThatIsHeldKeepsAGuestFromBeingSaved(t *testing.T) {
 	s, e := startSandbox(t, ""), Export{Source: folder(t), Path: "/w", Name: "w"}
 	fd := open(t, s.share(e)+"/locked", os.O_RDWR|os.O_CREATE).Fd()

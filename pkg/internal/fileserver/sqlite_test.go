@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 	logtest "github.com/sirupsen/logrus/hooks/test"
+	"golang.org/x/sys/unix"
 )
 
 func sqlite(dir, script string) (string, error) {
@@ -76,6 +78,18 @@ func TestADatabaseInWALModeHasOneSideAtATime(t *testing.T) {
 				return slices.ContainsFunc(log.AllEntries(), func(e *logrus.Entry) bool { return strings.Contains(e.Message, text) })
 			})
 		}
+	}
+}
+
+func TestAnIndexThatIsMountedByItselfHasOneSideToo(t *testing.T) {
+	s, host := startSandbox(t, ""), folder(t)
+	onHost := open(t, host+"/db-shm", os.O_RDWR|os.O_CREATE)
+	inGuest := open(t, s.share(Export{Source: host + "/db-shm"}), os.O_RDWR)
+	use := func(f *os.File, kind int16) error { return lockRange(f, unix.F_OFD_SETLK, kind, 128, 1) }
+	for _, sides := range [][2]*os.File{{onHost, inGuest}, {inGuest, onHost}} {
+		check(t, use(sides[0], unix.F_RDLCK))
+		wantErr(t, "the second side", use(sides[1], unix.F_RDLCK), unix.EAGAIN)
+		check(t, use(sides[0], unix.F_UNLCK))
 	}
 }
 

@@ -38,7 +38,13 @@ func (n *node) containerPath() string {
 	return path.Join(from.topOf().path, way)
 }
 
-func (p place) describe() string { return quote(path.Join(p.dir.containerPath(), p.name)) }
+// describe takes a place with no directory for a whole path.
+func (p place) describe() string {
+	if p.dir == nil {
+		return quote(p.name)
+	}
+	return quote(path.Join(p.dir.containerPath(), p.name))
+}
 
 // quote keeps a name that a workload chose short, and text.
 func quote(path string) string {

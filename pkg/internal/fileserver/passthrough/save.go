@@ -136,9 +136,11 @@ func (n *node) save(work *saving) (savedNode, error) {
 	}
 	state := stateOf(&st)
 	saved.State, saved.Stale = &state, state.Ctime >= work.recent
+	// A file of an overlay's lower layer keeps its count of links when it is removed.
+	removed := st.Nlink == 0 || n.tree.fs == overlay && len(n.links) == 0 && n.handles > 0 && n.writers == 0
 	switch {
 	case n.kind != unix.S_IFREG:
-	case st.Nlink == 0 && n.tops == 0 && (n.handles > 0 || !n.export.seesOpens()):
+	case removed && n.tops == 0 && (n.handles > 0 || !n.export.seesOpens()):
 		if work.removed += state.Size; work.removed > maxRemovedBytes {
 			return saved, fmt.Errorf("it has over %d MiB of files open that have been removed; close them, or keep such files on a tmpfs", maxRemovedBytes>>20)
 		}

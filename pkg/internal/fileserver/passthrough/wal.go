@@ -43,17 +43,22 @@ func (e *export) isReserved(n *node, l wire.Lock) bool {
 // guardWAL precedes a lock on n. It fails with EAGAIN for one that would make the
 // guest a user of a database that has others.
 func (e *export) guardWAL(n *node, l wire.Lock) error {
-	if l.Type == unix.F_UNLCK || len(n.links) == 0 {
+	var p place
+	switch {
+	case l.Type == unix.F_UNLCK:
 		return nil
+	case len(n.links) > 0:
+		p = n.links[len(n.links)-1]
+	case n.tops > 0:
+		p.name = n.topOf().key.source // It is mounted by itself, with no directory.
 	}
-	p := n.links[len(n.links)-1]
 	database, isIndex := strings.CutSuffix(p.name, indexSuffix)
 	switch {
 	case isIndex && isByte(l, indexInUseByte):
 		return e.reserveIndex(n, place{p.dir, database})
 	case isIndex && e.reserved[n] != nil:
 		e.reserveDatabase(n, place{p.dir, database})
-	case l.Type == unix.F_RDLCK && isByte(l, pendingByte) && e.reserved[n] == nil:
+	case l.Type == unix.F_RDLCK && isByte(l, pendingByte) && e.reserved[n] == nil && p.dir != nil:
 		// SQLite tries the index's lock for ten seconds, and then reports a fault of
 		// its protocol. At this one it reports that the database is locked.
 		index, _, err := e.find(place{p.dir, p.name + indexSuffix})
@@ -91,6 +96,9 @@ func (e *export) reserveIndex(index *node, database place) error {
 // reserveDatabase gives others the plainer error. It is tried at each lock on the
 // index, since it fails while one of them is about to begin.
 func (e *export) reserveDatabase(index *node, p place) {
+	if p.dir == nil {
+		return
+	}
 	r, database := e.reserved[index], p.dir.entries[p.name]
 	if r.database == nil && database != nil && e.reserved[database] == nil && e.reserve(database, pendingByte) == nil {
 		r.database = database
