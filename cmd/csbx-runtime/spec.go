@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/urfave/cli/v2"
 
@@ -30,7 +31,11 @@ var specCommand = &cli.Command{
 			return err
 		}
 		path := filepath.Join(c.String("bundle"), "config.json")
-		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		flags := os.O_CREATE | os.O_EXCL
+		if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() && info.Size() == 0 {
+			flags = syscall.O_NOFOLLOW // A spec that was killed, or met a full disk, leaves such a file.
+		}
+		file, err := os.OpenFile(path, os.O_WRONLY|flags, 0o666)
 		if errors.Is(err, fs.ErrExist) {
 			return fmt.Errorf("%s exists; remove it first", path)
 		}
