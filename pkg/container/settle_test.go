@@ -16,15 +16,23 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// callListener hands an agent the connections to a monitor's socket, past their headers.
+// callListener plays a monitor. It hands an agent the calls, and agrees to connect the network.
 type callListener struct{ net.Listener }
 
 func (l callListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
-	if err == nil {
-		_, err = protocol.Read[protocol.Header](conn)
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		if header, _ := protocol.Read[protocol.Header](conn); header.Kind == protocol.StreamRPC {
+			return conn, nil
+		}
+		// The caller sees a failure.
+		_, _ = protocol.Read[protocol.Empty](conn)
+		_ = protocol.Write(conn, protocol.Empty{})
+		conn.Close()
 	}
-	return conn, err
 }
 
 // withGuest makes the container "c", whose guest answers as answer does.
@@ -32,7 +40,7 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 	t.Helper()
 	r, runtimeErr := NewRuntime(Options{Root: t.TempDir()})
 	self, selfErr := hostproc.Identify(os.Getpid())
-	entry, err := r.root.Claim(state.Record{ID: "c", Status: status, StandIn: self, Process: &specs.Process{}})
+	entry, err := r.root.Claim(state.Record{ID: "c", Status: status, StandIn: self, VM: &state.VM{}, Process: &specs.Process{}})
 	if err := errors.Join(runtimeErr, selfErr, err); err != nil {
 		t.Fatal(err)
 	}
@@ -81,8 +89,8 @@ func TestARefusedChangeLeavesTheStatus(t *testing.T) {
 			t.Parallel()
 			r := withGuest(t, status, func(context.Context, string) error { return errors.New("refused") })
 			c := load(t, r)
-			if err := change.make(c, t.Context()); err == nil {
-				t.Error("it did not fail")
+			if err := change.make(c, t.Context()); err == nil || err.Error() != "refused" {
+				t.Errorf("got %v", err)
 			}
 			if handle, saved := c.State().Status, load(t, r).State().Status; handle != status || saved != status || !c.entry.Settled() {
 				t.Errorf("the handle says %s, and a new one %s", handle, saved)
@@ -106,7 +114,7 @@ func TestAChangeThatWasCutOffIsSettled(t *testing.T) {
 			})
 			c := load(t, r)
 			if err := change.make(c, ctx); !errors.Is(err, context.Canceled) || c.State().Status != status {
-				t.Errorf("got %v, and the handle says %s", err, c.State().Status)
+				t.Fatalf("got %v, and the handle says %s", err, c.State().Status)
 			}
 			<-calls
 			for range 2 {
