@@ -59,6 +59,9 @@ type IDs struct{ UID, GID int }
 // Become gives every thread a user other than root, the group of the same number
 // and no other, and so no capabilities.
 func Become(user int) error {
+	if user == 0 {
+		return errors.New("a helper cannot run as root")
+	}
 	return steps.InOrder(
 		// These three change every thread, which unix.Setgroups does not.
 		steps.To("drop groups", func() error { return syscall.Setgroups(nil) }),
