@@ -33,6 +33,8 @@ func networks(s *session) {
 		{"wget -qO- http://10.77.0.10", "served"},
 		// A new IPv6 address is unusable until it has proved unique.
 		{"for i in $(seq 50); do wget -qO- http://[fd77::10] 2>/dev/null && break; sleep 0.2; done", "served"},
+		// The engine's resolver leaves port 53 to the container.
+		{"httpd -p 53 && echo bound", "bound"},
 		{"wget -qO- http://web", "served"},
 		{"ping -c 1 -W 30 10.77.0.1 >/dev/null 2>&1; echo $?", ""},
 	}

@@ -25,7 +25,8 @@ type recorders struct {
 // rehearsed holds recorders that no stack has taken yet.
 var rehearsed atomic.Pointer[recorders]
 
-// Rehearse does ahead of time the part of filtering that is the same for every network.
+// Rehearse does ahead of time the part of filtering, and of a stub, that is the
+// same for every network.
 func Rehearse() {
 	r, _ := loadRecorders() // Whoever needs them tries again, and reports it.
 	rehearsed.Store(r)

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -42,11 +43,15 @@ func TestMain(m *testing.M) {
 	switch role := os.Getenv(roleVariable); {
 	case role == "cp":
 		_, _ = receive(os.Stdin, os.Args[1])
+	case role == "fuse":
+		serveFUSE(os.Args[1], os.Args[2])
 	case role == "probe":
 		probe()
 	case role == "" && os.Geteuid() == 0:
 		tests := child("tests", os.Args[1:]...)
-		tests.Stdout, tests.Stderr, tests.SysProcAttr = os.Stdout, os.Stderr, &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
+		tests.Stdout, tests.Stderr = os.Stdout, os.Stderr
+		tests.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
+		runtime.LockOSThread() // The signal comes when the thread ends, not the process.
 		_ = tests.Run()
 		os.Exit(tests.ProcessState.ExitCode())
 	case role == "tests":
@@ -98,17 +103,33 @@ func receive(stream io.Reader, dest string) (string, error) {
 	return transfer.Root{}.ReceiveFrom(d, dest, "name", rules)
 }
 
-// onFUSE returns a folder that links no unnamed file, and admits only root.
+// onFUSE returns a folder that links no unnamed file, and admits only root. Its
+// server is a process, since this one cannot answer while it starts a child there.
 func onFUSE(t *testing.T) string {
 	dir := t.TempDir()
-	root, err := fusefs.NewLoopbackRoot(t.TempDir())
-	check(t, err)
-	_, err = fusefs.Mount(dir, root, &fusefs.Options{MountOptions: fuse.MountOptions{DirectMountStrict: true}})
-	if err != nil {
-		t.Skipf("no FUSE: %v", err)
+	server := child("fuse", t.TempDir(), dir)
+	_, inErr := server.StdinPipe()
+	output, outErr := server.StdoutPipe()
+	check(t, errors.Join(inErr, outErr, server.Start()))
+	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
+	if failure, _ := io.ReadAll(output); len(failure) > 0 {
+		t.Skipf("no FUSE: %s", failure)
 	}
 	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	return dir
+}
+
+// serveFUSE closes stdout once it has mounted, and returns when stdin ends.
+func serveFUSE(source, dir string) {
+	root, err := fusefs.NewLoopbackRoot(source)
+	if err == nil {
+		_, err = fusefs.Mount(dir, root, &fusefs.Options{MountOptions: fuse.MountOptions{DirectMountStrict: true}})
+	}
+	if err != nil {
+		fmt.Println(err)
+	}
+	os.Stdout.Close()
+	_, _ = io.Copy(io.Discard, os.Stdin)
 }
 
 // onTmpfs returns a folder that has unnamed files.
