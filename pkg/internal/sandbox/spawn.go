@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/confine"
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/hostsocket"
@@ -140,18 +141,11 @@ func RunHelper() {
 }
 
 // closeLeaked closes what the caller's program left open across exec, since
-// someone may wait for the end of such a pipe. Go's own are all close-on-exec.
+// someone may wait for the end of such a pipe.
 func closeLeaked() error {
 	meant, err := strconv.Atoi(os.Getenv(filesVariable))
 	if err != nil {
 		return fmt.Errorf("%s is not set", filesVariable)
 	}
-	open, err := os.ReadDir("/proc/self/fd")
-	for _, file := range open {
-		fd, _ := strconv.Atoi(file.Name()) // There are only numbers.
-		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && fd >= meant && flags&unix.FD_CLOEXEC == 0 {
-			unix.Close(fd)
-		}
-	}
-	return err
+	return confine.CloseInherited(meant)
 }

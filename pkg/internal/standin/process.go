@@ -75,7 +75,7 @@ func Main() int {
 		s.files.Report = os.NewFile(reportFD, "report")
 	}
 	creator := os.NewFile(creatorFD, "creator")
-	if err := confine(args.User); err != nil {
+	if err := giveUpRights(args.User); err != nil {
 		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
 	}
 	committed := make(chan struct{})
