@@ -2,15 +2,14 @@ package fileserver
 
 import (
 	"fmt"
-	"os"
 	"slices"
-	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 	"kernel.org/pub/linux/libs/security/libcap/cap"
 
 	"github.com/csbx/csbx/pkg/internal/allowlist"
+	"github.com/csbx/csbx/pkg/internal/confine"
 	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/internal/thread"
 )
@@ -33,10 +32,10 @@ var systemCalls = allowlist.List{Fatal: true, Calls: `
 	removexattr renameat renameat2 setfsgid setfsuid setresuid setxattr statx symlinkat
 	umask unlinkat utimensat`}
 
-// confine leaves the process with an empty root, its own descriptors as the
+// confineServer leaves the process with an empty root, its own descriptors as the
 // working directory, few capabilities and few system calls.
-func confine() error {
-	if err := closeStrays(); err != nil {
+func confineServer() error {
+	if err := confine.CloseInherited(parentFD + 1); err != nil {
 		return fmt.Errorf("close inherited descriptors: %w", err)
 	}
 	proc, descriptors, err := leaveHostRoot()
@@ -65,19 +64,6 @@ func confine() error {
 	return steps.InOrder(
 		steps.To("close /proc", func() error { return unix.Close(proc) }),
 		steps.To("load the seccomp filter", systemCalls.Load))
-}
-
-// closeStrays closes what an ancestor left open across exec. Go marks all that
-// it opens itself close-on-exec.
-func closeStrays() error {
-	entries, err := os.ReadDir("/proc/self/fd")
-	for _, entry := range entries {
-		fd, _ := strconv.Atoi(entry.Name())
-		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 && fd > parentFD {
-			_ = unix.Close(fd)
-		}
-	}
-	return err
 }
 
 // leaveHostRoot pivots to an empty, read-only root. It returns two detached

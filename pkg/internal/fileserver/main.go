@@ -34,7 +34,7 @@ func serve(chooseLimits func() (passthrough.Limits, error)) error {
 		return fmt.Errorf("take over the control socket: %w", err)
 	}
 	_ = control.Close()
-	if err := confine(); err != nil {
+	if err := confineServer(); err != nil {
 		return fmt.Errorf("confine the file server: %w", err)
 	}
 	server := passthrough.New(".", limits, func(line string) { fmt.Println(notePrefix + line) })
