@@ -13,6 +13,7 @@ import (
 
 	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/guest/internal/run"
+	"github.com/csbx/csbx/guest/internal/share"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -36,6 +37,8 @@ type process struct {
 	copying sync.WaitGroup
 	// sentOut and sentErr count the output, once copying is done.
 	sentOut, sentErr int64
+	// overlaid is the relay, if the process's root lies below an overlay.
+	overlaid *share.Relay
 	// lossesAtStart is what the sandbox's count of losses was then.
 	lossesAtStart int64
 }
@@ -47,6 +50,9 @@ func (c *container) launch(ctx context.Context, attachment protocol.Attachment, 
 		return nil, err
 	}
 	p := &process{standIn: standIn, outputs: map[protocol.StreamKind]*os.File{}, lossesAtStart: c.sandbox.losses.Load()}
+	if c.overlay != "" {
+		p.overlaid = c.sandbox.share
+	}
 	launch.BareNewlines = attachment.BareNewlines
 	if !launch.Spec.Terminal {
 		err = p.makePipes(c.oci, &launch, attachment.MergedOutput)
@@ -136,12 +142,31 @@ func resize(terminal *os.File, size protocol.WindowSize) {
 }
 
 func (p *process) copyInput(stream io.ReadCloser) {
-	_, _ = copyChunks(p.input, stream)
+	var from io.Reader = stream
+	if p.overlaid != nil && p.Terminal == nil {
+		from = syncedReader{stream, p.overlaid}
+	}
+	_, _ = copyChunks(p.input, from)
 	if p.Terminal == nil {
 		p.input.Close()
 	}
 	// This tells the stand-in that nobody reads any longer.
 	stream.Close()
+}
+
+// syncedReader gives out what it has read once the host's earlier changes to files
+// show, since the input may tell of them. An open through an overlay does not ask the host.
+type syncedReader struct {
+	io.Reader
+	files *share.Relay
+}
+
+func (r syncedReader) Read(buffer []byte) (int, error) {
+	n, err := r.Reader.Read(buffer)
+	if n > 0 {
+		_ = r.files.Sync(context.Background()) // It fails only as the sandbox ends.
+	}
+	return n, err
 }
 
 // copyOutput sends a process's output until it ends, or until the deadline

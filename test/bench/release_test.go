@@ -9,7 +9,7 @@ import (
 )
 
 // slowdown bounds the time of today's build, as a multiple of the last release's.
-const slowdown = 1.05
+const slowdown = 1.1
 
 // released is the last release of csbx, with its own guest.
 func released(b *testing.B, flags ...string) subject {

@@ -162,13 +162,14 @@ func (l *lane) finish(j job) {
 // waited for no other.
 func (l *lane) pass(match func(*barrier) bool) {
 	echoes := make([]byte, stampSize)
+	var detach *barrier
 	l.server.mu.Lock()
 	l.inbox.barriers = slices.DeleteFunc(l.inbox.barriers, func(b *barrier) bool {
 		if !match(b) {
 			return false
 		}
 		if b.waiting--; b.waiting == 0 && b.passed != nil {
-			close(b.passed)
+			detach = b
 		} else if b.waiting == 0 {
 			echoes = b.frame.Append(echoes)
 		}
@@ -177,6 +178,9 @@ func (l *lane) pass(match func(*barrier) bool) {
 	l.server.mu.Unlock()
 	if len(echoes) > stampSize {
 		l.server.send(echoes)
+	}
+	if detach != nil {
+		close(detach.passed) // This ends the stream, so it comes last.
 	}
 }
 

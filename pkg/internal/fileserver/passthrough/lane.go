@@ -166,6 +166,9 @@ func (l *lane) handle(j job) {
 			due = l.chores.unwatchedUntil
 		}
 		if j.Kind == fileshare.KindDetach {
+			if l.chores.unwatchedUntil.After(due) {
+				due = l.chores.unwatchedUntil // A clone's server would not echo an earlier sync.
+			}
 			if l.lastDetach = j.barrier; l.syncJobs > 0 || len(l.waiters.list) > 0 {
 				j.barrier.unanswered.Store(true)
 			}
