@@ -11,6 +11,9 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
+// These are offsets in a FUSE message. A notification has the number zero.
+const opcodeAt, uniqueAt = 4, 8
+
 // device is the FUSE connection of one mount.
 type device struct {
 	export fileshare.ExportID
@@ -21,6 +24,10 @@ type device struct {
 	// stall is closed while the export's file system does not answer. Requests
 	// then stay with the kernel, where a fatal signal can still end them.
 	stall chan struct{}
+	// locked says that a lock has been asked for, which a close may release.
+	locked bool
+	// systemChanged says that the host has changed a system directory of the export.
+	systemChanged bool
 }
 
 func newDevice(export fileshare.ExportID, fd int) *device {
@@ -52,6 +59,8 @@ func (d *device) deliver(f fileshare.Frame) error {
 		d.toKernel(f)
 	case fileshare.KindPrune:
 		tell(&d.ordered, control.Message{Op: control.Prune, Export: d.export})
+	case fileshare.KindSystemChanged:
+		d.systemChanged = true
 	case fileshare.KindStalled, fileshare.KindResumed:
 		d.setStalled(f.Kind == fileshare.KindStalled)
 	default:
@@ -63,7 +72,6 @@ func (d *device) deliver(f fileshare.Frame) error {
 // toKernel ignores errors: they say that the request was aborted, or that the
 // inode or name to invalidate is not cached.
 func (d *device) toKernel(f fileshare.Frame) {
-	const uniqueAt = 8 // zero in a notification
 	if f.Kind == fileshare.KindMessage || d.ordered.idle() && binary.NativeEndian.Uint64(f.Payload[uniqueAt:]) != 0 {
 		_, _ = transfer(unix.SYS_WRITE, d.fd, f.Payload)
 		return

@@ -14,6 +14,9 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
+// maxAnswered bounds the bytes that wait in relay.answered.
+const maxAnswered = 16 << 10
+
 // relay is one poll loop, so that a request costs no switch between threads.
 type relay struct {
 	stream   int // -1 until attached
@@ -27,6 +30,10 @@ type relay struct {
 	// those for the next.
 	detached bool
 	deferred []byte
+
+	// answered holds the requests that the relay has answered itself. They go along with the
+	// next frame, or when a burst of requests ends.
+	answered []byte
 
 	writeBacks uint64
 	// chores holds work that may block.
@@ -58,7 +65,18 @@ func (r *relay) run() error {
 				}
 			}
 		}
-		if err := waiter.wait(fds, runningQueues.Load() == 0); err != nil {
+		ready, err := hold(fds, runningQueues.Load() == 0)
+		switch {
+		case ready || err != nil:
+		case len(r.answered) > 0:
+			if err := r.send(nil); err != nil {
+				return err
+			}
+			continue
+		default:
+			err = waiter.park(fds)
+		}
+		if err != nil {
 			return fmt.Errorf("poll: %w", err)
 		}
 		if err := r.step(fds[0].Revents, fds[1].Revents, fds[2:]); err != nil {
@@ -112,13 +130,20 @@ func (r *relay) forward(d *device) (bool, error) {
 	if isWriteBack(frame[fileshare.HeaderSize:]) {
 		r.writeBacks++
 	}
+	if d.answer(frame[fileshare.HeaderSize:]) {
+		fileshare.PutHeader(frame, fileshare.KindAnswered, d.export)
+		if r.answered = append(r.answered, frame...); len(r.answered) < maxAnswered {
+			return true, nil
+		}
+		return true, r.send(nil)
+	}
 	fileshare.PutHeader(frame, fileshare.KindMessage, d.export)
 	return true, r.send(frame)
 }
 
 // isWriteBack recognises a FUSE_WRITE that has FUSE_WRITE_CACHE set.
 func isWriteBack(request []byte) bool {
-	const opcodeAt, opWrite, flagsAt, writeCache = 4, 16, 60, 1
+	const opWrite, flagsAt, writeCache = 16, 60, 1
 	return len(request) >= flagsAt+4 &&
 		binary.NativeEndian.Uint32(request[opcodeAt:]) == opWrite &&
 		binary.NativeEndian.Uint32(request[flagsAt:])&writeCache != 0
@@ -126,6 +151,10 @@ func isWriteBack(request []byte) bool {
 
 // send never waits, since the host may itself be waiting to send.
 func (r *relay) send(frame []byte) error {
+	if len(r.answered) > 0 {
+		frame = append(r.answered, frame...)
+		r.answered = frame[:0]
+	}
 	if r.detached {
 		r.deferred = append(r.deferred, frame...)
 		return nil

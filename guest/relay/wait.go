@@ -32,14 +32,18 @@ func newWaiter() (*waiter, error) {
 	return &waiter{epoll: uintptr(fd), conn: conn}, err
 }
 
-// wait returns when one of fds is ready. If the caller is alone, with no other
-// goroutine that needs to run, it first keeps the processor for holdTime.
-func (w *waiter) wait(fds []unix.PollFd, alone bool) error {
-	if !alone {
-		runtime.Gosched() // or a stream of requests keeps the others from running
-	} else if ready, err := poll(fds, holdTime); ready || err != nil {
-		return err
+// hold reports whether one of fds has become ready. If the caller is alone, with no
+// other goroutine that needs to run, it keeps the processor for up to holdTime.
+func hold(fds []unix.PollFd, alone bool) (ready bool, err error) {
+	if alone {
+		return poll(fds, holdTime)
 	}
+	runtime.Gosched() // or a stream of requests keeps the others from running
+	return false, nil
+}
+
+// park returns when one of fds is ready.
+func (w *waiter) park(fds []unix.PollFd) error {
 	if err := epollControl(w.epoll, unix.EPOLL_CTL_ADD, fds); err != nil {
 		return err
 	}

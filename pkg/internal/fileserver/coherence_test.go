@@ -259,13 +259,13 @@ func cachedPages(t *testing.T, mapped []byte) (count int) {
 	return count
 }
 
-func TestWarmLookupsInASystemDirectoryNeedNoServer(t *testing.T) {
+func TestAWarmSystemDirectoryNeedsNoServer(t *testing.T) {
 	s, host := startSandbox(t, ""), folder(t)
 	check(t, as(0, 0, nil, host, "mkdir -p usr/lib; echo text >usr/lib/f; ln -s usr/lib lib"))
 	guest := s.share(Export{Source: host, Root: true})
 	// As another user, for whom ACLs would be fetched.
-	use := func() error { return as(999, 999, nil, guest, "[ -r lib/f ]; [ ! -e lib/absent ]") }
-	// Reading a link makes the kernel fetch its access time once more.
+	use := func() error { return as(999, 999, nil, guest, "read line <lib/f; [ ! -e lib/absent ]") }
+	// Reading makes the kernel fetch access times once more.
 	check(t, errors.Join(use(), use()))
 
 	s.whileStopped(func() {

@@ -142,6 +142,22 @@ func TestASystemDirectoryIsCachedUntilTheHostChangesIt(t *testing.T) {
 	}
 }
 
+func TestASystemFileIsAskedAboutOnceTheHostHasChangedOne(t *testing.T) {
+	s, host := startSandbox(t, ""), folder(t)
+	check(t, as(0, 0, nil, host, "mkdir usr; touch usr/first usr/second"))
+	guest := s.share(Export{Source: host, Root: true})
+	held := open(t, guest+"/usr/second", os.O_RDONLY)
+	check(t, flock(held, unix.LOCK_EX))
+	wantErr(t, "a lock through the relay's handle", flock(open(t, host+"/usr/second", os.O_RDONLY), unix.LOCK_SH|unix.LOCK_NB), unix.EAGAIN)
+	get(t, guest+"/usr/first")
+	put(t, host+"/usr/first", "changed")
+	s.sync()
+	for round := range 200 {
+		put(t, host+"/usr/second", strconv.Itoa(round))
+		equal(t, "contents", get(t, guest+"/usr/second"), strconv.Itoa(round))
+	}
+}
+
 func TestAnOpenSeesStoresToAMappingOnTheHost(t *testing.T) {
 	_, host, guest := shared(t)
 	put(t, host+"/f", "0")

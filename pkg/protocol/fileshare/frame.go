@@ -55,6 +55,18 @@ const (
 	KindDetach
 	// KindWriteBack asks the guest to start writing the export's shared mappings back.
 	KindWriteBack
+	// KindAnswered is a FUSE request that the relay has answered itself: a close, or
+	// the open of a [SystemNode] for reading. The host sends no reply.
+	KindAnswered
+	// KindSystemChanged ends the relay's answering of the export's opens.
+	KindSystemChanged
+)
+
+const (
+	// SystemNode is set in the id of a file in a system directory of a root.
+	SystemNode = 1 << 61
+	// RelayHandle, with the number of an open that the relay answers, is its handle.
+	RelayHandle = 1 << 63
 )
 
 // TokenSize is the length of the payload of KindSync, KindFlush and KindDetach.

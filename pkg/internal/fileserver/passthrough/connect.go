@@ -22,7 +22,7 @@ func (e *export) reset() {
 	e.used.changes.add(-len(e.changes.list))
 	e.changes = changeLog{}
 	e.nodes, e.inodes, e.handles, e.locks = nil, nil, nil, nil
-	e.mounted, e.lower = false, lowerLayer{}
+	e.mounted, e.systemChanged, e.lower = false, false, lowerLayer{}
 	delete(e.exports, e.id)
 	e.session++
 }

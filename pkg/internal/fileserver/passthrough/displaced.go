@@ -18,6 +18,9 @@ func (n *node) displace() {
 	e.chores.displaced[n] = time.Now()
 	e.chores.schedule()
 	n.logChange(lostName)
+	if n.isTrusted() {
+		e.distrustSystem()
+	}
 	if e.overlaid() {
 		e.lower.superseded[n] = struct{}{}
 	}

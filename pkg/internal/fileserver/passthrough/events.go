@@ -155,6 +155,9 @@ func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange)
 			child.changed(events)
 			p.logChange(events|event.Mask&unix.IN_ISDIR, child)
 		default:
+			if n.system {
+				n.export.distrustSystem() // The actor must be able to hold the file's opens back.
+			}
 			p.logChange(event.Mask&(inodeEvents|unix.IN_ISDIR), nil)
 		}
 	}
@@ -163,6 +166,9 @@ func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange)
 // changed acts on what the host did to a node. Closing counts as writing,
 // because writes through a mapping raise no event.
 func (n *node) changed(mask uint32) {
+	if mask != 0 && n.isTrusted() {
+		n.export.distrustSystem()
+	}
 	if mask&unix.IN_MODIFY != 0 {
 		n.hostWrites = true
 	}
@@ -188,8 +194,9 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	}
 	if known {
 		e.outdate()
+		p.dir.contestedUntil = w.now() + displacedFor
 	}
-	p.dir.contest(known)
+	p.dir.endSystem()
 	p.dir.invalidate(true)
 	now := p.peek()
 	if old := p.dir.entries[p.name]; old != nil {

@@ -54,9 +54,11 @@ type export struct {
 	mounted bool
 	// mapsDirect says that the guest can map a file that bypasses its cache.
 	mapsDirect bool
-	nodes      map[uint64]*node
-	inodes     map[identity]*node
-	handles    map[uint64]*handle
+	// systemChanged says that the relay has been told to answer no more opens.
+	systemChanged bool
+	nodes         map[uint64]*node
+	inodes        map[identity]*node
+	handles       map[uint64]*handle
 	// mappable counts the handles through which a shared mapping can be written.
 	mappable int
 	locks    map[*node]map[uint64]*lockOwner

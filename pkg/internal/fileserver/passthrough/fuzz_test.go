@@ -25,6 +25,9 @@ func step(op wire.Opcode, node byte, parts ...[]byte) []byte {
 	return append([]byte{byte(op), node, byte(len(body))}, body...)
 }
 
+// answered is added to the opcode of a request that the relay has answered.
+const answered = 128
+
 func encode[T any](v T) []byte { return wire.Append(nil, v) }
 
 // FuzzRequests runs sequences of requests. The server must not panic, must leave
@@ -60,6 +63,7 @@ func FuzzRequests(f *testing.F) {
 		{step(wire.OpLookup, 2, []byte("..\x00")), step(wire.OpUnlink, 2, []byte("../marker\x00"))},
 		{step(wire.OpLookup, 1, []byte("top1\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top1\x00"))},
 		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(wire.OpLookup, 1, []byte("3\x00")), step(wire.OpUnlink, 2, name)},
+		{step(answered+wire.OpOpen, 3, encode(wire.OpenIn{})), step(answered+wire.OpOpen, 3, encode(wire.OpenIn{})), step(answered+wire.OpWrite, 3, transfer, name)},
 		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(wire.OpStatfs, 2), prelude},
 	} {
 		f.Add(false, bytes.Join(seed, nil))
@@ -140,10 +144,11 @@ func runSteps(root bool, steps []byte) error {
 
 	for len(steps) >= 3 {
 		body := steps[3:min(3+int(steps[2]), len(steps))]
-		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0]), Node: uint64(steps[1]), PID: 1}
+		kind := [...]fileshare.Kind{fileshare.KindMessage, fileshare.KindAnswered}[steps[0]/answered]
+		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0] % answered), Node: uint64(steps[1]), PID: 1}
 		steps = steps[3+len(body):]
 		l.mu.Lock()
-		l.handle(job{Frame: fileshare.Frame{Kind: fileshare.KindMessage, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})
+		l.handle(job{Frame: fileshare.Frame{Kind: kind, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})
 		l.runDue(time.Now().Add(time.Hour))
 		l.out = l.out[:0]
 		l.mu.Unlock()

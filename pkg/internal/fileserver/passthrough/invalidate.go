@@ -187,6 +187,7 @@ func (l *lane) repeatInvalidations() {
 func (l *lane) invalidateAll() {
 	for _, e := range l.exports {
 		e.outdate()
+		e.distrustSystem()
 		for _, n := range e.nodes {
 			for name := range n.entries {
 				place{n, name}.expire()

@@ -151,7 +151,7 @@ func (l *lane) work() bool {
 func (l *lane) handle(j job) {
 	defer l.sendNotices()
 	switch {
-	case j.Kind == fileshare.KindMessage:
+	case j.Kind == fileshare.KindMessage || j.Kind == fileshare.KindAnswered:
 		l.handleRequest(j)
 	case j.barrier != nil:
 		l.closeWritable()

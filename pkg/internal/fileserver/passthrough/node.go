@@ -173,7 +173,7 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 		}
 		if n = e.inodes[id]; n == nil || n.separateFrom(fd, &st) {
 			e.lastID++
-			n = e.newNode(e.lastID, p.dir.tree, &st)
+			n = e.newNode(e.lastID|p.systemBit(id.kind), p.dir.tree, &st)
 			n.system = p.isSystem()
 		}
 		p.set(n)

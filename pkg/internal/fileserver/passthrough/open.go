@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 // handle is a file that the guest has open. Reads and writes go through the
@@ -43,7 +44,8 @@ func (e *export) handleOf(r *request, id uint64) (*handle, error) {
 // fileOf returns the descriptor for a request on an open file. Directories have
 // no handle.
 func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
-	if e.seesOpens() && r.node.kind == unix.S_IFREG {
+	// The relay cannot refuse an open for want of room for its handle.
+	if e.seesOpens() && r.node.kind == unix.S_IFREG && (a == writing || id&fileshare.RelayHandle == 0) {
 		h, err := e.handleOf(r, id)
 		if err != nil {
 			return -1, err
@@ -140,6 +142,9 @@ func (e *export) open(r *request) error {
 		return err
 	}
 	n := r.node
+	if r.answered {
+		return e.openedByRelay(n, fileshare.RelayHandle|r.Unique, in.Flags)
+	}
 	defer n.doneWriting()
 	if err := n.revalidate(r); err != nil {
 		return err
@@ -163,6 +168,19 @@ func (e *export) open(r *request) error {
 	}
 	r.parked = in.Flags&wire.OpenForExec != 0 && e.act.holdsPrograms()
 	return reply(e, e.newHandle(n, in.Flags))
+}
+
+// openedByRelay makes the handle that the guest has been given.
+func (e *export) openedByRelay(n *node, id uint64, flags uint32) error {
+	if e.handles[id] != nil || opensForWriting(flags) {
+		return unix.EINVAL
+	}
+	if err := e.roomForHandle(); err != nil {
+		return err
+	}
+	_, _ = n.descriptor(pathOnly) // If the file is gone, reading it will fail.
+	e.addHandle(&handle{id: id, node: n, flags: flags, flock: -1})
+	return nil
 }
 
 func (e *export) opendir(r *request) error {

@@ -22,6 +22,8 @@ type request struct {
 	wire.InHeader
 	body []byte // what has not been taken yet
 	node *node
+	// answered says that the relay has given the reply.
+	answered bool
 
 	// A handler sets these to delay its reply: until earlier notifications have
 	// taken effect, until the actor's next cue, or until the rate allows for the
@@ -80,17 +82,17 @@ var operations = map[wire.Opcode]operation{
 
 func (l *lane) handleRequest(j job) {
 	header, body, _ := wire.Cut[wire.InHeader](j.Payload)
-	r := request{InHeader: header, body: body}
+	r := request{InHeader: header, body: body, answered: j.Kind == fileshare.KindAnswered}
 	e, id := j.export, j.Export
 
 	start := len(l.out)
 	l.out = append(l.out, make([]byte, replyHeaders)...)
 	err := l.dispatch(e, &r)
 	l.trimCache(0)
-	if errors.Is(err, unix.ESTALE) {
+	if errors.Is(err, unix.ESTALE) && !r.answered {
 		l.server.retries.expect(r.PID)
 	}
-	if errors.Is(err, errNoReply) {
+	if errors.Is(err, errNoReply) || r.answered {
 		l.out = l.out[:start]
 		return
 	}
@@ -138,6 +140,8 @@ func (l *lane) dispatch(e *export, r *request) error {
 		return unix.ENOSYS
 	}
 	switch {
+	case r.answered && r.Opcode != wire.OpOpen && r.Opcode != wire.OpRelease:
+		return nil // Any other could be one to pace or to park.
 	case r.Node == wire.RootID || r.Node&lobbyBit != 0:
 		return e.lobby(r)
 	case r.Node&dummyBit != 0:

@@ -1,7 +1,6 @@
 package passthrough
 
 import (
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -10,7 +9,7 @@ import (
 // Shared files are close-to-open: an open sees all that was finished before it
 // began. A notice cannot give that, since word of a change can overtake it on the
 // network. So every open asks the server, which reads its events first, and so does
-// every path that would not get as far as an open.
+// every path that would not get as far as an open. system.go has the exception.
 
 // nameTimeout returns how long the guest may cache that a name in dir leads to n,
 // or with nil that it is missing. A nil dir is the lobby.
@@ -29,36 +28,6 @@ func nameTimeout(dir, n *node) time.Duration {
 		return 0
 	}
 	return watchedTimeout
-}
-
-// isSystem reports whether p lies where a root has its programs, libraries and
-// headers. A compiler misses hundreds of names there for each source file, so the
-// guest may remember that, and the links, until the host changes the directory.
-func (p place) isSystem() bool {
-	if p.dir.tops > 0 && p.dir.tree.key.root && p.dir.tree.top == p.dir {
-		return slices.Contains([]string{"usr", "bin", "sbin", "lib", "lib32", "lib64"}, p.name)
-	}
-	return p.dir.system && p.name != "src"
-}
-
-// contest follows the host's change of a name in the directory. known says that the
-// guest had cached it.
-func (n *node) contest(known bool) {
-	if known {
-		n.contestedUntil = n.export.watcher.now() + displacedFor
-	}
-	if !n.system || n.export.overlaid() {
-		return
-	}
-	n.system = false
-	for name, child := range n.entries {
-		if child == nil || child.kind == unix.S_IFLNK {
-			place{n, name}.expire()
-		}
-		if child != nil && child.kind == unix.S_IFLNK {
-			child.system = false
-		}
-	}
 }
 
 // revalidate precedes an open. It fails with ESTALE if the guest may have come to

@@ -184,7 +184,7 @@ func (s *Server) receive(in io.Reader) error {
 // checkFrame fails for a frame that is too broken to be answered.
 func checkFrame(f fileshare.Frame) error {
 	switch f.Kind {
-	case fileshare.KindMessage:
+	case fileshare.KindMessage, fileshare.KindAnswered:
 		if header, _, ok := wire.Cut[wire.InHeader](f.Payload); !ok || int(header.Len) != len(f.Payload) {
 			return errors.New("a request's length does not match its frame")
 		}
