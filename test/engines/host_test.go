@@ -35,6 +35,13 @@ func hostResources(s *session) {
 
 // recursiveMake builds lz4 in a bind mount. Each make looks at files that were
 // written a moment ago, and warns if they are from the future.
+func zlibUnderCBuild(s *session) {
+	s.host.Must(s.t, "cp", "-RT", daemon.Cached(s.t, "src/zlib"), s.dir)
+	result := s.try("run --rm --runtime csbx-c-build -v "+s.dir+":/w -w /w", gcc, "sh", "-ec", "CFLAGS=-O0 ./configure; make test")
+	s.want("exit code", result.Code, 0)
+	s.wantMatch("stdout", result.Stdout, `(?s)\*\*\* zlib test OK \*\*\*.*\*\*\* zlib shared test OK \*\*\*`)
+}
+
 func recursiveMake(s *session) {
 	s.host.Must(s.t, "cp", "-RT", daemon.Cached(s.t, "src/lz4"), s.dir)
 	runtime := "runc"

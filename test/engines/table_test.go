@@ -69,6 +69,7 @@ var cases = []testCase{
 	{name: "buildkit", run: buildKit, clients: dockerOnly},
 	{name: "actions-job", run: actionsJob, clients: dockerOnly, needsGCC: true},
 	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, long: true, lab: true},
+	{name: "zlib", run: zlibUnderCBuild, clients: dockerOnly, csbxOnly: true, needsGCC: true, long: true},
 	{name: "compose", run: compose, clients: dockerOnly},
 
 	{name: "modules-and-devices", run: modulesAndDevices, clients: dockerLike, csbxOnly: true, long: true},

@@ -96,11 +96,7 @@ func TestAgainstALocalFolder(t *testing.T) {
 	for seed := range seeds {
 		for _, root := range []bool{false, true} {
 			t.Run(fmt.Sprintf("seed=%d,root=%v", seed, root), func(t *testing.T) {
-				source, limits := folder(t), `"CachedDescriptors":8`
-				if root {
-					limits = "" // a root's open files outlive a host unlink only while cached
-				}
-				s := startSandbox(t, limits)
+				source, s := folder(t), startSandbox(t, `"CachedDescriptors":8`)
 				guest := &view{s.share(Export{Source: source, Root: root}), -1}
 				host, local := &view{source, -1}, &view{folder(t), -1}
 				defer func() { _, _ = unix.Close(guest.held), unix.Close(local.held) }()

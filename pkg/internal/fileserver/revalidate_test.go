@@ -90,6 +90,30 @@ func TestAnOpenSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 	}
 }
 
+func TestAnOpenMakesItsFileInTheNewDirectory(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
+		for round := range 100 {
+			dir := fmt.Sprint("/", round, "/d")
+			check(t, os.MkdirAll(host+dir, 0o755))
+			stat(t, guest+dir)
+			check(t, errors.Join(os.Rename(host+dir, host+dir+".old"), os.Mkdir(host+dir, 0o755)))
+			put(t, guest+dir+"/log", "new")
+			equal(t, dir, read(host+dir+"/log"), "new")
+		}
+	})
+}
+
+// These calls would not try again after ESTALE.
+func TestNamesCanBeMadeInADirectoryThatTheHostHasJustMoved(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
+		check(t, os.MkdirAll(host+"/d/sub", 0o755))
+		held := int(open(t, guest+"/d/sub", os.O_RDONLY).Fd())
+		check(t, errors.Join(os.Rename(host+"/d", host+"/moved"), os.MkdirAll(host+"/d/sub/both", 0o755)))
+		check(t, unix.Mkdirat(held, "through a descriptor", 0o755))
+		check(t, os.Mkdir(guest+"/moved/sub/both", 0o755))
+	})
+}
+
 func TestAListingSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
 		for round := range 200 {

@@ -65,7 +65,7 @@ const (
 const (
 	// SystemNode is set in the id of a file in a system directory of a root.
 	SystemNode = 1 << 61
-	// RelayHandle, with the number of an open that the relay answers, is its handle.
+	// RelayHandle is added to the number of an open that the relay answers, to give its handle.
 	RelayHandle = 1 << 63
 )
 

@@ -47,6 +47,7 @@ func (l *lane) closeDisplaced(now time.Time) {
 			continue
 		}
 		delete(l.chores.displaced, n)
+		delete(l.chores.vacated, n)
 		if n.kind == unix.S_IFREG && n.handles == 0 && len(n.links) == 0 && n.export.seesOpens() {
 			n.file.close()
 		}

@@ -205,7 +205,9 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 			p.logName(event, nil, true)
 			return // the guest looked the name up after the change
 		}
-		old.displace()
+		if old.displace(); old.kind == unix.S_IFDIR {
+			e.chores.vacated[old] = p
+		}
 	}
 	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
 		w.moved = append(w.moved, old)

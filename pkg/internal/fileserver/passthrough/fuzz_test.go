@@ -163,7 +163,7 @@ func runSteps(root bool, steps []byte) error {
 	u := &s.used
 	left := []int{
 		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(), u.changes.get(),
-		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced), len(l.chores.altered),
+		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced), len(l.chores.altered), len(l.chores.vacated),
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
 		return fmt.Errorf("left over: %v", left)

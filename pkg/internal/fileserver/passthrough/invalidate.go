@@ -26,6 +26,8 @@ type chores struct {
 	writable map[*node]struct{}
 	// displaced holds nodes that the host has lately taken a name from, and when.
 	displaced map[*node]time.Time
+	// vacated has the old place of such a directory, until the guest has the new one.
+	vacated map[*node]place
 	// altered holds those whose owner or permissions it may have changed, likewise.
 	altered map[*node]time.Time
 	// emptied holds folders that the guest has forgotten, and that have lost a name.
@@ -42,6 +44,7 @@ func newChores() chores {
 		expired:   map[place]noticeBatch{},
 		writable:  map[*node]struct{}{},
 		displaced: map[*node]time.Time{},
+		vacated:   map[*node]place{},
 		altered:   map[*node]time.Time{},
 		emptied:   map[*node]struct{}{},
 	}

@@ -180,6 +180,7 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 	}
 	p.markSeen()
 	delete(e.act.aside, n)
+	delete(e.chores.vacated, n)
 	if n.follow(p); n.file == nil && n.tree == p.dir.tree {
 		n.adopt(fd, pathOnly)
 	} else {
@@ -307,6 +308,7 @@ func (n *node) destroy() {
 	delete(e.chores.volatile, n)
 	delete(e.chores.displaced, n)
 	delete(e.chores.altered, n)
+	delete(e.chores.vacated, n)
 	delete(e.chores.emptied, n)
 	delete(e.lower.superseded, n)
 	delete(e.nodes, n.id)

@@ -208,6 +208,10 @@ func (e *export) create(r *request) error {
 	if err != nil {
 		return err
 	}
+	p := place{r.node, name}
+	if err := p.revalidateCreate(r); err != nil {
+		return err
+	}
 	// O_EXCL, because a name that exists could be a device or a FIFO.
 	n, st, err := e.makeFile(r, in, name, unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)
 	if errors.Is(err, unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
@@ -218,7 +222,6 @@ func (e *export) create(r *request) error {
 	if err != nil {
 		return err
 	}
-	p := place{r.node, name}
 	p.set(n)
 	e.replyCreated(r, n, &st, in.Flags)
 	e.created(p, nil)

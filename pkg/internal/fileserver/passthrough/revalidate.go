@@ -45,15 +45,58 @@ func (n *node) revalidate(r *request) error {
 	return err
 }
 
-// revalidateMiss is for a name that is missing: it may be in a directory that has
-// taken this one's place. The reply cannot wait for notices, which need the
-// directory's lock.
+// revalidateMiss is for a name that is missing. mkdir and its kin make no second try
+// after a failed lookup, so this asks for one only if that would find the name. The
+// reply cannot wait for notices, which need the directory's lock.
 func (p place) revalidateMiss(r *request) error {
 	e := p.dir.export
 	if e.overlaid() {
 		return nil
 	}
 	e.readEvents(nil)
+	return e.server.retries.demand(r.PID, p, p.foundInReplacement())
+}
+
+// foundInReplacement returns when the host replaced a directory above p by one in
+// which the rest of the path exists, or else zero.
+func (p place) foundInReplacement() time.Time {
+	e := p.dir.export
+	for rest := []string{p.name}; len(e.chores.vacated) > 0 && len(rest) <= len(e.nodes); {
+		if from, ok := e.chores.vacated[p.dir]; ok && e.knows(from.dir) && from.leadsTo(rest) {
+			return e.chores.displaced[p.dir]
+		}
+		if len(p.dir.links) == 0 {
+			break
+		}
+		p = p.dir.links[len(p.dir.links)-1]
+		rest = append([]string{p.name}, rest...)
+	}
+	return time.Time{}
+}
+
+// leadsTo reports whether a path exists below p, or may by way of a symlink.
+func (p place) leadsTo(names []string) bool {
+	fd, err := p.dir.descriptor(pathOnly)
+	if err == nil {
+		fd, err = openPath(fd, p.name)
+	}
+	for _, name := range names {
+		if err != nil {
+			break
+		}
+		dir := fd
+		fd, err = openPath(dir, name)
+		closeFD(dir)
+	}
+	if err == nil {
+		closeFD(fd)
+	}
+	return err == nil || err == unix.ENOTDIR
+}
+
+// revalidateCreate is for an open that is about to make a name.
+func (p place) revalidateCreate(r *request) error {
+	e := p.dir.export
 	return e.server.retries.demand(r.PID, p, p.dir.lastOnPath(e.chores.displaced))
 }
 
