@@ -12,9 +12,9 @@ import (
 // has. The server must still hear of it, before any later request.
 func (d *device) answer(request []byte) bool {
 	const (
-		opOpen, opRelease, opReleasedir, opSetlk, opSetlkw = 14, 18, 29, 32, 33
-		nodeAt, openFlagsAt, releaseFlagsAt                = 16, 40, 48
-		keepCache, noFlush                                 = 1 << 1, 1 << 5
+		opOpen, opRelease, opFlush, opReleasedir, opSetlk, opSetlkw = 14, 18, 25, 29, 32, 33
+		nodeAt, openFlagsAt, releaseFlagsAt                         = 16, 40, 48
+		keepCache, noFlush                                          = 1 << 1, 1 << 5
 	)
 	ne := binary.NativeEndian
 	onlyReads := func(flagsAt int) bool {
@@ -22,12 +22,12 @@ func (d *device) answer(request []byte) bool {
 	}
 	var buffer [32]byte
 	reply := buffer[:uniqueAt+8]
-	switch op := ne.Uint32(request[opcodeAt:]); {
+	switch op, node := ne.Uint32(request[opcodeAt:]), ne.Uint64(request[nodeAt:]); {
 	case op == opSetlk || op == opSetlkw:
-		d.locked = true
+		d.locked.add(node)
 		return false
-	case op == opReleasedir, op == opRelease && !d.locked && onlyReads(releaseFlagsAt):
-	case op == opOpen && !d.systemChanged && ne.Uint64(request[nodeAt:])&fileshare.SystemNode != 0 && onlyReads(openFlagsAt):
+	case op == opReleasedir, op == opFlush && !d.locked.mayHave(node), op == opRelease && !d.locked.mayHave(node) && onlyReads(releaseFlagsAt):
+	case op == opOpen && !d.systemChanged && node&fileshare.SystemNode != 0 && onlyReads(openFlagsAt):
 		// No two requests have one number, so it can name the handle too.
 		handle := fileshare.RelayHandle | ne.Uint64(request[uniqueAt:])
 		reply = ne.AppendUint64(ne.AppendUint64(reply, handle), keepCache|noFlush)
@@ -39,3 +39,11 @@ func (d *device) answer(request []byte) bool {
 	_, _ = transfer(unix.SYS_WRITE, d.fd, reply)
 	return true
 }
+
+// nodeFilter is a set of nodes in constant space. A node that it takes for a member
+// by mistake only costs a round trip.
+type nodeFilter [1 << 10]uint64
+
+func (f *nodeFilter) add(node uint64) { f[node/64%uint64(len(f))] |= 1 << (node % 64) }
+
+func (f *nodeFilter) mayHave(node uint64) bool { return f[node/64%uint64(len(f))]&(1<<(node%64)) != 0 }

@@ -24,8 +24,8 @@ type device struct {
 	// stall is closed while the export's file system does not answer. Requests
 	// then stay with the kernel, where a fatal signal can still end them.
 	stall chan struct{}
-	// locked says that a lock has been asked for, which a close may release.
-	locked bool
+	// locked has the files on which a lock has been asked for, which a close may release.
+	locked nodeFilter
 	// systemChanged says that the host has changed a system directory of the export.
 	systemChanged bool
 }

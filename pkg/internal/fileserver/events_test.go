@@ -2,6 +2,7 @@ package fileserver
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -102,6 +103,15 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 	}
 }
 
+func TestAFileThatWasMovedOutOfReachIsNotTakenForRemoved(t *testing.T) {
+	s, host := startSandbox(t, `"Descriptors":2,"CachedDescriptors":0`), folder(t)
+	check(t, as(0, 0, nil, host, "mkdir unseen; touch file"))
+	guest := s.share(Export{Source: host})
+	inGuest := startTrace(t, guest, "file", ".")
+	check(t, errors.Join(os.Rename(host+"/file", host+"/unseen/file"), os.Mkdir(host+"/end", 0o755)))
+	equal(t, "events", inGuest.until("end"), "map[.:[file:0x40:1] file:[:0x800:0]]")
+}
+
 // awaitActor returns when the guest has raised the events of all earlier changes.
 func awaitActor(t *testing.T, host, guest string) {
 	w := watch(t, guest, unix.IN_CREATE)
@@ -112,7 +122,7 @@ func awaitActor(t *testing.T, host, guest string) {
 func TestAProgramRunsWheneverItsWatcherWakes(t *testing.T) {
 	_, host, guest := shared(t)
 	program := []byte(get(t, "/bin/true"))
-	for i := range 100 {
+	for i := range map[bool]int{false: 12, true: 200}[stress] {
 		name, wakeOn := fmt.Sprint(i), []uint32{unix.IN_CLOSE_WRITE, unix.IN_MODIFY}[i%2]
 		w := watch(t, guest, unix.IN_MODIFY|unix.IN_CLOSE_WRITE)
 		check(t, os.WriteFile(host+"/"+name, program, 0o755))

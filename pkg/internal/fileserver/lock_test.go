@@ -65,6 +65,20 @@ func TestRangeLocksHoldEverywhere(t *testing.T) {
 	check(t, lockRange(open(t, host, os.O_RDWR), unix.F_SETLK, unix.F_WRLCK, 0, 20))
 }
 
+// As for a daemon's pid file, whose descriptor a child has inherited.
+func TestAWriteLockGoesThoughADuplicateStaysOpen(t *testing.T) {
+	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
+		f := open(t, guest+"/pid", os.O_WRONLY|os.O_CREATE)
+		duplicate := must(unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0))(t)
+		defer unix.Close(duplicate)
+		check(t, lockRange(f, unix.F_SETLK, unix.F_WRLCK, 0, 0))
+		onHost := open(t, host+"/pid", os.O_WRONLY)
+		wantErr(t, "while it is held", lockRange(onHost, unix.F_SETLK, unix.F_WRLCK, 0, 0), unix.EAGAIN)
+		check(t, f.Close())
+		check(t, lockRange(onHost, unix.F_SETLK, unix.F_WRLCK, 0, 0))
+	})
+}
+
 func TestBlockedLockStallsNothingAndCanBeKilled(t *testing.T) {
 	if _, err := exec.LookPath("flock"); err != nil {
 		t.Skip("flock is not installed")

@@ -246,7 +246,7 @@ func (n *node) isRemoved() bool {
 		return false
 	}
 	st, err := n.stat()
-	return err == nil && st.Nlink == 0 || err != nil && n.kind != unix.S_IFDIR
+	return err == nil && st.Nlink == 0 || err != nil && n.kind != unix.S_IFDIR && !n.movedAway
 }
 
 func (n *node) guestInode() uint64 { return n.export.numbers.of(n.dev, n.ino) }

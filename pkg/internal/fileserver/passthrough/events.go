@@ -201,6 +201,7 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	now := p.peek()
 	if old := p.dir.entries[p.name]; old != nil {
 		old.invalidate(old.watchID == 0)
+		old.movedAway = event.Mask&unix.IN_MOVED_FROM != 0
 		if now == old.identity {
 			p.logName(event, nil, true)
 			return // the guest looked the name up after the change

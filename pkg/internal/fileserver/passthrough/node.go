@@ -85,6 +85,8 @@ type node struct {
 	// mapped says that it has changed with no event, as by a store to a mapping on
 	// the host, and has not been closed there since.
 	mapped bool
+	// movedAway says that the last name that the host took from it was by a rename.
+	movedAway bool
 	// locked says that a POSIX lock has been taken on it.
 	locked bool
 	// system marks the directories of a root that hold its programs, libraries and

@@ -88,9 +88,9 @@ func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
 	if e.bypassesCache(flags) {
 		out.Flags |= wire.OpenDirect
 	}
-	// A flush releases POSIX locks when any descriptor closes, and costs a round
-	// trip each time. Without it they go when the last one does.
-	if n.locked || flags&unix.O_ACCMODE == unix.O_RDWR {
+	// A flush releases POSIX locks when any descriptor closes, and costs a request
+	// each time. Without it they go when the last one does.
+	if n.locked || opensForWriting(flags) {
 		out.Flags &^= wire.OpenNoFlush
 	}
 	e.lastID++
