@@ -1,6 +1,7 @@
 package passthrough
 
 import (
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -91,7 +92,7 @@ func (p place) leadsTo(names []string) bool {
 	if err == nil {
 		closeFD(fd)
 	}
-	return err == nil || err == unix.ENOTDIR
+	return err == nil || errors.Is(err, unix.ENOTDIR)
 }
 
 // revalidateCreate is for an open that is about to make a name.
