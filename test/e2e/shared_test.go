@@ -112,10 +112,10 @@ socket.socket(socket.AF_UNIX).connect(b + "socket")'`), fixture.Result{})
 }
 
 func expectStoresOnTheHost(t *testing.T, b *fixture.Bundle, host string) {
-	fixture.WriteFile(t, host+"/mapped", "0", 0o644)
+	// The guest makes the file, since a write by the host would have its pages dropped, and so written.
 	mapper := converse(t, b.Command("exec", b.ID, "python3", "-uc", `
 import mmap, sys
-with open("/w/mapped", "r+b") as f: mapped = mmap.mmap(f.fileno(), 1)
+with open("/w/mapped", "w+b") as f: f.truncate(1); mapped = mmap.mmap(f.fileno(), 1)
 for line in sys.stdin: mapped[0] = ord(line[0]); print()`))
 	defer mapper.end()
 	for _, digit := range []string{"1", "2"} {
