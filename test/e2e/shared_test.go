@@ -69,8 +69,8 @@ func TestSharedFilesAreAsUnderRunc(t *testing.T) {
 			other.Flags = []string{"--log", other.Dir + "/log"}
 			for _, each := range []*fixture.Bundle{b, other} {
 				each.Program = program
-				// A mapping must not depend on this, which takes half a minute.
-				each.Env = []string{"CSBX_KERNEL_ARGS=" + os.Getenv("CSBX_KERNEL_ARGS") + " sysctl.vm.dirty_writeback_centisecs=0"}
+				// A mapping must not wait for the kernel's own write-back, which is put off here for an hour.
+				each.Env = []string{"CSBX_KERNEL_ARGS=" + os.Getenv("CSBX_KERNEL_ARGS") + " sysctl.vm.dirty_writeback_centisecs=360000"}
 				each.Bind("/usr", "/usr", "ro")
 				fixture.Check(t, errors.Join(os.Symlink("usr/lib", each.Rootfs+"/lib"), os.Symlink("usr/lib64", each.Rootfs+"/lib64")))
 				each.Start()
@@ -112,7 +112,6 @@ socket.socket(socket.AF_UNIX).connect(b + "socket")'`), fixture.Result{})
 }
 
 func expectStoresOnTheHost(t *testing.T, b *fixture.Bundle, host string) {
-	// The guest makes the file, since a write by the host would have its pages dropped, and so written.
 	mapper := converse(t, b.Command("exec", b.ID, "python3", "-uc", `
 import mmap, sys
 with open("/w/mapped", "w+b") as f: f.truncate(1); mapped = mmap.mmap(f.fileno(), 1)
