@@ -133,8 +133,11 @@ func (n *Network) openFilter() (err error) {
 func (n *Network) Join(ctx context.Context, options JoinOptions) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.joined || n.held == nil {
-		return errors.New("the network is joined already, or closed")
+	if n.held == nil {
+		return errors.New("the network is closed")
+	}
+	if n.joined {
+		return nil // A start that was killed got this far.
 	}
 	n.options = options
 	// Subscribing before the survey leaves no gap for a change to fall into.

@@ -31,6 +31,7 @@ func TestTrafficPassesBothWays(t *testing.T) {
 	s.plugInternet()
 	s.plug(1)
 	s.join(JoinOptions{})
+	s.join(JoinOptions{}) // as by a second start, after the first was killed
 	for _, address := range []string{"203.0.113.1:80", "[2001:db8::1]:80", "10.0.1.1:80", "[fd00:1::1]:80"} {
 		s.world.echo(address)
 		s.guest.reaches(t, "tcp", address, 4<<20)
