@@ -69,14 +69,16 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 		"a move from unseen":      "mv unseen/file w/in; mv w/file unseen/gone",
 		"a directory's move":      "mv w/dir w/moved; echo text >w/moved/new",
 		"a chain of moves":        "mv w/file w/a; mv w/a w/b; echo again >w/file; mv w/dir w/c; mv w/c w/dir",
+		"a move and its reverse":  "mv w/file w/a; mv w/a w/file",
 		"a file that is brief":    "echo text >w/brief; rm w/brief; mkdir w/brief; rmdir w/brief",
 		"a removal and a remake":  "rm w/file; echo new >w/file",
 		"links and special files": "ln -s file w/link; mkfifo w/fifo; ln w/file w/same",
 		"a tree's removal":        "rm -r w/dir",
 	} {
-		// The second time, the guest looks at the result before it has the events.
-		for _, looks := range []bool{false, true} {
-			t.Run(fmt.Sprint(name, ", ", looks), func(t *testing.T) {
+		// The guest may look at the result before it has the events, and the server
+		// may read the first of them only after the last change.
+		for _, timing := range []string{"prompt", "the guest looks first", "the server is late"} {
+			t.Run(name+", "+timing, func(t *testing.T) {
 				t.Parallel()
 				eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
 					check(t, as(0, 0, nil, host, "mkdir -p w/dir out unseen; touch w/file w/dir/inner out/file unseen/file"))
@@ -86,8 +88,14 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 					awaitActor(t, host, guest)
 
 					check(t, unix.Kill(s.agent, unix.SIGSTOP))
-					err := as(0, 0, nil, host, script)
-					if looks {
+					var err error
+					change := func() { err = as(0, 0, nil, host, script) }
+					if timing == "the server is late" {
+						s.whileStopped(change)
+					} else {
+						change()
+					}
+					if timing != "prompt" {
 						snapshot(t, guest+"/w")
 					}
 					check(t, unix.Kill(s.agent, unix.SIGCONT))

@@ -101,13 +101,14 @@ func (w *watcher) drain() (events []byte, whole bool) {
 // events faster would otherwise keep the guest's requests waiting.
 func (l *lane) readEvents(own *ownChange) {
 	events, whole := l.watcher.drain()
-	for len(events) > 0 {
+	for l.watcher.handling = true; len(events) > 0; {
 		event, rest, _ := wire.Cut[unix.InotifyEvent](events)
 		name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
 		events = rest[event.Len:]
 		l.handleEvent(event, string(name), own)
 	}
-	l.watcher.peeked = nil
+	l.watcher.peeked, l.watcher.handling = nil, false
+	l.watcher.drains++
 	if !whole {
 		l.watcher.ready.Store(true)
 		l.interrupt()
@@ -202,7 +203,8 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 	if old := p.dir.entries[p.name]; old != nil {
 		old.invalidate(old.watchID == 0)
 		old.movedAway = event.Mask&unix.IN_MOVED_FROM != 0
-		if now == old.identity {
+		// A file that was there before the event has been moved away and back.
+		if now == old.identity && (!old.movedAway || old.racedIn == w.drains) {
 			p.logName(event, nil, true)
 			return // the guest looked the name up after the change
 		}

@@ -97,6 +97,8 @@ type node struct {
 	contestedUntil time.Duration
 	// introduced is when the guest was first told of it, on the watcher's clock.
 	introduced time.Duration
+	// racedIn is the last drain whose events may be older than one of its links.
+	racedIn uint64
 }
 
 func (e *export) newNode(id uint64, t *tree, st *unix.Statx_t) *node {
@@ -223,6 +225,9 @@ func (p place) set(n *node) {
 	}
 	p.dir.export.used.links.add(1)
 	n.links = append(n.links, p)
+	if w := &p.dir.export.watcher; w.isBehind() {
+		n.racedIn = w.drains
+	}
 	n.file.reconsider()
 }
 

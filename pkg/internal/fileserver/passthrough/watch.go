@@ -54,10 +54,13 @@ type watcher struct {
 	cookie uint32
 	// peeked is what peek has found since the last drain.
 	peeked map[place]identity
+	// drains numbers the drain that is being handled, or else the next one.
+	drains   uint64
+	handling bool
 }
 
 func newWatcher() watcher {
-	return watcher{fd: -1, nodes: map[int32][]*node{}, epoch: time.Now()}
+	return watcher{fd: -1, nodes: map[int32][]*node{}, epoch: time.Now(), drains: 1}
 }
 
 // startWatching reports whether the lane has an instance, and tries to make one.
@@ -104,6 +107,15 @@ func (w *watcher) close() {
 	if w.file != nil {
 		_ = w.file.Close()
 	}
+}
+
+// isBehind reports whether there are events that have not been acted on.
+func (w *watcher) isBehind() bool {
+	if w.handling {
+		return true
+	}
+	n, err := unix.Ppoll([]unix.PollFd{{Fd: int32(w.fd), Events: unix.POLLIN}}, &unix.Timespec{}, nil)
+	return n != 0 || err != nil
 }
 
 func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
