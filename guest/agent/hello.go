@@ -15,7 +15,7 @@ import (
 // hello gives the guest the two things that clones of a snapshot must not
 // share: the time, and the state of the random number generator.
 func hello(_ context.Context, request protocol.HelloRequest) (protocol.HelloResponse, error) {
-	response := protocol.HelloResponse{Version: protocol.Version, Features: protocol.AllFeatures()}
+	response := protocol.HelloResponse{Version: protocol.Version, Revision: protocol.CurrentRevision}
 	if request.Version != protocol.Version {
 		return response, nil // The host says what to do about it.
 	}

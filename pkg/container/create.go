@@ -203,7 +203,7 @@ func (n *creation) createInGuest(ctx context.Context) error {
 	if err := n.arrival.AwaitGuest(ctx); err != nil {
 		return err
 	}
-	return n.arrival.CreateInGuest(ctx, n.process.attachment(n.container.sandbox), n.NoNewKeyring)
+	return n.arrival.CreateInGuest(ctx, n.process.attachment(), n.NoNewKeyring)
 }
 
 func (n *creation) commit(context.Context) error {

@@ -1,7 +1,6 @@
 package container
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,7 +48,7 @@ func (c *Container) checkRun(options ExecOptions) error {
 	case options.Cgroup != "":
 		return errors.New("an exec with limits or a report has a cgroup of its own; leave --cgroup out")
 	}
-	return cmp.Or(options.Limits.Check(), c.sandbox.Require(protocol.FeatureRuns))
+	return options.Limits.Check()
 }
 
 // Exec starts a process in the container.
@@ -99,11 +98,11 @@ func (c *Container) exec(ctx context.Context, process *Process, options ExecOpti
 	}
 	ctx, stop := pending.Watch(ctx)
 	defer stop()
-	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(c.sandbox), Process: options.Process, Cgroup: options.Cgroup}
+	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
 	if options.isRun() {
 		request.Limits = &options.Limits
 	}
-	warnings, err := sandbox.Call(ctx, c.sandbox, protocol.ExecWithWarnings, request)
+	warnings, err := sandbox.Call(ctx, c.sandbox, protocol.Exec, request)
 	if err != nil {
 		return err
 	}

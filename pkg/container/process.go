@@ -46,17 +46,8 @@ func newProcess(spec *specs.Process, io IO) (*Process, error) {
 // if the output goes to one, that adds the CR.
 func (p *Process) lendsTerminal() bool { return p.terminal && p.io.Foreground }
 
-func (p *Process) attachment(s *sandbox.Sandbox) protocol.Attachment {
-	attachment := protocol.Attachment{Process: p.id, MergedOutput: sameFile(p.io.Stdout, p.io.Stderr)}
-	if p.lendsTerminal() {
-		if err := s.Require(protocol.FeatureBareNewlines); err != nil {
-			// That is no reason to keep someone from a shell in a running container.
-			s.Note(fmt.Sprintf("the terminal's lines end in CR LF: %v", err))
-		} else {
-			attachment.BareNewlines = true
-		}
-	}
-	return attachment
+func (p *Process) attachment() protocol.Attachment {
+	return protocol.Attachment{Process: p.id, MergedOutput: sameFile(p.io.Stdout, p.io.Stderr), BareNewlines: p.lendsTerminal()}
 }
 
 func (p *Process) standIn(verdict bool, profile string) sandbox.StandIn {

@@ -16,23 +16,15 @@ const (
 	Hello Method[HelloRequest, HelloResponse] = "Hello"
 	// SyncClock corrects the guest's clock, which drifts and misses host suspends.
 	SyncClock Method[ClockRequest, ClockResponse] = "SyncClock"
-	// SetClock is answered only by agents of version 2.
-	//
-	// Deprecated: It sets the clock back by the call's delay. Use [SyncClock].
-	SetClock Method[time.Time, Empty] = "SetClock"
 	// ConfigureNetwork makes the sandbox's network namespace match the request.
 	ConfigureNetwork Method[Network, Empty] = "ConfigureNetwork"
 
 	// Create prepares a container, whose first process waits for Start.
-	Create Method[CreateRequest, Empty] = "Create"
+	Create Method[CreateRequest, Warnings] = "Create"
 	// Start lets a created container run its program.
 	Start Method[ContainerID, Empty] = "Start"
 	// Exec starts another process in a container.
-	Exec Method[ExecRequest, Empty] = "Exec"
-	// CreateWithWarnings and ExecWithWarnings are Create and Exec, for a caller
-	// that reads their answers.
-	CreateWithWarnings = Method[CreateRequest, Warnings](Create)
-	ExecWithWarnings   = Method[ExecRequest, Warnings](Exec)
+	Exec Method[ExecRequest, Warnings] = "Exec"
 	// Kill signals a container's first process, or all of them.
 	Kill Method[KillRequest, Empty] = "Kill"
 	// Pause freezes a container, and returns once its writes are on the host.
@@ -62,7 +54,7 @@ type HelloRequest struct {
 type HelloResponse struct {
 	Version  int      `json:"version"`
 	Kernel   string   `json:"kernel"`
-	Features Features `json:"features,omitzero"`
+	Revision Revision `json:"revision,omitempty"`
 }
 
 // Attachment names the streams that a stand-in opens for a new process.
@@ -86,25 +78,22 @@ type CreateRequest struct {
 	// Binds and SharedMemory are keyed by index in Spec.Mounts.
 	Binds        map[int]fileshare.Mount `json:"binds,omitempty"`
 	SharedMemory map[int]SharedMemory    `json:"sharedMemory,omitempty"`
-	// RootFlags need [FeatureRootFlags].
-	RootFlags RootFlags `json:"rootFlags,omitzero"`
+	RootFlags    RootFlags               `json:"rootFlags,omitzero"`
 	// Rebinds has, by the same index, the binds whose source is a path in the
-	// container. It needs [FeatureRebinds].
+	// container.
 	Rebinds map[int]string `json:"rebinds,omitempty"`
-	// Below has the mounts below the root or a bind, parents first. It needs
-	// [FeatureMountsBelow].
+	// Below has the mounts below the root or a bind, parents first.
 	Below map[fileshare.ExportID][]fileshare.Submount `json:"below,omitempty"`
 	// Disks lists the Binds that stand for the file system in their [DiskImage].
-	// It needs [FeatureDisks].
 	Disks []int `json:"disks,omitempty"`
-	// Sockets are in the order of their mounts. They need [FeatureSockets].
+	// Sockets are in the order of their mounts.
 	Sockets []Socket `json:"sockets,omitempty"`
 	// Joins names the container whose namespace of each type this one shares.
 	Joins        map[specs.LinuxNamespaceType]ContainerID `json:"joins,omitempty"`
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`
 	// Confinement is set under a profile, which also puts an overlay on Root.
 	Confinement *Confinement `json:"confinement,omitempty"`
-	// Limits make a run of the container's command. They need [FeatureRuns].
+	// Limits make a run of the container's command.
 	Limits Limits `json:"limits,omitzero"`
 }
 
@@ -133,7 +122,7 @@ type ExecRequest struct {
 	// Cgroup is a child of the container's cgroup to run in, if any.
 	Cgroup string `json:"cgroup,omitempty"`
 	// Limits, even empty ones, ask for a cgroup of its own, as every exec under
-	// a profile has. They need [FeatureRuns].
+	// a profile has.
 	Limits *Limits `json:"limits,omitempty"`
 }
 

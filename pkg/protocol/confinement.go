@@ -20,7 +20,7 @@ type Confinement struct {
 	// WallClock is how long the container may run. Zero is no limit.
 	WallClock time.Duration `json:"wallClock,omitempty"`
 	// CPUTime is each process's limit, if that has a fraction of a second, which
-	// the rlimits round up. It needs [FeatureRuns].
+	// the rlimits round up.
 	CPUTime time.Duration `json:"cpuTime,omitempty"`
 	// NoWaiter says that Workload denies calls with which /.csbx/run would stay
 	// behind as its program's parent.
@@ -55,7 +55,7 @@ type Policy struct {
 	// Rlimits are ceilings: a process keeps a lower limit that it already has.
 	Rlimits []Rlimit `json:"rlimits,omitempty"`
 	// MayTrace and MayFork say what Filter allows, so that sanitizers can be told
-	// not to try the rest. Nothing is enforced by them, so they need no feature.
+	// not to try the rest. Nothing is enforced by them.
 	MayTrace bool `json:"mayTrace,omitempty"`
 	MayFork  bool `json:"mayFork,omitempty"`
 }

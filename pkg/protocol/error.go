@@ -10,7 +10,7 @@ import (
 var (
 	// ErrNotRunning is for a container that the sandbox does not have, or that is ending.
 	ErrNotRunning = errors.New("container not running")
-	// ErrUnsupported is for a feature, a method or a field that the sandbox does not know.
+	// ErrUnsupported is for a method or a field that the sandbox does not know.
 	ErrUnsupported = errors.New("the sandbox was started by an older csbx")
 	// ErrNoBoot is for a guest that never came to wait for its host.
 	ErrNoBoot = errors.New("the guest did not boot")

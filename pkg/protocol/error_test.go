@@ -56,7 +56,7 @@ func TestErrorsCrossByCodeAndNotByText(t *testing.T) {
 
 func TestWhatTheAgentDoesNotKnowIsRefusedByName(t *testing.T) {
 	table := map[string]ttrpc.Method{}
-	Exec.Handle(table, func(context.Context, ExecRequest) (Empty, error) { return Empty{}, nil })
+	Exec.Handle(table, func(context.Context, ExecRequest) (Warnings, error) { return Warnings{}, nil })
 	Hello.Handle(table, func(context.Context, HelloRequest) (HelloResponse, error) { return HelloResponse{}, nil })
 	dial := serve(t, table)
 	for _, c := range []struct {
@@ -77,32 +77,6 @@ func TestWhatTheAgentDoesNotKnowIsRefusedByName(t *testing.T) {
 			!strings.Contains(fmt.Sprint(err), c.lacks) {
 			t.Errorf("%s %s: got %v", c.method, c.body, err)
 		}
-	}
-}
-
-func TestFeaturesOfAGreeting(t *testing.T) {
-	ours, _ := json.Marshal(HelloResponse{Features: AllFeatures()})
-	for greeting, has := range map[string]bool{
-		string(ours):                                  true,
-		`{"version":2,"kernel":"6.12"}`:               false,
-		`{"features":["later"]}`:                      false,
-		`{"features":["later","mounts-below-binds"]}`: true,
-	} {
-		var hello HelloResponse
-		if err := json.Unmarshal([]byte(greeting), &hello); err != nil {
-			t.Fatal(err)
-		}
-		err := hello.Features.Require(FeatureMountsBelow)
-		if has != (err == nil) || !has && (!errors.Is(err, ErrUnsupported) || !strings.Contains(err.Error(), "mounts-below-binds; restart")) {
-			t.Errorf("%s: got %v", greeting, err)
-		}
-		if saved, _ := json.Marshal(hello); strings.Contains(string(saved), "later") {
-			t.Errorf("%s is saved as %s", greeting, saved)
-		}
-	}
-	flood, _ := json.Marshal(make([]Feature, maxFeatures+1))
-	if json.Unmarshal(flood, new(Features)) == nil {
-		t.Error("a list over the limit was taken")
 	}
 }
 

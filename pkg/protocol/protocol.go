@@ -8,9 +8,9 @@
 // here as untrusted input: every message has a size limit.
 package protocol
 
-// Version is the revision of this protocol. The host and the guest files are
+// Version is that of this protocol. The host and the guest files are
 // built together, and refuse each other when it differs. That is settled when a
-// VM starts; a later verb goes by the sandbox's [Features].
+// VM starts; later subcommands go by the sandbox's [Revision].
 const Version = 3
 
 // Port is one of the byte streams between a VM and its host.

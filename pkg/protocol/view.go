@@ -7,7 +7,7 @@ import (
 )
 
 // The streams that show a container as its own processes see it. Each begins
-// with a [ViewRequest], and needs [FeatureView].
+// with a [ViewRequest].
 const (
 	// StreamProcesses carries a list of [GuestProcess] back.
 	StreamProcesses StreamKind = "processes"

@@ -58,7 +58,7 @@ func (p *planner) planOwnKernel() error {
 		switch source := filepath.Clean(p.Shares[i].Source); {
 		case (source == "/lib/modules" || source == "/usr/lib/modules") && p.may("CAP_SYS_MODULE"):
 			delete(p.Shares, i)
-			mount.Source, p.BindsModules = guestboot.ModulesDir, true
+			mount.Source = guestboot.ModulesDir
 		case source == "/dev" && p.isPrivileged() && !p.Shares[i].ReadOnly:
 			delete(p.Shares, i)
 			*mount = specs.Mount{Destination: mount.Destination, Type: "devtmpfs", Source: "devtmpfs", Options: []string{"nosuid"}}

@@ -23,8 +23,6 @@ type Plan struct {
 	Shares       map[int]Share
 	SharedMemory map[int]protocol.SharedMemory
 	Rebinds      map[int]string
-	// BindsModules says that a mount's source is the guest's own modules.
-	BindsModules bool
 	// Namespaces holds the paths of the namespaces that the container joins.
 	Namespaces map[specs.LinuxNamespaceType]string
 	// Hooks run on the host, in the cgroup CgroupsPath.

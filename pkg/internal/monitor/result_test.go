@@ -14,14 +14,14 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-func TestTheCreatorGetsFeaturesAndCodes(t *testing.T) {
+func TestTheCreatorGetsTheRevisionAndCodes(t *testing.T) {
 	reader, writer, err := os.Pipe()
 	check(t, err)
 	defer reader.Close()
 	defer writer.Close()
 	pending, inherited := &Pending{setUp: reader}, &inheritance{setUp: writer}
 
-	guest := Guest{Features: protocol.AllFeatures(), Template: "/templates/one"}
+	guest := Guest{Revision: protocol.CurrentRevision, Template: "/templates/one"}
 	inherited.reportSetUp(guest, nil)
 	if err := pending.AwaitGuest(); err != nil || pending.Guest != guest {
 		t.Errorf("got %v, %v", pending.Guest, err)

@@ -89,7 +89,7 @@ type setUpResult struct {
 
 // Guest describes one that has started.
 type Guest struct {
-	Features protocol.Features `json:"features,omitzero"`
+	Revision protocol.Revision `json:"revision"`
 	// Template is the folder that it was restored from, if it is a template's.
 	Template string `json:"template,omitempty"`
 }

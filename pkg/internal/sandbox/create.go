@@ -12,8 +12,6 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/report"
-	"github.com/csbx/csbx/pkg/internal/settings"
-	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -32,11 +30,6 @@ func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachm
 	}
 	if wanted.Guest.Linux.Resources, err = a.sandbox.guestResources(vm.Size); err != nil {
 		return err
-	}
-	if wanted.Limits != (protocol.Limits{}) || wanted.Confinement != nil && wanted.Confinement.CPUTime > 0 {
-		if err := vm.Features.Require(protocol.FeatureRuns); err != nil {
-			return err
-		}
 	}
 	watched := ctx
 	if a.member != nil {
@@ -74,16 +67,11 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 		return err
 	}
 	a.sandbox.log.Debug("phase: files exported")
-	warnings, err := Call(ctx, a.sandbox, protocol.CreateWithWarnings, request)
+	warnings, err := Call(ctx, a.sandbox, protocol.Create, request)
 	if err != nil {
 		return GuestError{err}
 	}
 	a.sandbox.log.FromGuest(warnings)
-	if a.monitor != nil && a.monitor.Template != "" && a.place.settings.VMM == settings.Firecracker {
-		if err := firecracker.NoteWritten(a.monitor.Template, a.sandbox.vmmPID); err != nil {
-			a.sandbox.log.Debugf("list the pages that a start writes: %v", err)
-		}
-	}
 	for i, socket := range a.place.plan.Sockets {
 		if err := a.sandbox.forwardSocket(ctx, i, socket.Path); err != nil {
 			return fmt.Errorf("forward the host socket %s: %w", socket.Path, err)
@@ -98,28 +86,11 @@ func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) er
 // share hands the file server the root and the binds, and names them in the request.
 func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *protocol.CreateRequest) (root fileserver.Shared, err error) {
 	wanted := a.place.plan
-	if request.RootFlags = wanted.RootFlags; wanted.RootFlags != (protocol.RootFlags{}) {
-		if err := a.sandbox.Require(protocol.FeatureRootFlags); err != nil {
-			return root, err
-		}
-	}
-	if request.Rebinds = wanted.Rebinds; len(wanted.Rebinds) > 0 {
-		if err := a.sandbox.Require(protocol.FeatureRebinds); err != nil {
-			return root, err
-		}
-	}
-	if wanted.BindsModules {
-		if err := a.sandbox.Require(protocol.FeatureModules); err != nil {
-			return root, err
-		}
-	}
+	request.RootFlags, request.Rebinds = wanted.RootFlags, wanted.Rebinds
 	if request.Disks, err = a.furnishVolumes(); err != nil {
 		return root, err
 	}
 	for _, socket := range wanted.Sockets {
-		if err := a.sandbox.Require(protocol.FeatureSockets); err != nil {
-			return root, err
-		}
 		request.Sockets = append(request.Sockets, socket.Socket)
 	}
 	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
@@ -133,7 +104,7 @@ func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *
 			a.sandbox.Note(fmt.Sprintf("these mounts below %s show as empty: %s", export.Source, strings.Join(shared.Hidden, ", ")))
 		}
 		request.Below[shared.ID] = shared.Below
-		return shared, a.sandbox.Require(protocol.FeatureMountsBelow)
+		return shared, nil
 	}
 	if root, err = add(fileserver.Export{Source: wanted.Root, Path: "/", Name: "root", Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
 		return root, err

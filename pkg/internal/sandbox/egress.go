@@ -23,9 +23,6 @@ func (s *Sandbox) NarrowEgress(ctx context.Context, allow []string) error {
 		return err
 	}
 	return s.changeOwner(func(owner *state.Entry) error {
-		if err := owner.VM.Features.Require(protocol.FeatureNarrowing); err != nil {
-			return err
-		}
 		if err := narrowSaved(owner.VM, allow); err != nil {
 			return err
 		}

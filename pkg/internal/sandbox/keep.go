@@ -18,9 +18,6 @@ import (
 // OpenChanges returns the stream on which a created container's changes to a
 // folder will come. The container does not stop until that is closed.
 func (s *Sandbox) OpenChanges(ctx context.Context, folder string) (net.Conn, error) {
-	if err := s.Require(protocol.FeatureKeep); err != nil {
-		return nil, err
-	}
 	conn, err := s.dial(ctx, state.MonitorSocket)
 	if err != nil {
 		return nil, err

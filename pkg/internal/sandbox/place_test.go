@@ -1,8 +1,6 @@
 package sandbox
 
 import (
-	"errors"
-	"os"
 	"reflect"
 	"strings"
 	"testing"
@@ -14,7 +12,6 @@ import (
 	"github.com/csbx/csbx/pkg/internal/plan"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/internal/vmm"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 func TestAMemberKeepsToItsPod(t *testing.T) {
@@ -53,30 +50,5 @@ func TestParseResolvers(t *testing.T) {
 	}
 	if want := []string{"127.0.0.11", "::1"}; !reflect.DeepEqual(got, want) {
 		t.Errorf("got %q, want %q", got, want)
-	}
-}
-
-func TestAMemberHasTheFeaturesOfItsPod(t *testing.T) {
-	self, err := hostproc.Identify(os.Getpid())
-	if err != nil {
-		t.Fatal(err)
-	}
-	for features, want := range map[protocol.Features]error{{}: protocol.ErrUnsupported, protocol.AllFeatures(): nil} {
-		root := state.Root(t.TempDir())
-		owner, err := root.Claim(state.Record{
-			ID: "pod", Status: specs.StateRunning, StandIn: self, Process: &specs.Process{},
-			VM: &state.VM{PodResources: &specs.LinuxResources{}, Features: features},
-		})
-		if err == nil {
-			err = owner.Save()
-			owner.Close()
-		}
-		if err != nil {
-			t.Fatal(err)
-		}
-		member := Of(&state.Entry{Root: root, Record: state.Record{VMOwner: "pod"}}, nil)
-		if err := member.Require(protocol.FeatureMountsBelow); !errors.Is(err, want) {
-			t.Errorf("got %v, want %v", err, want)
-		}
 	}
 }

@@ -58,15 +58,6 @@ func (s *Sandbox) vm() (*state.VM, error) {
 	return owner.VM, nil
 }
 
-// Require refuses, by name, a feature that the sandbox is too old to have.
-func (s *Sandbox) Require(feature protocol.Feature) error {
-	vm, err := s.vm()
-	if err != nil {
-		return err
-	}
-	return vm.Features.Require(feature)
-}
-
 func findOwner(root state.Root, id string) (*state.Record, error) {
 	owner, err := root.Load(id)
 	if err != nil {

@@ -15,7 +15,6 @@ import (
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/state"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // CheckSavable refuses a container that is not alone in its sandbox, or that
@@ -30,7 +29,7 @@ func (s *Sandbox) CheckSavable() error {
 		// The spool is in scratch/ of the data directory that the sandbox was made with.
 		return errors.New("it was started by `do`, whose bundle ends with it, so nothing could restore it; start it from a bundle with `run --detach`")
 	default:
-		return vm.Features.Require(protocol.FeatureCheckpoint)
+		return nil
 	}
 }
 

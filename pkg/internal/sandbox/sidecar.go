@@ -106,9 +106,6 @@ func inheritance(owner *state.Record, own map[string]string, operator *settings.
 // checkSidecar refuses a plan that would widen the owner's profile, or that has
 // a policy which the owner's VM does not enforce.
 func checkSidecar(wanted *plan.Plan, owner *state.Record) error {
-	if err := owner.VM.Features.Require(protocol.FeatureSidecars); err != nil {
-		return fmt.Errorf("join container %s: %w", owner.ID, err)
-	}
 	switch {
 	case owner.Profile == "" && wanted.Profile != "":
 		return fmt.Errorf("a sidecar can have the profile %s only if the container that it joins has a profile; run both with the same runtime", wanted.Profile)

@@ -15,7 +15,6 @@ import (
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/state"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 func wantRefusal(t *testing.T, name string, err error, want string) {
@@ -30,11 +29,9 @@ func TestASidecarKeepsToItsOwner(t *testing.T) {
 	for name, c := range map[string]struct {
 		ownerProfile, profile string
 		ownerEgress, egress   state.Egress
-		released              bool
 		want                  string
 	}{
 		"both plain":                 {},
-		"a released sandbox":         {released: true, want: "lacks the feature sidecars"},
 		"the same profile":           {ownerProfile: "ci.toml", profile: "ci.toml"},
 		"a narrower profile":         {ownerProfile: "c-build", profile: "c-run"},
 		"a wider profile":            {ownerProfile: "c-build", profile: "c-debug", want: "could widen"},
@@ -49,11 +46,8 @@ func TestASidecarKeepsToItsOwner(t *testing.T) {
 		"a shorter list":             {ownerEgress: list("a.test"), egress: list(), want: "may reach more"},
 		"only its own list":          {egress: list("a.test"), want: "may reach more"},
 	} {
-		owner := &state.Record{ID: "x", Profile: c.ownerProfile, VM: &state.VM{Egress: c.ownerEgress, Features: protocol.AllFeatures()}}
+		owner := &state.Record{ID: "x", Profile: c.ownerProfile, VM: &state.VM{Egress: c.ownerEgress}}
 		owner.VM.ProfileOrigin = strings.Fields(c.ownerProfile)
-		if c.released {
-			owner.VM.Features = protocol.Features{}
-		}
 		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, ProfileOrigin: strings.Fields(c.profile), Egress: plan.Egress(c.egress)}, owner), c.want)
 	}
 }

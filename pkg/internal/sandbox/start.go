@@ -177,7 +177,7 @@ func (a *Arrival) AwaitGuest(ctx context.Context) error {
 	if err := a.monitor.AwaitGuest(); err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
-	a.sandbox.entry.VM.Features = a.monitor.Features
+	a.sandbox.entry.VM.Revision = a.monitor.Revision
 	return nil
 }
 

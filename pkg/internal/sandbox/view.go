@@ -18,9 +18,6 @@ import (
 
 // view runs an exchange on a stream, which ends with the context.
 func (s *Sandbox) view(ctx context.Context, kind protocol.StreamKind, request protocol.ViewRequest, exchange func(impatient) error) error {
-	if err := s.Require(protocol.FeatureView); err != nil {
-		return err
-	}
 	conn, err := s.dial(ctx, state.MonitorSocket)
 	if err != nil {
 		return err

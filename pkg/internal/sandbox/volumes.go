@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/csbx/csbx/pkg/internal/disk"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // furnishVolumes gives an image to each volume that is to hold a real file
@@ -13,9 +12,6 @@ import (
 func (a *Arrival) furnishVolumes() (disks []int, err error) {
 	wanted := a.place.plan
 	for _, i := range wanted.Volumes {
-		if err := a.sandbox.Require(protocol.FeatureDisks); err != nil {
-			return nil, err
-		}
 		source, destination := wanted.Shares[i].Source, wanted.Guest.Mounts[i].Destination
 		switch err := disk.Furnish(source); {
 		case errors.Is(err, disk.ErrUnsuitable):

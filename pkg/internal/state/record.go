@@ -90,14 +90,13 @@ type VM struct {
 	// ResolvConf is the file that the engine mounts on /etc/resolv.conf.
 	ResolvConf string `json:"resolvConf,omitempty"`
 	DiskPath   string `json:"diskPath,omitempty"`
-	// Origin goes into a checkpoint, and SpoolPath is for making one. A VM without
-	// [protocol.FeatureCheckpoint] has neither.
+	// Origin goes into a checkpoint, and SpoolPath is for making one.
 	Origin    *checkpoint.Origin `json:"origin,omitempty"`
 	SpoolPath string             `json:"spoolPath,omitempty"`
 	// UnpackedDir is the store that a restored VM came from.
 	UnpackedDir string `json:"unpackedDir,omitempty"`
-	// Features are those of the guest's agent, which no upgrade replaces.
-	Features protocol.Features `json:"features,omitzero"`
+	// Revision is that of the guest's agent, which no upgrade replaces.
+	Revision protocol.Revision `json:"revision,omitempty"`
 }
 
 // Egress says where a VM's packets may go.

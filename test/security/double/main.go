@@ -127,16 +127,16 @@ func (g *guest) methods() map[string]ttrpc.Method {
 		}
 		return protocol.HelloResponse{Version: protocol.Version}, nil
 	})
-	protocol.Create.Handle(table, func(context.Context, protocol.CreateRequest) (protocol.Empty, error) {
+	protocol.Create.Handle(table, func(context.Context, protocol.CreateRequest) (protocol.Warnings, error) {
 		if g.misdeed == "refuses at length" {
-			return protocol.Empty{}, errors.New(strings.Repeat("\x1b[2Jno\n", 10_000))
+			return protocol.Warnings{}, errors.New(strings.Repeat("\x1b[2Jno\n", 10_000))
 		}
 		g.attached.Wait()
-		return protocol.Empty{}, nil
+		return protocol.Warnings{}, nil
 	})
 	protocol.ConfigureNetwork.Handle(table, agree)
 	protocol.Start.Handle(table, agree)
-	protocol.Exec.Handle(table, agree)
+	protocol.Exec.Handle(table, func(context.Context, protocol.ExecRequest) (protocol.Warnings, error) { return protocol.Warnings{}, nil })
 	protocol.Kill.Handle(table, func(_ context.Context, request protocol.KillRequest) (protocol.Empty, error) {
 		g.exit(128+request.Signal, int64(len(doneLine)))
 		return protocol.Empty{}, nil
