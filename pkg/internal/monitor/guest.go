@@ -12,33 +12,30 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
-	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
-	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/internal/vmm/template"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 const entropySize = 64
 
-// NewDriver finds a VMM, or says what it lacks.
-func NewDriver(kind settings.VMM, firecrackerDir string) (vmm.Driver, error) {
-	if kind == settings.QEMU {
-		return qemu.New()
-	}
-	return firecracker.New(firecrackerDir)
+// NewDriver is going away.
+func NewDriver(kind settings.VMM, firecrackerDir string) (string, error) {
+	return drivers.For(kind, firecrackerDir).Program()
 }
 
 // startGuest restores a template if it can, and boots otherwise.
 func (m *monitor) startGuest(config vmm.Config) error {
-	driver, err := NewDriver(m.config.VMM, m.config.FirecrackerDir)
+	driver := drivers.For(m.config.VMM, m.config.FirecrackerDir)
+	program, err := driver.Program()
 	if err != nil {
 		return err
 	}
 	if m.config.CheckpointDir != "" {
-		return m.restoreCheckpoint(driver, config)
+		return m.restoreCheckpoint(driver, program, config)
 	}
 	if m.config.TemplateDir != "" {
-		err = m.restore(driver, config)
+		err = m.restore(driver, program, config)
 		// No other way of starting cures these two.
 		if err == nil || errors.Is(err, protocol.ErrNoBoot) || errors.Is(err, protocol.ErrVersion) {
 			return err
@@ -66,18 +63,15 @@ func (m *monitor) boot(ctx context.Context, driver vmm.Driver, config vmm.Config
 		}
 		vm.Process().Kill()
 	}
-	remedy := "check the guest's kernel and initramfs, or raise boot_timeout"
-	if m.config.VMM == settings.Firecracker {
-		remedy = "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu"
-	}
+	remedy := driver.Traits().BootRemedy
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("%w within %v; %s (%w)", protocol.ErrNoBoot, m.config.BootTimeout, remedy, err)
 	}
 	return nil, fmt.Errorf("%w; %s (%w)", protocol.ErrNoBoot, remedy, err)
 }
 
-func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
-	saved, err := template.Find(m.config.TemplateDir, driver.Program(), config.Machine)
+func (m *monitor) restore(driver vmm.Driver, program string, config vmm.Config) error {
+	saved, err := template.Find(m.config.TemplateDir, program, config.Machine)
 	if err != nil {
 		return err
 	}
@@ -102,11 +96,10 @@ func (m *monitor) restore(driver vmm.Driver, config vmm.Config) error {
 	if err != nil {
 		return errors.Join(err, saved.Discard(held))
 	}
-	m.guest.Template = saved.Dir()
 	return nil
 }
 
-func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error {
+func (m *monitor) restoreCheckpoint(driver vmm.Driver, program string, config vmm.Config) error {
 	if err := errors.Join(copyScratchDisk(config, m.config.CheckpointDir), m.preloadStdio()); err != nil {
 		return err
 	}
@@ -114,7 +107,7 @@ func (m *monitor) restoreCheckpoint(driver vmm.Driver, config vmm.Config) error 
 	defer cancel()
 	vm, err := driver.Restore(ctx, config, m.config.CheckpointDir)
 	if err != nil {
-		return fmt.Errorf("%s cannot load the checkpoint; use the version that made it (%w)", driver.Program(), err)
+		return fmt.Errorf("%s cannot load the checkpoint; use the version that made it (%w)", program, err)
 	}
 	logrus.Debug("phase: guest restored")
 	return m.connect(ctx, vm)

@@ -21,7 +21,7 @@ func TestTheCreatorGetsTheRevisionAndCodes(t *testing.T) {
 	defer writer.Close()
 	pending, inherited := &Pending{setUp: reader}, &inheritance{setUp: writer}
 
-	guest := Guest{Revision: protocol.CurrentRevision, Template: "/templates/one"}
+	guest := Guest{Revision: protocol.CurrentRevision}
 	inherited.reportSetUp(guest, nil)
 	if err := pending.AwaitGuest(); err != nil || pending.Guest != guest {
 		t.Errorf("got %v, %v", pending.Guest, err)

@@ -28,11 +28,11 @@ const guestPatience = 3 * time.Minute
 func (m *monitor) serveSave(conn *net.UnixConn) {
 	// A verb that is gone gets no answers, and gives no further orders.
 	answer := func(err error) { _ = protocol.Write(conn, resultOf(err)) }
-	kit, err := receiveFiles(conn)
+	files, err := receiveFiles(conn)
 	if err != nil {
 		return
 	}
-	saver, err := m.vm.Saver(kit)
+	saver, err := m.vm.Saver(files)
 	if err != nil {
 		answer(err)
 		return

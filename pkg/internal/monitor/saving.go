@@ -12,8 +12,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
-	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
-	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -33,13 +32,9 @@ type snapshotResult struct {
 	BacklogSize int64 `json:"backlogSize,omitempty"`
 }
 
-// NewKit opens what a monitor needs to save the VM of the VMM with this pid. spool
-// is a name that is free, on a disk with room for the VM's memory.
+// NewKit is going away.
 func NewKit(ctx context.Context, kind settings.VMM, pid int, spool string) (vmm.Kit, error) {
-	if kind == settings.QEMU {
-		return qemu.NewKit()
-	}
-	return firecracker.NewKit(ctx, pid, spool)
+	return drivers.For(kind, "").OpenSaverFiles(ctx, pid, spool)
 }
 
 // Saving is one checkpoint, step by step. The container goes on by itself if the
@@ -49,9 +44,10 @@ type Saving struct{ conn *net.UnixConn }
 // NewSaving takes a connection to a monitor's socket.
 func NewSaving(conn *net.UnixConn) Saving { return Saving{conn} }
 
-// Begin freezes the container and detaches its guest. The kit is from [NewKit].
-func (s Saving) Begin(kit vmm.Kit) error {
-	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), sendFiles(s.conn, kit...)); err != nil {
+// Begin freezes the container and detaches its guest. The files are from
+// [vmm.Driver.OpenSaverFiles].
+func (s Saving) Begin(files vmm.SaverFiles) error {
+	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), sendFiles(s.conn, files...)); err != nil {
 		return err
 	}
 	return s.await()
@@ -76,7 +72,7 @@ type Snapshot struct {
 }
 
 // Close closes the files.
-func (s Snapshot) Close() { vmm.Kit{s.State, s.Memory, s.Disk}.Close() }
+func (s Snapshot) Close() { vmm.SaverFiles{s.State, s.Memory, s.Disk}.Close() }
 
 // Snapshot stops the VM.
 func (s Saving) Snapshot() (Snapshot, error) {
@@ -96,7 +92,7 @@ func (s Saving) Snapshot() (Snapshot, error) {
 	}
 	files, err := receiveFiles(s.conn)
 	if len(files) < 2 || len(files) > 3 {
-		vmm.Kit(files).Close()
+		vmm.SaverFiles(files).Close()
 		return Snapshot{}, errors.Join(errors.New("the sandbox's monitor did not hand the snapshot over"), err)
 	}
 	files = append(files, nil)

@@ -13,6 +13,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -47,7 +48,7 @@ type Config struct {
 	// ConsolePath is where to keep the guest's console, if anywhere.
 	ConsolePath string
 
-	Egress Egress
+	Egress egress.Config
 	// Creator is the pid of the process that calls [Pending.Configure], which sets it.
 	Creator int
 	// WallClock is the first container's limit, which the guest enforces.
@@ -57,14 +58,8 @@ type Config struct {
 	LogJSON  bool
 }
 
-// Egress restricts the network to Allow if it is Filtered, even to an empty list.
-// The plan's and the saved state's convert to it.
-type Egress struct {
-	Filtered bool
-	Allow    []string
-	// FromHost has connections made from the creator's own network.
-	FromHost bool
-}
+// Egress is going away.
+type Egress = egress.Config
 
 // Files are what a monitor inherits, besides the container's stdio.
 type Files struct {
@@ -90,8 +85,6 @@ type setUpResult struct {
 // Guest describes one that has started.
 type Guest struct {
 	Revision protocol.Revision `json:"revision"`
-	// Template is the folder that it was restored from, if it is a template's.
-	Template string `json:"template,omitempty"`
 }
 
 func resultOf(err error) setUpResult {

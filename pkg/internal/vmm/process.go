@@ -94,16 +94,6 @@ func (p *Process) AwaitReady(ctx context.Context) error {
 	}
 }
 
-// Locate returns the VMM's pid, and its folder in a /proc that may be of an outer
-// pid namespace.
-func (p *Process) Locate() (pid int, procDir string, err error) {
-	var info []byte
-	handleErr := p.process.WithHandle(func(pidfd uintptr) { info, err = os.ReadFile(fmt.Sprint("/proc/self/fdinfo/", pidfd)) })
-	_, rest, _ := strings.Cut(string(info), "\nPid:\t")
-	outer, _, _ := strings.Cut(rest, "\n")
-	return p.process.Pid, "/proc/" + outer, errors.Join(handleErr, err)
-}
-
 // Done is closed when the VMM has ended.
 func (p *Process) Done() <-chan struct{} { return p.done }
 

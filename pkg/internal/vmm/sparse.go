@@ -14,19 +14,12 @@ func SaveSparse(path string, from *os.File) error {
 	if err != nil {
 		return err
 	}
-	buffer := new([hugePageSize]byte)
-	err = copyData(to, from, func(offset, end int64) error { return writeHuge(to, from, offset, end, buffer) })
-	return errors.Join(err, to.Close())
+	return errors.Join(CopySparse(to, from), to.Close())
 }
 
 // CopySparse copies a file, and keeps its holes: most of a guest's memory has
 // never been touched.
 func CopySparse(to, from *os.File) error {
-	return copyData(to, from, func(offset, end int64) error { return send(to, from, offset, end) })
-}
-
-// copyData sizes to, and calls copyRange for each range of from that is no hole.
-func copyData(to, from *os.File, copyRange func(offset, end int64) error) error {
 	info, err := from.Stat()
 	if err != nil {
 		return err
@@ -46,7 +39,7 @@ func copyData(to, from *os.File, copyRange func(offset, end int64) error) error 
 		if err != nil {
 			return err
 		}
-		if err := copyRange(offset, end); err != nil {
+		if err := send(to, from, offset, end); err != nil {
 			return err
 		}
 		offset = end

@@ -12,15 +12,41 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/guestboot"
 )
 
-// Driver starts the VMs of one VMM. The caller is root, has a mount namespace
-// of its own, and is in the network namespace that holds the tap.
+// MaxCPUs is the most vCPUs that a VM can have, which is Firecracker's limit.
+const MaxCPUs = 32
+
+// Driver holds all that differs between VMMs.
 type Driver interface {
-	// Boot starts a VM. Its guest is usable after [Process.AwaitReady].
+	// Traits does not look at the host.
+	Traits() Traits
+	// Program returns the path of the VMM, whose snapshots suit only itself, or
+	// says what the host lacks to run it.
+	Program() (string, error)
+
+	// Boot starts a VM. Its guest is usable after [Process.AwaitReady]. The caller is
+	// root, has a mount namespace of its own, and is in the tap's network namespace.
 	Boot(ctx context.Context, config Config) (VM, error)
-	// Restore starts a VM from the snapshot in a folder, which it cannot change.
+	// Restore is Boot from the snapshot in a directory, which it cannot change.
 	Restore(ctx context.Context, config Config, dir string) (VM, error)
-	// Program is the path of the VMM, whose snapshots suit only itself.
-	Program() string
+
+	// OpenSaverFiles is for any root process, and acts on the running VMM with this
+	// pid. spool is a free name on a disk with room for the VM's memory.
+	OpenSaverFiles(ctx context.Context, pid int, spool string) (SaverFiles, error)
+	// OfferMemory likewise lets the guest take this much of Machine.SpareMiB, in all.
+	// The guest must have started its virtio-mem driver.
+	OfferMemory(ctx context.Context, pid int, mib int64) error
+}
+
+// Traits are the fixed facts about a VMM.
+type Traits struct {
+	// OverheadMiB is the most that it needs on top of the guest's memory.
+	OverheadMiB int64
+	// HotplugsMemory says that it honours Machine.SpareMiB.
+	HotplugsMemory bool
+	// Emulated says that it needs no KVM, and is no security boundary.
+	Emulated bool
+	// BootRemedy is the advice for a guest that does not come up.
+	BootRemedy string
 }
 
 // VM is a running virtual machine.
@@ -29,9 +55,9 @@ type VM interface {
 	// Snapshot writes [StateFile] and [MemoryFile] to a folder. The VM must
 	// have been booted with Config.ForSnapshot, and is good for nothing after.
 	Snapshot(ctx context.Context, dir string) error
-	// Saver takes over a kit, from the driver's package, with which a caller that
+	// Saver takes over the files of [Driver.OpenSaverFiles], with which a caller that
 	// has given up root can save the VM once.
-	Saver(kit Kit) (Saver, error)
+	Saver(files SaverFiles) (Saver, error)
 	// Process is the VMM's process.
 	Process() *Process
 }
@@ -42,12 +68,15 @@ type Connector interface {
 	Connect(ctx context.Context, port protocol.Port) (*os.File, error)
 }
 
-// Kit is the files that it takes root to open for a [Saver].
-type Kit []*os.File
+// SaverFiles are those that it takes root to open for a [Saver].
+type SaverFiles []*os.File
+
+// Kit is going away.
+type Kit = SaverFiles
 
 // Close closes them all.
-func (k Kit) Close() {
-	for _, file := range k {
+func (f SaverFiles) Close() {
+	for _, file := range f {
 		file.Close()
 	}
 }
@@ -78,7 +107,7 @@ type Machine struct {
 	KernelArgs string `json:"kernelArgs,omitempty"`
 	MemoryMiB  int64  `json:"memoryMiB"`
 	CPUs       int    `json:"cpus"`
-	// SpareMiB is how much memory may be added while the VM runs, where the VMM can do that.
+	// SpareMiB is how much memory may be added while the VM runs. See [Traits].
 	SpareMiB int64 `json:"spareMiB,omitempty"`
 	// A VM has at most one disk: a scratch disk, or the read-only file with
 	// its kernel's modules.

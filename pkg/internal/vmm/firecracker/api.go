@@ -80,11 +80,7 @@ func (a *api) addBalloon(ctx context.Context) error {
 
 func (a *api) loadSnapshot(ctx context.Context) error {
 	return a.send(ctx, http.MethodPut, "/snapshot/load", fmt.Sprintf(
-		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q}}`, vmm.StateFile, vmm.MemoryFile))
-}
-
-func (a *api) resume(ctx context.Context) error {
-	return a.send(ctx, http.MethodPatch, "/vm", `{"state":"Resumed"}`)
+		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q},"resume_vm":true}`, vmm.StateFile, vmm.MemoryFile))
 }
 
 func (a *api) send(ctx context.Context, method, path, body string) error {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
-	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/network"
@@ -32,27 +31,41 @@ const (
 )
 
 // Driver is the [vmm.Driver] for Firecracker.
-type Driver struct{ firecracker, jailer string }
+type Driver struct {
+	// Dir holds firecracker and jailer. Without it they are looked for on the PATH,
+	// and in [InstallDir].
+	Dir string
+}
 
-// New finds firecracker and jailer in a folder or, without one, on the PATH
-// and where csbx installs them. It also checks that KVM can be opened.
-func New(dir string) (*Driver, error) {
-	firecracker, err := Find(dir, "firecracker")
-	if err != nil {
-		return nil, err
+// Traits implements [vmm.Driver].
+func (Driver) Traits() vmm.Traits {
+	return vmm.Traits{
+		OverheadMiB: OverheadMiB, HotplugsMemory: true,
+		BootRemedy: "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu",
 	}
-	jailer, err := Find(dir, "jailer")
+}
+
+// Program implements [vmm.Driver].
+func (d Driver) Program() (string, error) {
+	program, _, err := d.programs()
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
 	if err != nil {
-		return nil, fmt.Errorf("KVM is not available (%w); enable virtualization on this host, or choose emulation with --vmm qemu", err)
+		return "", fmt.Errorf("KVM is not available (%w); enable virtualization on this host, or choose emulation with --vmm qemu", err)
 	}
-	return &Driver{firecracker: firecracker, jailer: jailer}, kvm.Close()
+	return program, kvm.Close()
 }
 
-// Find returns the path of firecracker or of jailer, as [New] finds it.
+func (d Driver) programs() (firecracker, jailer string, err error) {
+	if firecracker, err = Find(d.Dir, "firecracker"); err == nil {
+		jailer, err = Find(d.Dir, "jailer")
+	}
+	return firecracker, jailer, err
+}
+
+// Find returns the path of firecracker or of jailer, as a [Driver] finds it.
 func Find(dir, name string) (string, error) {
 	candidates, place := []string{name, filepath.Join(InstallDir, name)}, "on the PATH"
 	if dir != "" {
@@ -67,37 +80,22 @@ func Find(dir, name string) (string, error) {
 		"run `csbx-runtime install`, set firecracker_dir to Firecracker "+MinimumVersion+" or later, or choose emulation with --vmm qemu")
 }
 
-// Program implements [vmm.Driver].
-func (d *Driver) Program() string { return d.firecracker }
-
 // Boot implements [vmm.Driver].
-func (d *Driver) Boot(ctx context.Context, config vmm.Config) (vmm.VM, error) {
+func (d Driver) Boot(ctx context.Context, config vmm.Config) (vmm.VM, error) {
 	files := []jailFile{{name: "kernel", source: config.Kernel}, {name: "initramfs", source: config.Initramfs}}
 	return d.start(ctx, config, files, func(v *vm) error { return v.boot(ctx, config) })
 }
 
 // Restore implements [vmm.Driver].
-func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm.VM, error) {
+func (d Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm.VM, error) {
 	files := []jailFile{
 		{name: vmm.StateFile, source: filepath.Join(dir, vmm.StateFile)},
 		{name: vmm.MemoryFile, source: filepath.Join(dir, vmm.MemoryFile)},
 	}
-	return d.start(ctx, config, files, func(v *vm) error {
-		if err := v.api.loadSnapshot(ctx); err != nil {
-			return err
-		}
-		pid, procDir, err := v.process.Locate()
-		if err == nil {
-			err = copyWritten(dir, pid, procDir)
-		}
-		if err != nil {
-			logrus.Debugf("the guest must copy the template's pages as it goes: %v", err)
-		}
-		return v.api.resume(ctx)
-	})
+	return d.start(ctx, config, files, func(v *vm) error { return v.api.loadSnapshot(ctx) })
 }
 
-func (d *Driver) start(ctx context.Context, config vmm.Config, files []jailFile, configure func(*vm) error) (vmm.VM, error) {
+func (d Driver) start(ctx context.Context, config vmm.Config, files []jailFile, configure func(*vm) error) (vmm.VM, error) {
 	if config.Disk != nil {
 		files = append(files, jailFile{name: diskName, source: config.DiskPath, writable: true})
 	}

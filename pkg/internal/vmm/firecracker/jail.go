@@ -48,12 +48,15 @@ func jailOf(pid int) *jail { return &jail{root: fmt.Sprintf("/proc/%d/root", pid
 //
 // The SDK's own jailer command would move the VMM out of the container's
 // cgroup. Given no cgroup and no network namespace, it stays in the caller's.
-func (d *Driver) startJail(ctx context.Context, config vmm.Config, files []jailFile) (*jail, error) {
+func (d Driver) startJail(ctx context.Context, config vmm.Config, files []jailFile) (*jail, error) {
 	base, err := os.MkdirTemp(config.WorkDir, "jail")
 	if err != nil {
 		return nil, err
 	}
-	program, err := filepath.EvalSymlinks(d.firecracker)
+	program, jailer, err := d.programs()
+	if err == nil {
+		program, err = filepath.EvalSymlinks(program)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -67,7 +70,7 @@ func (d *Driver) startJail(ctx context.Context, config vmm.Config, files []jailF
 		}
 	}
 	user := strconv.Itoa(config.User)
-	cmd := exec.Command(d.jailer, "--id", jailID, "--uid", user, "--gid", user,
+	cmd := exec.Command(jailer, "--id", jailID, "--uid", user, "--gid", user,
 		"--exec-file", program, "--chroot-base-dir", base, "--", "--api-sock", apiName, "--level", "Error")
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		// The jailer stays root for its own work, but keeps root's groups.

@@ -22,8 +22,12 @@ func (a *api) addSpareMemory(ctx context.Context, mib int64) error {
 	return a.send(ctx, http.MethodPut, spareMemoryPath, fmt.Sprintf(`{"total_size_mib":%d,"slot_size_mib":%d}`, slots*slot, slot))
 }
 
-// OfferMemory lets the guest of a running Firecracker take this much of its
-// spare memory, in all. The guest must have started its driver.
+// OfferMemory implements [vmm.Driver].
+func (Driver) OfferMemory(ctx context.Context, pid int, mib int64) error {
+	return OfferMemory(ctx, pid, mib)
+}
+
+// OfferMemory is going away.
 func OfferMemory(ctx context.Context, pid int, mib int64) error {
 	api := newAPI(jailOf(pid).dial)
 	defer api.close()

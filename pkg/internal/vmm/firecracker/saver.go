@@ -23,25 +23,25 @@ const (
 	savedMemory = "saved-memory"
 )
 
-// The places in a kit.
+// The order of the files from OpenSaverFiles.
 const (
-	kitState = iota
-	kitMemory
-	kitAPI
-	kitControl
-	kitFiles
-	kitSize
+	stateIndex = iota
+	memoryIndex
+	apiIndex
+	controlPortIndex
+	filesPortIndex
+	saverFileCount
 )
 
-// NewKit returns what [vmm.VM.Saver] needs for a running Firecracker. That writes
-// all of the VM's memory, touched or not, to a path in its jail. So it is given
-// files on a disk, which have the name spool for a moment.
+// OpenSaverFiles implements [vmm.Driver]. Firecracker writes all of the VM's memory,
+// touched or not, to a path in its jail. So it is given files on a disk, which have
+// the name spool for a moment.
 //
 // The sockets are connected ahead, since the saver cannot reach into the jail.
-func NewKit(ctx context.Context, pid int, spool string) (kit vmm.Kit, err error) {
+func (Driver) OpenSaverFiles(ctx context.Context, pid int, spool string) (files vmm.SaverFiles, err error) {
 	defer func() {
 		if err != nil {
-			kit.Close()
+			files.Close()
 		}
 	}()
 	var disk unix.Statfs_t
@@ -52,22 +52,22 @@ func NewKit(ctx context.Context, pid int, spool string) (kit vmm.Kit, err error)
 	for _, name := range []string{savedState, savedMemory} {
 		file, err := lend(pid, spool, name)
 		if err != nil {
-			return kit, fmt.Errorf("give Firecracker a file for its snapshot: %w", err)
+			return files, fmt.Errorf("give Firecracker a file for its snapshot: %w", err)
 		}
-		kit = append(kit, file)
+		files = append(files, file)
 	}
 	for _, name := range []string{apiName, vsockName, vsockName} {
 		conn, err := jailOf(pid).dial(ctx, name)
 		if err != nil {
-			return kit, err
+			return files, err
 		}
 		file, err := conn.File()
 		if conn.Close(); err != nil {
-			return kit, err
+			return files, err
 		}
-		kit = append(kit, file)
+		files = append(files, file)
 	}
-	return kit, nil
+	return files, nil
 }
 
 // lend mounts a new file in the jail, in place of the last checkpoint's. Only a
@@ -110,25 +110,25 @@ func lend(pid int, spool, name string) (*os.File, error) {
 }
 
 type saver struct {
-	kit vmm.Kit
-	api *api
+	files vmm.SaverFiles
+	api   *api
 }
 
 // Saver implements [vmm.VM].
-func (*vm) Saver(kit vmm.Kit) (vmm.Saver, error) {
-	if len(kit) != kitSize {
-		kit.Close()
+func (*vm) Saver(files vmm.SaverFiles) (vmm.Saver, error) {
+	if len(files) != saverFileCount {
+		files.Close()
 		return nil, errors.New("the files for a snapshot are not Firecracker's")
 	}
-	s := &saver{kit: kit}
-	s.api = newAPI(func(context.Context, string) (*net.UnixConn, error) { return s.take(kitAPI) })
+	s := &saver{files: files}
+	s.api = newAPI(func(context.Context, string) (*net.UnixConn, error) { return s.take(apiIndex) })
 	return s, nil
 }
 
 // take works once for each socket.
-func (s *saver) take(place int) (*net.UnixConn, error) {
-	defer s.kit[place].Close()
-	conn, err := net.FileConn(s.kit[place])
+func (s *saver) take(index int) (*net.UnixConn, error) {
+	defer s.files[index].Close()
+	conn, err := net.FileConn(s.files[index])
 	if err != nil {
 		return nil, err
 	}
@@ -149,16 +149,16 @@ func (s *saver) Save(ctx context.Context) (state, memory *os.File, err error) {
 		err = s.api.send(ctx, http.MethodPut, "/snapshot/create",
 			fmt.Sprintf(`{"snapshot_type":"Full","snapshot_path":%q,"mem_file_path":%q}`, savedState, savedMemory))
 	}
-	return s.kit[kitState], s.kit[kitMemory], err
+	return s.files[stateIndex], s.files[memoryIndex], err
 }
 
 func (s *saver) Resume(ctx context.Context) error {
 	s.free()
-	return s.api.resume(ctx)
+	return s.api.send(ctx, http.MethodPatch, "/vm", `{"state":"Resumed"}`)
 }
 
 func (s *saver) Connect(ctx context.Context, port protocol.Port) (*os.File, error) {
-	conn, err := s.take(map[protocol.Port]int{protocol.PortControl: kitControl, protocol.PortFiles: kitFiles}[port])
+	conn, err := s.take(map[protocol.Port]int{protocol.PortControl: controlPortIndex, protocol.PortFiles: filesPortIndex}[port])
 	if err != nil {
 		return nil, err
 	}
@@ -168,11 +168,11 @@ func (s *saver) Connect(ctx context.Context, port protocol.Port) (*os.File, erro
 // free empties the files, which stay mounted.
 func (s *saver) free() {
 	// Otherwise their room comes free when the VM ends.
-	_, _ = s.kit[kitState].Truncate(0), s.kit[kitMemory].Truncate(0)
+	_, _ = s.files[stateIndex].Truncate(0), s.files[memoryIndex].Truncate(0)
 }
 
 func (s *saver) Close() {
 	s.free()
 	s.api.close()
-	s.kit.Close()
+	s.files.Close()
 }

@@ -27,23 +27,33 @@ const (
 )
 
 // Driver is the [vmm.Driver] for QEMU.
-type Driver struct{ program string }
+type Driver struct{}
 
-// New finds QEMU on the PATH, or where Debian installs it.
-func New() (*Driver, error) {
-	for _, name := range []string{programName, "/usr/bin/" + programName} {
-		if program, err := exec.LookPath(name); err == nil {
-			return &Driver{program: program}, nil
-		}
-	}
-	return nil, failure.WithRemedy(fmt.Errorf("%s is not installed", programName), "install the package "+packageName)
+// New is going away.
+func New() (string, error) { return Driver{}.Program() }
+
+// Traits implements [vmm.Driver].
+func (Driver) Traits() vmm.Traits {
+	return vmm.Traits{OverheadMiB: OverheadMiB, Emulated: true, BootRemedy: "check the guest's kernel and initramfs, or raise boot_timeout"}
 }
 
-// Program implements [vmm.Driver].
-func (d *Driver) Program() string { return d.program }
+// Program implements [vmm.Driver]. It looks on the PATH, and where Debian installs QEMU.
+func (Driver) Program() (string, error) {
+	for _, name := range []string{programName, "/usr/bin/" + programName} {
+		if program, err := exec.LookPath(name); err == nil {
+			return program, nil
+		}
+	}
+	return "", failure.WithRemedy(fmt.Errorf("%s is not installed", programName), "install the package "+packageName)
+}
+
+// OfferMemory implements [vmm.Driver].
+func (Driver) OfferMemory(context.Context, int, int64) error {
+	return errors.New("QEMU cannot add memory to a running VM")
+}
 
 // Boot implements [vmm.Driver].
-func (d *Driver) Boot(_ context.Context, config vmm.Config) (vmm.VM, error) {
+func (d Driver) Boot(_ context.Context, config vmm.Config) (vmm.VM, error) {
 	v, err := d.start(config, false)
 	if err != nil {
 		return nil, err
@@ -82,11 +92,15 @@ func (v *vm) close() {
 }
 
 // start runs QEMU, to boot or to wait for a snapshot's state.
-func (d *Driver) start(config vmm.Config, restoring bool) (*vm, error) {
+func (d Driver) start(config vmm.Config, restoring bool) (*vm, error) {
+	program, err := d.Program()
+	if err != nil {
+		return nil, err
+	}
 	v := &vm{ports: map[protocol.Port]*os.File{}}
-	c := &command{Cmd: exec.Command(d.program)}
+	c := &command{Cmd: exec.Command(program)}
 	defer c.closeFiles()
-	err := errors.Join(v.addMachine(c, config, restoring), v.addStreams(c), addNIC(c), addDisk(c, config), addModules(c, config))
+	err = errors.Join(v.addMachine(c, config, restoring), v.addStreams(c), addNIC(c), addDisk(c, config), addModules(c, config))
 	if err == nil {
 		c.Dir = "/"
 		c.SysProcAttr = &syscall.SysProcAttr{

@@ -41,7 +41,7 @@ func (v *vm) Snapshot(ctx context.Context, dir string) error {
 }
 
 // Restore implements [vmm.Driver].
-func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm.VM, error) {
+func (d Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm.VM, error) {
 	state, err := os.Open(filepath.Join(dir, vmm.StateFile))
 	if err != nil {
 		return nil, err
@@ -66,13 +66,13 @@ func (d *Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vm
 	return v, nil
 }
 
-// NewKit returns what [vmm.VM.Saver] needs: a file for the devices' state.
-func NewKit() (vmm.Kit, error) {
+// OpenSaverFiles implements [vmm.Driver]. There is one, for the devices' state.
+func (Driver) OpenSaverFiles(context.Context, int, string) (vmm.SaverFiles, error) {
 	state, err := newMemory(0)
 	if err != nil {
 		return nil, err
 	}
-	return vmm.Kit{state}, nil
+	return vmm.SaverFiles{state}, nil
 }
 
 type saver struct {
@@ -81,12 +81,12 @@ type saver struct {
 }
 
 // Saver implements [vmm.VM].
-func (v *vm) Saver(kit vmm.Kit) (vmm.Saver, error) {
-	if len(kit) != 1 {
-		kit.Close()
+func (v *vm) Saver(files vmm.SaverFiles) (vmm.Saver, error) {
+	if len(files) != 1 {
+		files.Close()
 		return nil, errors.New("the files for a snapshot are not QEMU's")
 	}
-	return saver{v, kit[0]}, nil
+	return saver{v, files[0]}, nil
 }
 
 func (s saver) Save(ctx context.Context) (state, memory *os.File, err error) {

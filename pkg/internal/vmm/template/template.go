@@ -83,9 +83,6 @@ func identify(paths []string, withChangeTime bool) (string, error) {
 	return identity.String(), nil
 }
 
-// Dir is the directory of the snapshot.
-func (t Template) Dir() string { return t.dir }
-
 // Ensure makes the template with snapshot, unless it is there and intact. Of
 // concurrent callers one makes it, and the others wait. The caller closes the result.
 func (t Template) Ensure(ctx context.Context, snapshot func(dir string) error) (Held, error) {

@@ -83,7 +83,7 @@ func TestAChangeMeansANewTemplate(t *testing.T) {
 	saved := s.ensure(256)
 	s.expectMade(3)
 	for i, name := range []string{vmm.MemoryFile, vmm.DiskFile} {
-		path := filepath.Join(saved.Dir(), name)
+		path := filepath.Join(saved.dir, name)
 		s.check(errors.Join(os.Chmod(path, 0o644), os.Truncate(path, 1)))
 		s.ensure(256)
 		s.ensure(256)
@@ -103,7 +103,7 @@ func TestAFailedSnapshotIsNotKept(t *testing.T) {
 
 func TestTheStoreIsBounded(t *testing.T) {
 	s := newStore(t)
-	dead := s.find(1).Dir()
+	dead := s.find(1).dir
 	s.check(errors.Join(os.WriteFile(dead+lockSuffix, nil, 0o600), os.Mkdir(dead+draftSuffix, 0o700)))
 	for size := range int64(2 * MaxTemplates) {
 		s.ensure(100 + size)
