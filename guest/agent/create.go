@@ -113,7 +113,6 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 }
 
 func tidyUp() {
-	oci.DismissStandby()
 	if err := balloon.Attach(); err != nil {
 		logrus.Warnf("freed memory will not go back to the host: %v", err)
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/guest/internal/netconf"
 	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -50,8 +51,12 @@ func serve() error {
 	go func() { failed <- server.Serve(context.Background(), calls) }()
 	go func() { failed <- s.serveFiles() }()
 	go func() { failed <- s.serveControl(calls) }()
-	if err := s.rehearse(calls); err != nil {
-		return fmt.Errorf("rehearse: %w", err)
+	// A VM with a scratch disk has a profile. What all of those need goes in the snapshot.
+	if os.Getenv(protocol.ScratchVariable) != "" {
+		if err := s.storage.prepare(overlayAt(1)); err != nil {
+			return err
+		}
+		netconf.Preload()
 	}
 	fmt.Println(protocol.ReadyLine)
 	return <-failed

@@ -22,20 +22,20 @@ type recorders struct {
 	salt, records *ebpf.Map
 }
 
-// rehearsed holds recorders that no stack has taken yet.
-var rehearsed atomic.Pointer[recorders]
+// preloaded holds recorders that no stack has taken yet.
+var preloaded atomic.Pointer[recorders]
 
-// Rehearse does ahead of time the part of filtering, and of a stub, that is the
+// Preload does ahead of time the part of filtering, and of a stub, that is the
 // same for every network.
-func Rehearse() {
+func Preload() {
 	r, _ := loadRecorders() // Whoever needs them tries again, and reports it.
-	rehearsed.Store(r)
+	preloaded.Store(r)
 	s, _ := loadSteering()
-	rehearsedSteering.Store(s)
+	preloadedSteering.Store(s)
 }
 
 func loadRecorders() (*recorders, error) {
-	if r := rehearsed.Swap(nil); r != nil {
+	if r := preloaded.Swap(nil); r != nil {
 		return r, nil
 	}
 	salt, saltErr := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: saltSize, MaxEntries: 1})

@@ -52,11 +52,11 @@ func serviceAt(transport uint32, address netip.Addr) service {
 	return service{Transport: transport, IPv6: address.As16()}
 }
 
-// rehearsedSteering holds a program that no stack has taken yet.
-var rehearsedSteering atomic.Pointer[steering]
+// preloadedSteering holds a program that no stack has taken yet.
+var preloadedSteering atomic.Pointer[steering]
 
 func loadSteering() (*steering, error) {
-	if s := rehearsedSteering.Swap(nil); s != nil {
+	if s := preloadedSteering.Swap(nil); s != nil {
 		return s, nil
 	}
 	const maxServices = 64

@@ -4,7 +4,6 @@ package oci
 
 import (
 	"errors"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,7 +18,6 @@ import (
 	_ "github.com/opencontainers/runc/libcontainer/nsenter" // Enters namespaces before Go starts.
 	"github.com/opencontainers/runc/libcontainer/specconv"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/ceiling"
@@ -32,13 +30,6 @@ const stateRoot = "/run/libcontainer"
 // the main thread is still the running one.
 func Init() {
 	if len(os.Args) > 1 && os.Args[1] == "init" {
-		if os.Getenv(standbyVariable) != "" {
-			if err := standBy(); errors.Is(err, io.EOF) {
-				os.Exit(0)
-			} else if err != nil {
-				logrus.Fatalf("stand by for a container: %v", err)
-			}
-		}
 		libcontainer.Init()
 	}
 	// libcontainer passes this on. Fewer threads start sooner, and fit under
@@ -52,15 +43,13 @@ type Container struct {
 	// cgroup is reached apart from inner, whose lock is held for as long as
 	// an exec waits for a paused container.
 	cgroup *fs2.Manager
-	// standby, if any, becomes the first process.
-	standby *standby
 	// started is nil until Start.
 	started atomic.Pointer[time.Time]
 }
 
 // New checks the spec and prepares a container for its first process.
 func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
-	spec.Linux.CgroupsPath = guestCgroupPath(filepath.Join(ceiling.Cgroup, id))
+	spec.Linux.CgroupsPath = strings.TrimPrefix(filepath.Join(ceiling.Cgroup, id), fs2.UnifiedMountpoint)
 	dropAbsentPageSizes(spec.Linux.Resources)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{
 		CgroupName:   id,
@@ -74,20 +63,14 @@ func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
 		// Or the workload would inherit the agent's immunity.
 		config.OomScoreAdj = new(0)
 	}
-	c := &Container{standby: takeStandby(config)}
+	c := &Container{}
 	c.cgroup, err = fs2.NewManager(&cgroups.Cgroup{Resources: &cgroups.Resources{}}, fs2.UnifiedMountpoint+config.Cgroups.Path)
-	if err == nil {
-		c.inner, err = libcontainer.Create(stateRoot, id, config)
-	}
 	if err != nil {
-		c.standby.release()
 		return nil, err
 	}
-	return c, nil
+	c.inner, err = libcontainer.Create(stateRoot, id, config)
+	return c, err
 }
-
-// guestCgroupPath returns a cgroup's folder as a config names it.
-func guestCgroupPath(dir string) string { return strings.TrimPrefix(dir, fs2.UnifiedMountpoint) }
 
 // dropAbsentPageSizes removes limits on huge pages of sizes that the guest
 // does not have. Kubernetes sends one for each size that the host has.

@@ -50,12 +50,6 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 	if launch.Cgroup != "" {
 		inner.SubCgroupPaths = map[string]string{"": launch.Cgroup}
 	}
-	if launch.First && c.standby != nil {
-		defer c.standby.release()
-		if err := c.standby.enlist(inner, *c.inner.Config().OomScoreAdj); err != nil {
-			return nil, err
-		}
-	}
 	process := &Process{inner: inner, container: c}
 	var receiving sync.WaitGroup
 	var terminalErr error

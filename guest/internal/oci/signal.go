@@ -15,6 +15,9 @@ import (
 // milliseconds that this takes on the host.
 const startUpGrace = 5 * time.Second
 
+// initName is what libcontainer calls a process until it runs its program.
+const initName = "runc:[2:INIT]"
+
 // Signal sends a signal, unless the process has already ended.
 //
 // The kernel drops a signal that PID 1 has no handler for, so a stop that came
