@@ -12,34 +12,34 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // MaxFrames bounds a trace.
 const MaxFrames = 32
 
-// process is the address space of a scene.
+// process is the address space of one that has crashed.
 type process struct {
 	memory  io.ReaderAt
 	modules []*module
 }
 
-// Explain walks the stack of a scene. files has a file for each of its modules.
+// Explain walks the stack of a process. files has a file for each of its modules.
 // It fails if one that it needs is damaged or too large.
-func Explain(s scene.Scene, memory io.ReaderAt, files []io.ReaderAt) (trace scene.Trace, err error) {
+func Explain(s unwind.Process, memory io.ReaderAt, files []io.ReaderAt) (trace unwind.Trace, err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			trace, err = scene.Trace{}, fmt.Errorf("damaged tables: %v", cause)
+			trace, err = unwind.Trace{}, fmt.Errorf("damaged tables: %v", cause)
 		}
 	}()
 	return explain(s, memory, files)
 }
 
-func explain(s scene.Scene, memory io.ReaderAt, files []io.ReaderAt) (trace scene.Trace, err error) {
+func explain(s unwind.Process, memory io.ReaderAt, files []io.ReaderAt) (trace unwind.Trace, err error) {
 	p := &process{memory: memory}
 	for i, mapping := range s.Modules {
 		m := &module{Module: mapping, file: files[i]}
-		if m.Path == scene.VDSO {
+		if m.Path == unwind.VDSO {
 			m.file = io.NewSectionReader(memory, int64(m.Start), int64(m.End-m.Start))
 		}
 		p.modules = append(p.modules, m)
@@ -57,7 +57,7 @@ func explain(s scene.Scene, memory io.ReaderAt, files []io.ReaderAt) (trace scen
 			continue
 		}
 		if err := m.addFrames(&trace, at); err != nil {
-			return scene.Trace{}, fmt.Errorf("%q: %w", m.Path, err)
+			return unwind.Trace{}, fmt.Errorf("%q: %w", m.Path, err)
 		}
 		last := trace.Frames[len(trace.Frames)-1].Function
 		if last == "main" || isStartUp(last) {
@@ -70,7 +70,7 @@ func explain(s scene.Scene, memory io.ReaderAt, files []io.ReaderAt) (trace scen
 }
 
 // addFrames adds the frames at a position to the trace.
-func (m *module) addFrames(trace *scene.Trace, at position) error {
+func (m *module) addFrames(trace *unwind.Trace, at position) error {
 	if err := m.load(); err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func (m *module) addFrames(trace *scene.Trace, at position) error {
 				trace.Call = name
 			}
 		case i == 0 && len(trace.Frames) > 0 && !at.interrupted:
-			trace.Call = m.calledBefore(at.registers[scene.PC], trace.Call)
+			trace.Call = m.calledBefore(at.registers[unwind.PC], trace.Call)
 		}
 		trace.Frames = append(trace.Frames, frame)
 	}
@@ -94,7 +94,7 @@ func (m *module) addFrames(trace *scene.Trace, at position) error {
 
 func isStartUp(function string) bool { return strings.HasPrefix(function, "__libc_start_") }
 
-func isOwn(frame scene.Frame) bool { return frame.Library == "" }
+func isOwn(frame unwind.Frame) bool { return frame.Library == "" }
 
 func (p *process) moduleAt(address uint64) *module {
 	for _, m := range p.modules {

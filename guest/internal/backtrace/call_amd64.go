@@ -6,7 +6,7 @@ import (
 	"debug/elf"
 	"encoding/binary"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // A library's frames seldom have the name that the programmer wrote: strlen is
@@ -36,7 +36,7 @@ func (m *module) calledBefore(returnAddress uint64, otherwise string) string {
 	}
 	if name := m.functionAt(callee); name != "" {
 		// One of the program's own has jumped to the library as its last act.
-		if !m.isLinkedLibrary(callee, scene.Frame{Function: name}) {
+		if !m.isLinkedLibrary(callee, unwind.Frame{Function: name}) {
 			return otherwise
 		}
 		return name
@@ -51,7 +51,7 @@ func (m *module) calledBefore(returnAddress uint64, otherwise string) string {
 }
 
 // entryAt names the function by which a program came to a frame of a library.
-func (m *module) entryAt(pc uint64, frame scene.Frame) string {
+func (m *module) entryAt(pc uint64, frame unwind.Frame) string {
 	// In glibc all of system, but for a test of its argument, is such a jump.
 	const reach = 16
 	if rule, system := m.ruleAt(pc-m.bias), m.addressOf("system"); rule != nil && system != 0 {

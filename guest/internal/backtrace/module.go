@@ -14,7 +14,7 @@ import (
 
 	"github.com/go-delve/delve/pkg/dwarf/frame"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // maxTables bounds the sections of a module that are read, in bytes.
@@ -23,7 +23,7 @@ const maxTables = 32 << 20
 // module is a mapping of code, and once it is loaded the tables of its file.
 // Those have the addresses that the linker gave, which are lower by bias.
 type module struct {
-	scene.Module
+	unwind.Module
 	file io.ReaderAt
 
 	elf     *elf.File
@@ -37,7 +37,7 @@ type module struct {
 
 // isSystem tells a library that came with the image from the programmer's own.
 func (m *module) isSystem() bool {
-	return isSystemLibrary(m.Path) || m.Path == scene.VDSO || m.isSanitizer()
+	return isSystemLibrary(m.Path) || m.Path == unwind.VDSO || m.isSanitizer()
 }
 
 func (m *module) isSanitizer() bool {
@@ -129,14 +129,14 @@ func (m *module) loadSource() (err error) {
 
 // framesAt returns at least one frame: the function at pc, after those that
 // were inlined into it there.
-func (m *module) framesAt(pc uint64) ([]scene.Frame, error) {
+func (m *module) framesAt(pc uint64) ([]unwind.Frame, error) {
 	address := pc - m.bias
 	frames, err := m.sourceAt(address)
 	if err != nil {
 		return nil, err
 	}
 	if len(frames) == 0 {
-		frames = []scene.Frame{{}}
+		frames = []unwind.Frame{{}}
 	}
 	outer := &frames[len(frames)-1]
 	if outer.Function == "" {

@@ -8,14 +8,14 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // maxOrigins bounds a chain of entries that take their names from each other.
 const maxOrigins = 4
 
 // sourceAt returns the frames that DWARF has for an address, innermost first.
-func (m *module) sourceAt(address uint64) ([]scene.Frame, error) {
+func (m *module) sourceAt(address uint64) ([]unwind.Frame, error) {
 	if m.source == nil {
 		return nil, nil
 	}
@@ -43,9 +43,9 @@ func (m *module) sourceAt(address uint64) ([]scene.Frame, error) {
 		functions = []*dwarf.Entry{{}}
 	}
 
-	var frames []scene.Frame
+	var frames []unwind.Frame
 	for _, function := range slices.Backward(functions) {
-		frame := scene.Frame{Function: m.nameOf(function)}
+		frame := unwind.Frame{Function: m.nameOf(function)}
 		if place.File != nil {
 			frame.File, frame.Line = fileName(unit, place.File), place.Line
 			frame.Library = libraryOfSource(fullName(unit, place.File))

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 func (m *module) loadSymbols() error {
@@ -90,7 +90,7 @@ func (m *module) isLinkedSanitizer(address uint64) bool {
 // library's. Nothing records that, but linkers keep the order of their input:
 // _start, the program's objects, and then the archive from the member that
 // _start needs. Code that is cold or runs at start-up comes before all these.
-func (m *module) isLinkedLibrary(address uint64, frame scene.Frame) bool {
+func (m *module) isLinkedLibrary(address uint64, frame unwind.Frame) bool {
 	start, library := m.addressOf("_start"), m.addressOf("__libc_start_main")
 	switch {
 	case start == 0 || library < start || frame.Function == "main":

@@ -3,7 +3,7 @@ package backtrace
 import (
 	"testing"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 func TestWhoseLibrary(t *testing.T) {
@@ -25,7 +25,7 @@ func TestWhoseLibrary(t *testing.T) {
 		"/opt/app/bin/server":                                  false,
 		"/library/build/libparse.so":                           false,
 	} {
-		if m := (module{Module: scene.Module{Path: file}}); m.isSystem() != want {
+		if m := (module{Module: unwind.Module{Path: file}}); m.isSystem() != want {
 			t.Errorf("%s is the system's: got %t", file, !want)
 		}
 	}

@@ -7,14 +7,14 @@ import (
 	"github.com/go-delve/delve/pkg/dwarf/frame"
 	"github.com/go-delve/delve/pkg/dwarf/op"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 const wordSize = 8
 
 // position is the state of a thread in one of its frames.
 type position struct {
-	registers scene.Registers
+	registers unwind.Registers
 	// interrupted says that a signal stopped the frame, and not a call.
 	interrupted bool
 }
@@ -23,9 +23,9 @@ type position struct {
 // address is past it, and after a call to abort may be in the next function.
 func (at position) pc() uint64 {
 	if at.interrupted {
-		return at.registers[scene.PC]
+		return at.registers[unwind.PC]
 	}
-	return at.registers[scene.PC] - 1
+	return at.registers[unwind.PC] - 1
 }
 
 // word returns zero for memory that was not kept, which ends a walk.
@@ -45,7 +45,7 @@ func (p *process) leave(at position, m *module) (position, bool) {
 		return p.guess(at)
 	}
 	rules, err := entry.EstablishFrame(address)
-	if err != nil || rules.Regs[scene.PC].Rule == frame.RuleUndefined {
+	if err != nil || rules.Regs[unwind.PC].Rule == frame.RuleUndefined {
 		return position{}, false
 	}
 
@@ -57,7 +57,7 @@ func (p *process) leave(at position, m *module) (position, bool) {
 	}
 	// An S marks the return from a signal's handler.
 	caller := position{registers: at.registers, interrupted: strings.Contains(entry.CIE.Augmentation, "S")}
-	caller.registers[scene.SP] = base
+	caller.registers[unwind.SP] = base
 	for i := range caller.registers {
 		switch rule := rules.Regs[uint64(i)]; rule.Rule {
 		case frame.RuleOffset:
@@ -70,7 +70,7 @@ func (p *process) leave(at position, m *module) (position, bool) {
 			caller.registers[i] = p.evaluate(rule.Expression, at)
 		}
 	}
-	return caller, caller.registers[scene.PC] != 0
+	return caller, caller.registers[unwind.PC] != 0
 }
 
 // guess leaves a frame that has no rule. That is hand-written assembly, which
@@ -79,16 +79,16 @@ func (p *process) guess(at position) (position, bool) {
 	if caller, ok := p.leaveLeaf(at); ok && at.interrupted {
 		return caller, true
 	}
-	pointer := at.registers[scene.FP]
-	at.registers[scene.SP], at.registers[scene.FP] = pointer+wordSize, p.word(pointer)
+	pointer := at.registers[unwind.FP]
+	at.registers[unwind.SP], at.registers[unwind.FP] = pointer+wordSize, p.word(pointer)
 	return p.leaveLeaf(at)
 }
 
 // leaveLeaf leaves a frame that has only its return address on the stack.
 func (p *process) leaveLeaf(at position) (position, bool) {
 	caller := position{registers: at.registers}
-	caller.registers[scene.PC] = p.word(at.registers[scene.SP])
-	caller.registers[scene.SP] += wordSize
+	caller.registers[unwind.PC] = p.word(at.registers[unwind.SP])
+	caller.registers[unwind.SP] += wordSize
 	return caller, p.moduleAt(caller.pc()) != nil
 }
 

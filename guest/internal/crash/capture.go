@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 const (
@@ -22,8 +22,8 @@ const (
 	maxMaps = 8 << 20
 )
 
-// Remains are what is kept of a process to explain its end.
-type Remains struct {
+// Snapshot is what is kept of a process to explain its end.
+type Snapshot struct {
 	signal unix.Signal
 	// notes is nil if the core could not be read.
 	notes *notes
@@ -31,39 +31,39 @@ type Remains struct {
 	stack        mapping
 	addressSpace uint64
 
-	scene scene.Scene
+	process unwind.Process
 	// files are the memory, and then those of the modules.
 	files []*os.File
 }
 
 // mapping is a line of /proc/PID/maps.
 type mapping struct {
-	scene.Module
+	unwind.Module
 	permissions string
 }
 
-// Capture takes what it can of the process. Call [Remains.Explain] or the
+// Capture takes what it can of the process. Call [Snapshot.Explain] or the
 // files stay open.
-func (d *Dump) Capture() *Remains {
-	r := &Remains{signal: d.Signal}
+func (d *Dump) Capture() *Snapshot {
+	s := &Snapshot{signal: d.Signal}
 	n, err := readNotes(io.TeeReader(d.core, &d.head))
 	if err != nil {
-		return r
+		return s
 	}
-	r.notes, r.scene.Registers = &n, n.registers()
-	r.addressSpace = d.addressSpace()
+	s.notes, s.process.Registers = &n, n.registers()
+	s.addressSpace = d.addressSpace()
 	maps, err := os.Open(d.file("maps"))
 	if err != nil {
-		return r
+		return s
 	}
 	defer maps.Close()
 	var kept []mapping
-	r.stack, kept = readMaps(maps, r.scene.Registers[scene.SP])
-	if memory, err := d.copyMemory(r.scene.Registers[scene.SP], append(kept, r.stack)); err == nil {
-		r.files = append(r.files, memory)
-		r.openModules(d, kept)
+	s.stack, kept = readMaps(maps, s.process.Registers[unwind.SP])
+	if memory, err := d.copyMemory(s.process.Registers[unwind.SP], append(kept, s.stack)); err == nil {
+		s.files = append(s.files, memory)
+		s.openModules(d, kept)
 	}
-	return r
+	return s
 }
 
 // addressSpace returns the process's soft RLIMIT_AS.
@@ -85,14 +85,14 @@ func readMaps(maps io.Reader, sp uint64) (stack mapping, kept []mapping) {
 			continue
 		}
 		start, end, _ := strings.Cut(fields[0], "-")
-		m := mapping{permissions: fields[1], Module: scene.Module{
+		m := mapping{permissions: fields[1], Module: unwind.Module{
 			Start: hex(start), End: hex(end), Offset: hex(fields[2]), Path: strings.TrimLeft(fields[5], " "),
 		}}
 		if stack.End == 0 && m.End > sp && strings.HasPrefix(m.permissions, "rw") {
 			stack = m
 		}
 		isModule := strings.Contains(m.permissions, "x") && strings.HasPrefix(m.Path, "/")
-		if isModule && len(kept) < maxModules || m.Path == scene.VDSO || m.Path == "[stack]" {
+		if isModule && len(kept) < maxModules || m.Path == unwind.VDSO || m.Path == "[stack]" {
 			kept = append(kept, m)
 		}
 	}
@@ -139,14 +139,14 @@ func (d *Dump) copyMemory(sp uint64, mappings []mapping) (*os.File, error) {
 }
 
 // openModules opens the very files that are mapped, and none by its path.
-func (r *Remains) openModules(d *Dump, mappings []mapping) {
+func (s *Snapshot) openModules(d *Dump, mappings []mapping) {
 	for _, m := range mappings {
-		file := r.files[0]
-		if m.Path != scene.VDSO {
+		file := s.files[0]
+		if m.Path != unwind.VDSO {
 			file = openRegular(d.file(fmt.Sprintf("map_files/%x-%x", m.Start, m.End)))
 		}
 		if file != nil {
-			r.scene.Modules, r.files = append(r.scene.Modules, m.Module), append(r.files, file)
+			s.process.Modules, s.files = append(s.process.Modules, m.Module), append(s.files, file)
 		}
 	}
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // maxDumps bounds the processes that dump at once, each of which costs a helper
@@ -43,7 +43,7 @@ type Dump struct {
 // Listen calls handle for each dump, on a goroutine of its own. There are none
 // before [Enable].
 func Listen(handle func(*Dump)) error {
-	socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: scene.Socket})
+	socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: unwind.Socket})
 	if err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func Listen(handle func(*Dump)) error {
 			go handle(dump)
 		}
 	}()
-	return os.Chmod(scene.Socket, 0o600)
+	return os.Chmod(unwind.Socket, 0o600)
 }
 
 // Enable sends the cores of the whole guest to [Listen].
@@ -65,7 +65,7 @@ var Enable = sync.OnceValue(func() error {
 	return errors.Join(
 		// With no limit, the kernel would not wait for the pipe to close.
 		os.WriteFile("/proc/sys/kernel/core_pipe_limit", []byte(strconv.Itoa(maxDumps)), 0),
-		os.WriteFile("/proc/sys/kernel/core_pattern", []byte("|"+scene.Helper+" "+scene.HandOver+" %P %I %s %c"), 0),
+		os.WriteFile("/proc/sys/kernel/core_pattern", []byte("|"+unwind.Program+" "+unwind.HandOver+" %P %I %s %c"), 0),
 	)
 })
 

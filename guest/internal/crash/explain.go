@@ -7,7 +7,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -28,31 +28,31 @@ const (
 )
 
 // Explain completes the event of a crash or a denied call, which takes a
-// helper's time, and closes the remains.
-func (r *Remains) Explain(event protocol.Event) protocol.Event {
-	trace, err := r.trace()
+// helper's time, and closes the snapshot's files.
+func (s *Snapshot) Explain(event protocol.Event) protocol.Event {
+	trace, err := s.trace()
 	if err != nil {
 		logrus.WithError(err).Debugf("process %d has no trace", event.PID)
-		trace = scene.Trace{}
+		trace = unwind.Trace{}
 	}
-	for _, file := range r.files {
+	for _, file := range s.files {
 		file.Close()
 	}
-	return r.describe(event, trace)
+	return s.describe(event, trace)
 }
 
-func (r *Remains) describe(event protocol.Event, trace scene.Trace) protocol.Event {
+func (s *Snapshot) describe(event protocol.Event, trace unwind.Trace) protocol.Event {
 	fault := &protocol.Fault{Call: trace.Call}
 	for _, frame := range trace.Frames {
 		fault.Frames = append(fault.Frames, protocol.Frame(frame))
 	}
 	if event.Kind == protocol.EventCrash {
-		fault.Signal, event.Detail = unix.SignalName(r.signal), r.reason(trace)
-		if address, ok := r.address(); ok {
+		fault.Signal, event.Detail = unix.SignalName(s.signal), s.reason(trace)
+		if address, ok := s.address(); ok {
 			fault.Address = fmt.Sprintf("%#x", address)
 		}
-	} else if r.notes != nil {
-		fault.Argument = argument(event.Detail, *r.notes)
+	} else if s.notes != nil {
+		fault.Argument = argument(event.Detail, *s.notes)
 	}
 	event.Fault = fault.Bounded()
 	return event
@@ -60,40 +60,40 @@ func (r *Remains) describe(event protocol.Event, trace scene.Trace) protocol.Eve
 
 // address returns the one that could not be accessed. The CPU gives none for a
 // pointer outside its range, and zero would then pass for a null pointer.
-func (r *Remains) address() (uint64, bool) {
-	if r.notes == nil || r.signal != unix.SIGSEGV && r.signal != unix.SIGBUS {
+func (s *Snapshot) address() (uint64, bool) {
+	if s.notes == nil || s.signal != unix.SIGSEGV && s.signal != unix.SIGBUS {
 		return 0, false
 	}
-	return r.notes.signal.Value, r.notes.signal.Code > 0 && r.notes.signal.Code != codeKernel
+	return s.notes.signal.Value, s.notes.signal.Code > 0 && s.notes.signal.Code != codeKernel
 }
 
-func (r *Remains) reason(trace scene.Trace) string {
-	if r.notes == nil {
+func (s *Snapshot) reason(trace unwind.Trace) string {
+	if s.notes == nil {
 		return ""
 	}
-	info, sp := r.notes.signal, r.scene.Registers[scene.SP]
-	address, hasAddress := r.address()
+	info, sp := s.notes.signal, s.process.Registers[unwind.SP]
+	address, hasAddress := s.address()
 	switch {
-	case info.Code <= 0 && uint32(info.Value) != r.notes.process.PID:
+	case info.Code <= 0 && uint32(info.Value) != s.notes.process.PID:
 		return protocol.CrashSent
-	case trace.Sanitized && r.addressSpace < shadowSize:
+	case trace.Sanitized && s.addressSpace < shadowSize:
 		return protocol.CrashAddressSpace
 	case hasAddress && address < nullRegion:
 		return protocol.CrashNullPointer
-	case hasAddress && address < r.stack.Start && address+stackReach >= sp:
+	case hasAddress && address < s.stack.Start && address+stackReach >= sp:
 		return protocol.CrashStackOverflow
-	case r.signal == unix.SIGFPE && (info.Code == codeIntegerDivision || info.Code == codeFloatDivision):
+	case s.signal == unix.SIGFPE && (info.Code == codeIntegerDivision || info.Code == codeFloatDivision):
 		return protocol.CrashDivisionByZero
-	case r.signal == unix.SIGABRT:
+	case s.signal == unix.SIGABRT:
 		return abortReason(trace)
 	}
 	return ""
 }
 
 // abortReason tells the C library's own aborts from the program's.
-func abortReason(trace scene.Trace) string {
+func abortReason(trace unwind.Trace) string {
 	passed := func(functions ...string) bool {
-		return slices.Contains(functions, trace.Call) || slices.ContainsFunc(trace.Frames, func(f scene.Frame) bool {
+		return slices.Contains(functions, trace.Call) || slices.ContainsFunc(trace.Frames, func(f unwind.Frame) bool {
 			return f.Library != "" && slices.Contains(functions, f.Function)
 		})
 	}

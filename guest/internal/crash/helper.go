@@ -17,7 +17,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -29,7 +29,7 @@ const (
 	helperUser = 1<<31 - 2
 	// Patience is the time for an explanation, with the wait for its turn.
 	Patience = 15 * time.Second
-	// maxWaiting bounds the remains that the agent holds.
+	// maxWaiting bounds the snapshots that the agent holds.
 	maxWaiting = 32
 	maxTrace   = 1 << 20
 )
@@ -51,7 +51,7 @@ var recent struct {
 func IsHelper(event protocol.Event) bool {
 	recent.Lock()
 	defer recent.Unlock()
-	return event.Command == path.Base(scene.Helper) && slices.Contains(recent.pids[:], event.PID)
+	return event.Command == path.Base(unwind.Program) && slices.Contains(recent.pids[:], event.PID)
 }
 
 var makeCgroup = sync.OnceValue(func() error {
@@ -62,8 +62,8 @@ var makeCgroup = sync.OnceValue(func() error {
 })
 
 // trace has a helper walk the stack.
-func (r *Remains) trace() (trace scene.Trace, err error) {
-	if len(r.scene.Modules) == 0 {
+func (s *Snapshot) trace() (trace unwind.Trace, err error) {
+	if len(s.process.Modules) == 0 {
 		return trace, errors.New("nothing was kept of the process")
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
@@ -83,7 +83,7 @@ func (r *Remains) trace() (trace scene.Trace, err error) {
 	if err := makeCgroup(); err != nil {
 		return trace, err
 	}
-	request, err := json.Marshal(r.scene)
+	request, err := json.Marshal(s.process)
 	if err != nil {
 		return trace, err
 	}
@@ -92,7 +92,7 @@ func (r *Remains) trace() (trace scene.Trace, err error) {
 		return trace, err
 	}
 	defer reader.Close()
-	wait, err := startHelper(ctx, scene.Explain, helperCgroup, bytes.NewReader(request), writer, r.files)
+	wait, err := startHelper(ctx, unwind.Explain, helperCgroup, bytes.NewReader(request), writer, s.files)
 	writer.Close()
 	if err != nil {
 		return trace, err
@@ -107,13 +107,13 @@ func (r *Remains) trace() (trace scene.Trace, err error) {
 
 // startHelper starts the helper in a cgroup, with no privilege. It is killed when
 // ctx ends.
-func startHelper(ctx context.Context, verb, cgroup string, input io.Reader, output *os.File, files []*os.File) (wait func(), err error) {
+func startHelper(ctx context.Context, subcommand, cgroup string, input io.Reader, output *os.File, files []*os.File) (wait func(), err error) {
 	dir, err := os.Open(cgroup)
 	if err != nil {
 		return nil, err
 	}
 	defer dir.Close()
-	helper := exec.CommandContext(ctx, scene.Helper, verb)
+	helper := exec.CommandContext(ctx, unwind.Program, subcommand)
 	helper.Env = []string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=" + strconv.Itoa(helperMemory/4)}
 	helper.Stdout, helper.ExtraFiles = output, files
 	helper.SysProcAttr = &syscall.SysProcAttr{

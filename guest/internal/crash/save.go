@@ -13,7 +13,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 // Release lets the process end. If it has raised RLIMIT_CORE, it first gets the
@@ -41,14 +41,14 @@ func (d *Dump) save() error {
 	}
 	defer file.Close()
 	core := io.LimitReader(io.MultiReader(&d.head, d.core), int64(min(d.limit, math.MaxInt64)))
-	wait, err := startHelper(context.Background(), scene.Copy, "/sys/fs/cgroup"+cgroup, core, file, nil)
+	wait, err := startHelper(context.Background(), unwind.Copy, "/sys/fs/cgroup"+cgroup, core, file, nil)
 	if err == nil {
 		wait()
 	}
 	return err
 }
 
-// createCore makes the file in the process's working folder, as its user.
+// createCore makes the file in the process's working directory, as its user.
 func (d *Dump) createCore() (*os.File, error) {
 	const name = "core"
 	// Its entry in /proc has the owner of a process that can dump.

@@ -12,13 +12,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 func TestTheHelperCanOnlyUseWhatItWasGiven(t *testing.T) {
 	const inChild = "CSBX_TEST_CONFINED"
 	if os.Getenv(inChild) != "" {
-		if err := run([]string{scene.Copy}); err != nil {
+		if err := run([]string{unwind.Copy}); err != nil {
 			t.Fatal(err)
 		}
 		_, open := unix.Open("/", unix.O_RDONLY, 0)

@@ -1,25 +1,25 @@
-// Package scene is what the agent and the crash helper agree on. It is apart
+// Package unwind is what the agent and the unwinder agree on. It is apart
 // from both so that neither has to link the other.
-package scene
+package unwind
 
 const (
-	// Helper is the program, in the guest's own root.
-	Helper = "/bin/crash"
+	// Program is the unwinder, in the guest's own root.
+	Program = "/bin/unwinder"
 	// Socket is where the agent takes the pipe of each core.
 	Socket = "/run/cores"
 )
 
-// The helper's verbs.
+// The unwinder's subcommands.
 const (
 	// HandOver passes stdin and the other arguments on to [Socket].
 	HandOver = "hand-over"
-	// Explain reads a [Scene] from stdin, and writes a [Trace] to stdout.
+	// Explain reads a [Process] from stdin, and writes a [Trace] to stdout.
 	Explain = "explain"
 	// Copy copies stdin to stdout.
 	Copy = "copy"
 )
 
-// The descriptors that come with a [Scene].
+// The descriptors that come with a [Process].
 const (
 	// MemoryFD has the parts of the process's memory that were kept, each at
 	// the offset that was its address.
@@ -28,8 +28,8 @@ const (
 	FirstModuleFD = 4
 )
 
-// Scene is what is left of a process that has crashed.
-type Scene struct {
+// Process is what is left of one that has crashed.
+type Process struct {
 	Registers Registers
 	Modules   []Module
 }
@@ -44,7 +44,7 @@ type Module struct {
 // VDSO is the path of the kernel's own module, whose file is the memory.
 const VDSO = "[vdso]"
 
-// Trace is the helper's account of a scene.
+// Trace is the unwinder's account of a [Process].
 type Trace struct {
 	Frames []Frame
 	// Call is the library function that the program's innermost frame called.
@@ -53,7 +53,7 @@ type Trace struct {
 	Sanitized bool
 }
 
-// Frame is protocol.Frame, which the helper cannot afford to import.
+// Frame is protocol.Frame, which the unwinder cannot afford to import.
 type Frame struct {
 	Function string
 	File     string

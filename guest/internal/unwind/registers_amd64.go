@@ -1,4 +1,4 @@
-package scene
+package unwind
 
 // Registers are in the order of their numbers in DWARF.
 type Registers [PC + 1]uint64

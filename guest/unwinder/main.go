@@ -1,4 +1,4 @@
-// Crash is the helper for processes that dump core. The kernel starts it to
+// The unwinder is the helper for processes that dump core. The kernel starts it to
 // hand a core to the agent. The agent starts it, with no privilege, for all
 // that needs the workload's own files to be parsed.
 package main
@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/backtrace"
-	"github.com/csbx/csbx/guest/internal/crash/scene"
+	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
 func main() {
@@ -28,13 +28,13 @@ func run(args []string) error {
 	if len(args) == 0 {
 		return errors.New("this program is for the kernel and the agent of a csbx guest")
 	}
-	if args[0] == scene.HandOver {
+	if args[0] == unwind.HandOver {
 		return handOver(strings.Join(args[1:], " "))
 	}
 	if err := confine(); err != nil {
 		return fmt.Errorf("confine the helper: %w", err)
 	}
-	if args[0] == scene.Copy {
+	if args[0] == unwind.Copy {
 		_, err := io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{os.Stdin})
 		return err
 	}
@@ -46,19 +46,19 @@ func handOver(message string) error {
 	if err != nil {
 		return err
 	}
-	return unix.Sendmsg(fd, []byte(message), unix.UnixRights(0), &unix.SockaddrUnix{Name: scene.Socket}, 0)
+	return unix.Sendmsg(fd, []byte(message), unix.UnixRights(0), &unix.SockaddrUnix{Name: unwind.Socket}, 0)
 }
 
 func explain() error {
-	var s scene.Scene
+	var s unwind.Process
 	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
 		return err
 	}
 	var files []io.ReaderAt
 	for i := range s.Modules {
-		files = append(files, os.NewFile(uintptr(scene.FirstModuleFD+i), "module"))
+		files = append(files, os.NewFile(uintptr(unwind.FirstModuleFD+i), "module"))
 	}
-	trace, err := backtrace.Explain(s, os.NewFile(scene.MemoryFD, "memory"), files)
+	trace, err := backtrace.Explain(s, os.NewFile(unwind.MemoryFD, "memory"), files)
 	if err != nil {
 		return err
 	}
