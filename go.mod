@@ -15,7 +15,7 @@ require (
 	github.com/cyphar/filepath-securejoin v0.7.0
 	github.com/docker/go-units v0.5.0
 	github.com/firecracker-microvm/firecracker-go-sdk v1.0.0
-	github.com/go-delve/delve v1.26.2
+	github.com/go-delve/delve v1.27.1
 	github.com/go-openapi/runtime v0.24.0
 	github.com/go-openapi/strfmt v0.21.2
 	github.com/hanwen/go-fuse/v2 v2.12.1
