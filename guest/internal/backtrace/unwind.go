@@ -2,6 +2,7 @@ package backtrace
 
 import (
 	"encoding/binary"
+	"slices"
 	"strings"
 
 	"github.com/go-delve/delve/pkg/dwarf/frame"
@@ -101,6 +102,11 @@ func (at position) register(number uint64) uint64 {
 
 // evaluate returns zero for an expression that fails.
 func (p *process) evaluate(expression []byte, at position) uint64 {
+	// The evaluator allocates whatever size this operation names. No rule has a use
+	// for it, and a jump can make one of any byte.
+	if slices.Contains(expression, byte(op.DW_OP_implicit_value)) {
+		return 0
+	}
 	registers := op.DwarfRegisters{ByteOrder: binary.LittleEndian}
 	for i, value := range at.registers {
 		registers.AddReg(uint64(i), op.DwarfRegisterFromUint64(value))

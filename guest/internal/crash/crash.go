@@ -11,6 +11,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"strconv"
@@ -35,7 +36,7 @@ type Dump struct {
 	thread int
 	// limit is its RLIMIT_CORE.
 	limit uint64
-	core  *os.File
+	core  io.ReadCloser
 	// head is what has been read of the core.
 	head bytes.Buffer
 }
