@@ -7,26 +7,19 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/known"
 )
 
 // exceptions are the programs that look at the container's namespaces or
 // cgroups from the host, where there are only the VM's. docs/conformance.md
 // lists the same.
-var exceptions = map[string]string{
-	"delete_resources":            readsPids,
-	"linux_cgroups_pids":          readsPids,
-	"linux_cgroups_relative_pids": readsPids,
-	"linux_cgroups_cpus":          readsQuota,
-	"linux_cgroups_relative_cpus": readsQuota,
-	"linux_ns_itype":              "it expects the container in the host's namespaces",
-	"linux_ns_path":               "it expects the container in namespaces that it made on the host",
-	"linux_ns_nopath":             "it looks for new user and cgroup namespaces on the host",
+var exceptions = known.List{
+	"it reads pids.max on the host, where that bounds the VMM's threads": {"delete_resources", "linux_cgroups_pids", "linux_cgroups_relative_pids"},
+	"it reads the CPU quota on the host, where the VM has one CPU more":  {"linux_cgroups_cpus", "linux_cgroups_relative_cpus"},
+	"it expects the container in the host's namespaces":                  {"linux_ns_itype"},
+	"it expects the container in namespaces that it made on the host":    {"linux_ns_path"},
+	"it looks for new user and cgroup namespaces on the host":            {"linux_ns_nopath"},
 }
-
-const (
-	readsPids  = "it reads pids.max on the host, where that bounds the VMM's threads"
-	readsQuota = "it reads the CPU quota on the host, where the VM has one CPU more"
-)
 
 // TestValidation requires of csbx every program that passes on runc.
 func TestValidation(t *testing.T) {
@@ -42,32 +35,17 @@ func TestValidation(t *testing.T) {
 		t.Fatal(err)
 	}
 
-	var ran, onRunc, onCSBX, excepted int
+	score := known.NewScore(t, exceptions)
 	for _, program := range programs {
 		name := program.Name()
 		t.Run(name, func(t *testing.T) {
-			ran++
 			want, _ := validate(t, suite, name, "RUNTIME=runc")
-			if want.fault != "" {
-				t.Skipf("it fails on runc: %.300s", want.fault)
-			}
-			onRunc++
-			got, output := validate(t, suite, name, "RUNTIME=csbx-runtime", "CSBX_CONFIG="+config)
-			t.Logf("checks that pass: %d on runc, %d on csbx", want.passed, got.passed)
-			switch reason := exceptions[name]; {
-			case got.fault == "" && got.passed >= want.passed:
-				onCSBX++
-			case reason != "":
-				excepted++
-				t.Skipf("a known exception, since %s: %.300s", reason, got.fault)
-			default:
-				t.Errorf("it passes on runc, and not on csbx: %s\n%s", got.fault, output)
-			}
+			score.Compare(t, name, known.Outcome{Passed: want.fault == "", Output: want.fault}, func() known.Outcome {
+				got, output := validate(t, suite, name, "RUNTIME=csbx-runtime", "CSBX_CONFIG="+config)
+				t.Logf("checks that pass: %d on runc, %d on csbx", want.passed, got.passed)
+				return known.Outcome{Passed: got.fault == "" && got.passed >= want.passed, Output: got.fault + "\n" + output}
+			})
 		})
-	}
-	t.Logf("of %d programs, runc passes %d; of those, csbx passes %d, and %d are known exceptions", ran, onRunc, onCSBX, excepted)
-	if ran == len(programs) && onRunc == 0 {
-		t.Error("runc passes nothing, so nothing was compared")
 	}
 }
 

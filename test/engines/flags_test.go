@@ -2,10 +2,16 @@ package engines
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 
 	"github.com/opencontainers/cgroups"
+
+	"github.com/csbx/csbx/test/internal/known"
 )
+
+// withoutTheShim is what differs where an engine runs csbx-runtime in runc's place.
+var withoutTheShim = known.List{"the stock shim and conmon read the host's cgroup, which holds the VM": {"stats", "OOMKilled"}}
 
 func flags(s *session) {
 	s.write("seccomp.json", `{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["symlink", "symlinkat"], "action": "SCMP_ACT_ERRNO"}]}`)
@@ -66,11 +72,12 @@ func limits(s *session) {
 	s.startIdle("-m 128m --cpus 0.9 --cpuset-cpus 0 --pids-limit 12")
 	s.execFacts("", append(limitFacts(128, 90000, 12), fact{"nproc", "1"}))
 
-	// The stock shim and conmon read the host's cgroup, which holds the VM.
 	stats := s.must("stats --no-stream --format", "{{.MemUsage}} {{.PIDs}}", "main")
-	if s.viaShim || !s.csbx {
-		s.wantMatch("stats", stats, `^[\d.]+ ?[kKM]i?B / (128MiB|134.2MB) 2$`)
+	var differences known.List
+	if s.csbx && !s.viaShim {
+		differences = withoutTheShim
 	}
+	differences.Judge(s.t, "stats", known.Outcome{Passed: regexp.MustCompile(`^[\d.]+ ?[kKM]i?B / (128MiB|134.2MB) 2$`).MatchString(stats), Output: stats})
 
 	if s.client == "docker" && (s.csbx || !cgroups.IsCgroup2UnifiedMode()) { // runc refuses only on cgroup v1.
 		s.sh("dd if=/dev/zero of=/dev/shm/held bs=1M count=24")
@@ -88,9 +95,11 @@ func outOfMemory(s *session) {
 	result := s.try("run --name main "+limit, busybox, "sh", "-c", "probe touch 100 && exec probe touch 256")
 	s.want("within the limit", result.Stdout, "touched 100\n")
 	s.want("exit code", result.Code, 137)
-	// nerdctl has no such flag. The stock shim and conmon watch the host's cgroup.
-	if s.client == "docker" && s.viaShim {
-		s.waitFor("OOMKilled", "true", func() string { return s.inspect("main", "{{.State.OOMKilled}}") })
+	flag := func() string { return s.inspect("main", "{{.State.OOMKilled}}") }
+	if s.csbx && !s.viaShim {
+		withoutTheShim.Judge(s.t, "OOMKilled", known.Outcome{Passed: flag() == "true"})
+	} else if s.client == "docker" && s.viaShim { // nerdctl has no such flag.
+		s.waitFor("OOMKilled", "true", flag)
 	}
 }
 

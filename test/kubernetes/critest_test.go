@@ -9,27 +9,25 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/fixture"
+	"github.com/csbx/csbx/test/internal/known"
 )
 
-// differences are the specs that pass on runc and cannot on csbx, each with
-// the words of its failure. docs/kubernetes.md gives the reasons.
-var differences = map[string]string{
-	"runtime should support HostPID":                                                        "hostPID",
-	"runtime should support HostIpc is true":                                                "to contain substring",
-	"runtime should support HostNetwork is true":                                            "hostNetwork",
-	"runtime should support portforward in host network":                                    "hostNetwork",
-	"should support non-recursive readonly mounts":                                          "Read-only file system",
-	"mount with 'rslave' should support propagation from host to container":                 "should not be zero",
-	"mount with 'rshared' should support propagation from host to container and vice versa": "should not be zero",
-
-	"should support recursive readonly mounts":                                    notAsked,
-	"should reject a recursive readonly mount with PROPAGATION_HOST_TO_CONTAINER": notAsked,
-	"should reject a recursive readonly mount with PROPAGATION_BIDIRECTIONAL":     notAsked,
-	"should reject a recursive readonly mount with ReadOnly: false":               notAsked,
+// differences are the specs that pass on runc and cannot on csbx, by the words of
+// their failure. docs/kubernetes.md gives the reasons.
+var differences = known.List{
+	"hostPID":               {"runtime should support HostPID"},
+	"to contain substring":  {"runtime should support HostIpc is true"},
+	"hostNetwork":           {"runtime should support HostNetwork is true", "runtime should support portforward in host network"},
+	"Read-only file system": {"should support non-recursive readonly mounts"},
+	"should not be zero": {
+		"mount with 'rslave' should support propagation from host to container",
+		"mount with 'rshared' should support propagation from host to container and vice versa",
+	},
+	// These skip themselves: containerd 2.1 asks only runc's shim for its features.
+	"runtime does not implement recursive readonly mounts": {
+		"should support recursive readonly mounts", "should reject a recursive readonly mount with *",
+	},
 }
-
-// notAsked is why a spec skips itself: containerd 2.1 asks only runc's shim for its features.
-const notAsked = "runtime does not implement recursive readonly mounts"
 
 // longForm skips a test that only `make test-cri` runs. It returns the pattern of critest's specs to run.
 func longForm(t *testing.T) string {
@@ -60,22 +58,21 @@ func TestCritest(t *testing.T) {
 		t.Fatal("runc passes nothing, so nothing was compared")
 	}
 
-	var passed, known int
+	ran, passed := 0, 0
 	pattern := regexp.MustCompile(strings.Join(wanted, "|"))
 	for _, s := range critest(t, "csbx", pattern.String()) {
-		switch words, listed := differences[s.LeafNodeText]; {
-		case !pattern.MatchString(s.name()):
-		case s.State == "passed":
-			passed++
-		case listed && strings.Contains(s.Failure.Message, words):
-			known++
-		default:
-			t.Errorf("%s passes on runc, and has %s on csbx: %.1500s", s.name(), s.State, s.Failure.Message)
+		if !pattern.MatchString(s.name()) {
+			continue
 		}
+		if ran++; s.State == "passed" {
+			passed++
+		} else if words := differences.Reason(s.LeafNodeText); !strings.Contains(s.Failure.Message, words) {
+			t.Errorf("%s fails without the words %q: %.1500s", s.name(), words, s.Failure.Message)
+		}
+		differences.Judge(t, s.LeafNodeText, known.Outcome{Passed: s.State == "passed", Output: s.name() + " has " + s.State + ": " + s.Failure.Message})
 	}
-	t.Logf("runc passes %d specs; of those, csbx passes %d, and %d are known differences", len(wanted), passed, known)
-	if passed+known != len(wanted) {
-		t.Fail()
+	if t.Logf("runc passes %d specs; of those, csbx passes %d", len(wanted), passed); ran != len(wanted) {
+		t.Errorf("only %d ran on csbx", ran)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/csbx/csbx/test/internal/daemon"
 	"github.com/csbx/csbx/test/internal/fixture"
+	"github.com/csbx/csbx/test/internal/known"
 )
 
 var (
@@ -29,19 +30,19 @@ func TestBats(t *testing.T) {
 		}
 	}
 	// A test that was renamed must not slip out of the list of those never to run.
-	batsLeftOut.mustBeAmong(t, names)
-	batsDifferences.mustBeAmong(t, names)
+	batsLeftOut.MustBeAmong(t, names)
+	batsDifferences.MustBeAmong(t, names)
 
-	score := newScore(t, batsDifferences)
+	score := known.NewScore(t, batsDifferences)
 	for _, file := range files {
 		t.Run(batsGroup(file), func(t *testing.T) {
 			for _, title := range titles[file] {
 				t.Run(title, func(t *testing.T) {
 					name := batsGroup(file) + ": " + title
-					if reason := batsLeftOut.of(name); reason != "" {
+					if reason := batsLeftOut.Reason(name); reason != "" {
 						t.Skipf("left out, since %s", reason)
 					}
-					score.compare(t, t.Skip, name, bats(t, runc(t), file, title), func() outcome {
+					score.Compare(t, name, bats(t, runc(t), file, title), func() known.Outcome {
 						return bats(t, fixture.Runtime(t), file, title)
 					})
 				})
@@ -56,7 +57,7 @@ func batsGroup(file string) string {
 
 // bats runs one test in namespaces and a cgroup tree of its own: the tests use
 // fixed names, and a failed one leaves containers and mounts behind.
-func bats(t *testing.T, runtime, file, title string) outcome {
+func bats(t *testing.T, runtime, file, title string) known.Outcome {
 	t.Helper()
 	host := daemon.NewHost(t)
 	// A small VM is restored sooner.
@@ -72,5 +73,5 @@ func bats(t *testing.T, runtime, file, title string) outcome {
 		t.Fatalf("bats did not find just this test: %s", tap)
 	}
 	verdict := batsPass.FindString(tap)
-	return outcome{passed: result.Code == 0 && verdict != "" && !strings.Contains(verdict, " # skip"), output: tap}
+	return known.Outcome{Passed: result.Code == 0 && verdict != "" && !strings.Contains(verdict, " # skip"), Output: tap}
 }

@@ -1,7 +1,11 @@
 package outside
 
+import "github.com/csbx/csbx/test/internal/known"
+
+// A bats test is named "FILE: TITLE".
+
 // batsLeftOut are run on neither runtime, since namespaces do not contain them.
-var batsLeftOut = reasons{
+var batsLeftOut = known.List{
 	"it can bind the machine's /proc or /sys into the container": {
 		"create: runc create [shared pidns + rootless]",
 		"delete: runc delete [host pidns + init gone]",
@@ -34,7 +38,7 @@ var batsLeftOut = reasons{
 	},
 }
 
-var batsDifferences = reasons{
+var batsDifferences = known.List{
 	// It looks in from the host.
 	"it reads the host's cgroup, which holds the VM's limits and not the container's": {
 		"cgroups: runc run (pids.limit=-1 means unlimited)",
@@ -138,16 +142,16 @@ var batsDifferences = reasons{
 	},
 }
 
-var pjdfstestDifferences = reasons{
+var pjdfstestDifferences = known.List{
 	"it makes a device node, which the file server never does on the host":    {"*::block", "*::char"},
 	"it skips itself where the C library knows no limit on links, as on FUSE": {"link::link_count_max"},
 }
 
-var stressLeftOut = reasons{
+var stressLeftOut = known.List{
 	"it goes through the machine's /proc, and not the folder under test": {"procfs"},
 	"stress-ng says that it may hang the machine":                        {"bind-mount"},
 }
 
-var stressDifferences = reasons{
+var stressDifferences = known.List{
 	"it skips itself, as FUSE has no map of a file's extents": {"fiemap"},
 }

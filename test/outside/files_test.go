@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
+	"github.com/csbx/csbx/test/internal/known"
 )
 
 // places are the folders under test. The file server treats a root and a bind mount differently.
@@ -59,12 +60,12 @@ func start(t *testing.T, runtime string) *fixture.Bundle {
 // A test's line is followed by indented ones that say why it did not pass.
 var pjdfstestResult = regexp.MustCompile(`(?m)^(\w+::\S+) +(ok|FAILED|skipped)\n(?:\t.*\n)*`)
 
-func pjdfstest(t *testing.T, b *fixture.Bundle, place string) map[string]outcome {
+func pjdfstest(t *testing.T, b *fixture.Bundle, place string) map[string]known.Outcome {
 	t.Helper()
 	result := b.In(t).Exec("/pjdfstest -c /testdata/pjdfstest.toml --secondary-fs /dev/shm -p /" + place)
-	outcomes := map[string]outcome{}
+	outcomes := map[string]known.Outcome{}
 	for _, match := range pjdfstestResult.FindAllStringSubmatch(result.Stdout, -1) {
-		outcomes[match[1]] = outcome{passed: match[2] == "ok", output: match[0]}
+		outcomes[match[1]] = known.Outcome{Passed: match[2] == "ok", Output: match[0]}
 	}
 	if !strings.HasSuffix(result.Stdout, fmt.Sprintf(", %d total\n", len(outcomes))) {
 		t.Fatalf("%s: read %d results, which is not pjdfstest's total: %v", b.Program, len(outcomes), result)
@@ -78,10 +79,10 @@ func TestPjdfstest(t *testing.T) {
 		t.Run(place, func(t *testing.T) {
 			want, got := pjdfstest(t, onRunc, place), pjdfstest(t, onCSBX, place)
 			names := slices.Sorted(maps.Keys(want))
-			pjdfstestDifferences.mustBeAmong(t, names)
-			score := newScore(t, pjdfstestDifferences)
+			pjdfstestDifferences.MustBeAmong(t, names)
+			score := known.NewScore(t, pjdfstestDifferences)
 			for _, name := range names {
-				score.compare(t, t.Log, name, want[name], func() outcome { return got[name] })
+				score.Compare(t, name, want[name], func() known.Outcome { return got[name] })
 			}
 		})
 	}
@@ -128,23 +129,23 @@ func TestStressNG(t *testing.T) {
 	onRunc, onCSBX := startBoth(t)
 	_, list, _ := strings.Cut(onRunc.Output("stress-ng --class 'filesystem?' 2>&1"), "stressors:")
 	names := strings.Fields(list)
-	stressLeftOut.mustBeAmong(t, names)
-	stressDifferences.mustBeAmong(t, names)
-	score := newScore(t, stressDifferences)
+	stressLeftOut.MustBeAmong(t, names)
+	stressDifferences.MustBeAmong(t, names)
+	score := known.NewScore(t, stressDifferences)
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
-			if reason := stressLeftOut.of(name); reason != "" {
+			if reason := stressLeftOut.Reason(name); reason != "" {
 				t.Skipf("left out, since %s", reason)
 			}
-			score.compare(t, t.Skip, name, stress(onRunc.In(t), name), func() outcome { return stress(onCSBX.In(t), name) })
+			score.Compare(t, name, stress(onRunc.In(t), name), func() known.Outcome { return stress(onCSBX.In(t), name) })
 		})
 	}
 }
 
 // stress runs two workers of a stressor in the bind mount.
-func stress(b *fixture.Bundle, name string) outcome {
+func stress(b *fixture.Bundle, name string) known.Outcome {
 	const sizes = "--copy-file-bytes 128m --fallocate-bytes 32m --fiemap-bytes 32m --hdd-bytes 32m --iomix-bytes 32m --sync-file-bytes 32m"
 	result := b.Exec(fmt.Sprintf("cd /bind && stress-ng --%s 2 --timeout 2 --verify --metrics-brief %s 2>&1", name, sizes))
 	// A stressor that finds a feature missing says so, and stress-ng still exits with 0.
-	return outcome{passed: result.Status == 0 && !strings.Contains(result.Stdout, "skip"), output: result.String()}
+	return known.Outcome{Passed: result.Status == 0 && !strings.Contains(result.Stdout, "skip"), Output: result.String()}
 }

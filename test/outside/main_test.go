@@ -3,7 +3,6 @@
 package outside
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -32,50 +31,4 @@ func suite(t *testing.T, name string) string {
 func runc(t *testing.T) string {
 	t.Helper()
 	return filepath.Join(suite(t, "runc"), "runc")
-}
-
-// outcome is how one of a suite's tests ended on one runtime.
-type outcome struct {
-	passed bool
-	output string
-}
-
-// score compares the runtimes, test by test.
-type score struct {
-	mayDiffer reasons
-
-	ran, onRunc, onCSBX, excepted int
-}
-
-// newScore makes a score that is logged when the test ends.
-func newScore(t *testing.T, mayDiffer reasons) *score {
-	s := &score{mayDiffer: mayDiffer}
-	t.Cleanup(func() {
-		t.Logf("of %d tests, runc passes %d; of those, csbx passes %d, and %d are known differences", s.ran, s.onRunc, s.onCSBX, s.excepted)
-		if s.ran > 1 && s.onRunc == 0 {
-			t.Error("runc passes nothing, so nothing was compared")
-		}
-	})
-	return s
-}
-
-// compare judges one test, and tells note of one that it excuses. It asks for
-// csbx's outcome only if the test passes on runc.
-func (s *score) compare(t *testing.T, note func(...any), name string, onRunc outcome, onCSBX func() outcome) {
-	t.Helper()
-	s.ran++
-	if !onRunc.passed {
-		note(fmt.Sprintf("%s does not pass on runc: %.600s", name, onRunc.output))
-		return
-	}
-	s.onRunc++
-	switch got, reason := onCSBX(), s.mayDiffer.of(name); {
-	case got.passed:
-		s.onCSBX++
-	case reason != "":
-		s.excepted++
-		note(name, "differs, since", reason)
-	default:
-		t.Errorf("%s passes on runc, and not on csbx:\n%.6000s", name, got.output)
-	}
 }
