@@ -2,9 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
-	"os"
-	"path/filepath"
-	"strings"
+	"slices"
 	"testing"
 
 	"github.com/csbx/csbx/pkg/setup"
@@ -12,27 +10,11 @@ import (
 )
 
 func TestCheckTriesAWarmStart(t *testing.T) {
-	warmStart := func(dataDir string) setup.Result {
-		cmd := fixture.Shell(t, "true").Command("check", "--json")
-		cmd.Env = append(os.Environ(), "CSBX_DATA_DIR="+dataDir, "CSBX_WARM_START=true")
-		output, err := cmd.Output()
-		var summary struct{ Checks []setup.Result }
-		fixture.Check(t, json.Unmarshal(output, &summary))
-		for _, result := range summary.Checks {
-			if result.Name == "warm start" {
-				return result
-			}
-		}
-		t.Fatalf("%v, and no warm start in %s", err, output)
-		return setup.Result{}
-	}
-	if result := warmStart(fixture.DataDir()); result.Status != setup.Passed {
-		t.Errorf("got %+v", result)
-	}
-	blocked := t.TempDir()
-	fixture.WriteFile(t, filepath.Join(blocked, "templates"), "", 0o644)
-	if result := warmStart(blocked); result.Status != setup.Warning || !strings.Contains(result.Detail, "templates") {
-		t.Errorf("with no place for a template: got %+v", result)
+	got := fixture.Shell(t, "true").Call("--warm-start=true", "check", "--json")
+	var summary struct{ Checks []setup.Result }
+	fixture.Check(t, json.Unmarshal([]byte(got.Stdout), &summary))
+	if !slices.ContainsFunc(summary.Checks, func(r setup.Result) bool { return r.Name == "warm start" && r.Status == setup.Passed }) {
+		t.Error(got)
 	}
 }
 

@@ -20,7 +20,7 @@ func TestTheGuestEnforcesTheSpec(t *testing.T) {
 		echo "cgroup $(cd /sys/fs/cgroup && cat cpu.max pids.max | xargs)"
 		echo "masked [$(cat /secret)]"
 		touch /tmp/x; mkdir /home/x; ln -s a /home/x; echo "link $?"; touch /home/x; echo "touch $?"
-		cat /dev/absent
+		cat /dev/absent; true </dev/allowed
 		sh -c 'for n in $(seq 20); do sleep 86400 & done' 2>&1 | head -n 1 | grep -o "can't fork"`)
 	fixture.WriteFile(t, b.Rootfs+"/secret", "secret", 0o644)
 	fixture.Check(t, unix.Chmod(b.Rootfs+"/home", 0o777))
@@ -30,7 +30,8 @@ func TestTheGuestEnforcesTheSpec(t *testing.T) {
 	process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 77, Hard: 88}}
 	linux.Sysctl = map[string]string{"net.ipv4.ip_default_ttl": "33", "kernel.msgmax": "4444"}
 	linux.MaskedPaths, linux.ReadonlyPaths = append(linux.MaskedPaths, "/secret"), append(linux.ReadonlyPaths, "/tmp")
-	linux.Devices = []specs.LinuxDevice{{Path: "/dev/absent", Type: "c", Major: 10, Minor: 666}}
+	linux.Devices = []specs.LinuxDevice{{Path: "/dev/absent", Type: "c", Major: 10, Minor: 666}, {Path: "/dev/allowed", Type: "c", Major: 10, Minor: 229}}
+	linux.Resources.Devices = append(linux.Resources.Devices, specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(10)), Minor: new(int64(229)), Access: "r"})
 	linux.Resources.Pids = &specs.LinuxPids{Limit: new(int64(12))}
 	linux.Resources.CPU = &specs.LinuxCPU{Quota: new(int64(90000)), Period: new(uint64(100000))}
 	linux.Seccomp = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow, Syscalls: []specs.LinuxSyscall{

@@ -5,12 +5,10 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
@@ -108,25 +106,4 @@ func TestPOSIXOnABindMount(t *testing.T) {
 		t.Fatalf("status %d\n%s%s", result.Status, result.Stdout, result.Stderr)
 	}
 	t.Logf("%d cases passed, and %d skipped themselves", passed, strings.Count(result.Stdout, "--- SKIP"))
-}
-
-func TestGCCBuildsZlibInAVolume(t *testing.T) {
-	fixture.Long(t)
-	const user, group = 1234, 5678
-	// The program at the end shows the status of a crash.
-	b := fixture.New(t, fixture.GCC, "sh", "-c", `CFLAGS=-O0 ./configure --static && make test &&
-		echo 'int main(void) { return *(volatile int *)0; }' >crash.c && gcc -o crash crash.c && exec ./crash`)
-	b.Spec.Process.Cwd, b.Spec.Process.User = "/src", specs.User{UID: user, GID: group}
-	dir := b.Volume("/src")
-	fixture.Check(t, exec.Command("cp", "-a", fixture.Cached("src", "zlib")+"/.", dir).Run())
-	fixture.Check(t, exec.Command("chown", "-R", "1234:5678", dir).Run())
-	if result := b.Run(); result.Status != 139 || !strings.Contains(result.Stdout, "*** zlib test OK ***") {
-		t.Fatalf("status %d\n%s%s", result.Status, result.Stdout, result.Stderr)
-	}
-	for _, name := range []string{"libz.a", "deflate.o", "example", "configure.log"} {
-		expectOwner(t, filepath.Join(dir, name), user, group)
-	}
-	if archive := fixture.ReadFile(t, dir+"/libz.a"); !strings.HasPrefix(archive, "!<arch>") || !strings.Contains(archive, "inflateInit") {
-		t.Error("libz.a on the host is not the library")
-	}
 }

@@ -57,7 +57,8 @@ func TestADataFolderThatFills(t *testing.T) {
 	b.Env, b.Flags = []string{"CSBX_DATA_DIR=" + data}, []string{"--profile", "c-build", "--debug", "--log", log}
 	running := b.Start()
 	if text := fixture.ReadFile(t, log); !slices.ContainsFunc(strings.Split(text, "\n"), func(line string) bool {
-		return strings.Contains(line, "afresh") && strings.Contains(line, data) && strings.Contains(line, "no space left on device")
+		return strings.Contains(line, "level=warning") && strings.Contains(line, "afresh") &&
+			strings.Contains(line, data) && strings.Contains(line, "no space left on device")
 	}) {
 		t.Errorf("the log does not say why there is no template: %s", text)
 	}

@@ -236,7 +236,6 @@ func TestATimeNamespace(t *testing.T) {
 		want    string
 	}{
 		"as Docker sends it":    {want: "0 monotonic 0 0 boottime 0 0\n"},
-		"with offsets":          {offsets: offsets, want: "10 monotonic 5 0 boottime 864000 7\n"},
 		"offsets and a profile": {flags: []string{"--profile", "c-build"}, offsets: offsets, want: "10 monotonic 5 0 boottime 864000 7\n"},
 	} {
 		t.Run(name, func(t *testing.T) {

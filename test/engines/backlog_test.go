@@ -13,7 +13,7 @@ import (
 // The output passes through the shim's pipe and containerd's FIFO to ctr, which stops
 // reading at the exit, and whose own reader is slow.
 func TestTheShimLosesNoOutputAtACheckpoint(t *testing.T) {
-	host := daemon.NewHost(t, "sid")
+	host := newHost(t, "sid")
 	host.StartContainerd(t, "")
 	host.Must(t, "cp", "-a", daemon.Cached(t, "roots/busybox"), "rootfs")
 	run := host.Command(t.Context(), "ctr", "run", "--runtime", "io.containerd.csbx.v2", "--memory-limit", "100663296",

@@ -32,7 +32,7 @@ func TestTheManualsProfileWithOneHost(t *testing.T) {
 	if os.Getenv("CSBX_TEST_ENGINES") != "all" {
 		t.Skip("it starts a Docker of its own: run make test-engines")
 	}
-	h := daemon.NewHost(t, "sid")
+	h := newHost(t, "sid")
 	h.WriteFile(t, "/etc/csbx/pypi.toml", fixture.CodeBlocks(t, page, "toml")[0])
 	h.Must(t, "sh", "-ec", `rm -f /etc/resolv.conf; echo nameserver 203.0.113.1 >/etc/resolv.conf; ip address add 203.0.113.1 dev lo; echo hello >page
 		openssl req -x509 -newkey ed25519 -nodes -subj /CN=pypi.org -keyout site.key -out site.pem`)

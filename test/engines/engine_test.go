@@ -22,19 +22,28 @@ type engine struct {
 	folders []string
 	// viaShim is false where the engine runs csbx-runtime as it would runc.
 	viaShim bool
-	// short puts the engine in the default run.
-	short bool
+	// byDefault is how much of the table the default run gives it.
+	byDefault extent
 	// imageStore makes Docker keep images in containerd, as 29 does by default.
 	imageStore bool
 }
 
+// extent is a part of the table of cases.
+type extent int
+
+const (
+	nothing extent = iota
+	smoke
+	short
+)
+
 var engines = []engine{
-	{name: "docker-28", client: "docker", folders: []string{"sid"}, viaShim: true, short: true},
+	{name: "docker-28", client: "docker", folders: []string{"sid"}, viaShim: true, byDefault: short},
 	{name: "docker-28-image-store", client: "docker", folders: []string{"sid"}, viaShim: true, imageStore: true},
-	{name: "docker-20.10", client: "docker", folders: []string{"bookworm"}},
-	{name: "nerdctl", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true},
-	{name: "podman", client: "podman", folders: []string{"bookworm"}},
-	{name: "containerd-2", client: "ctr", folders: []string{"sid"}, viaShim: true, short: true},
+	{name: "docker-20.10", client: "docker", folders: []string{"bookworm"}, byDefault: smoke},
+	{name: "nerdctl", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true, byDefault: smoke},
+	{name: "podman", client: "podman", folders: []string{"bookworm"}, byDefault: smoke},
+	{name: "containerd-2", client: "ctr", folders: []string{"sid"}, viaShim: true, byDefault: short},
 	{name: "containerd-1.7", client: "ctr", folders: []string{"trixie"}, viaShim: true},
 	{name: "containerd-1.6", client: "ctr", folders: []string{"bookworm"}, viaShim: true},
 }
@@ -50,6 +59,25 @@ func chosenEngines() []engine {
 	return engines
 }
 
+// templates is a directory that all hosts share, so that each size of VM boots once.
+var templates string
+
+func TestMain(m *testing.M) {
+	var err error
+	if templates, err = os.MkdirTemp("", "csbx-templates-"); err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(templates)
+	m.Run()
+}
+
+func newHost(t *testing.T, folders ...string) *daemon.Host {
+	t.Helper()
+	h := daemon.NewHost(t, folders...)
+	h.Must(t, "mount", "--bind", "--mkdir", templates, "/var/lib/csbx/templates")
+	return h
+}
+
 // installation is an engine that runs in a host, with runc or csbx as its runtime.
 type installation struct {
 	engine
@@ -61,7 +89,7 @@ type installation struct {
 
 func (e engine) install(t *testing.T, csbx bool) *installation {
 	t.Helper()
-	i := &installation{engine: e, csbx: csbx, host: daemon.NewHost(t, e.folders...), loaded: map[string]bool{}}
+	i := &installation{engine: e, csbx: csbx, host: newHost(t, e.folders...), loaded: map[string]bool{}}
 	root := daemon.Cached(t, filepath.Join("engines", e.folders[0]))
 	if e.folders[0] == "bookworm" {
 		i.host.LinkLibraries(t, e.folders[0])

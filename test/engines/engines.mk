@@ -2,7 +2,7 @@
 
 ENGINES := $(CACHE)/engines
 APT_PACKAGES += iptables libsqlite3-dev procps python3 util-linux
-SETUP += $(ENGINES)/sid $(CACHE)/src/lz4
+SETUP += $(addprefix $(ENGINES)/,sid bookworm nerdctl) $(CACHE)/src/lz4
 
 # Docker 28 and containerd 2.
 ENGINE_PACKAGES_sid := docker.io docker-cli docker-buildx docker-compose containerd containernetworking-plugins tini-static
@@ -29,7 +29,7 @@ $(ENGINES)/cri-tools:
 	@$(CACHED) $@ test/engines/build-go-tools sigs.k8s.io/cri-tools@v1.37.0 crictl critest
 
 .PHONY: test-engines test-docker-29
-test-engines: setup build $(addprefix $(ENGINES)/,trixie bookworm nerdctl)
+test-engines: setup build $(ENGINES)/trixie
 	@CSBX_TEST_ENGINES=all TEST_TIMEOUT=3h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/engines
 
 test-docker-29: setup build $(ENGINES)/moby

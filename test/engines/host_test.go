@@ -33,15 +33,18 @@ func hostResources(s *session) {
 	s.execFacts("", []fact{{"nproc", "1"}})
 }
 
-// recursiveMake builds lz4 in a bind mount. Each make looks at files that were
-// written a moment ago, and warns if they are from the future.
 func zlibUnderCBuild(s *session) {
 	s.host.Must(s.t, "cp", "-RT", daemon.Cached(s.t, "src/zlib"), s.dir)
-	result := s.try("run --rm --runtime csbx-c-build -v "+s.dir+":/w -w /w", gcc, "sh", "-ec", "CFLAGS=-O0 ./configure; make test")
+	s.host.Must(s.t, "chown", "-R", "1234:5678", s.dir)
+	result := s.try("run --rm --runtime csbx-c-build -u 1234:5678 -v "+s.dir+":/w -w /w", gcc, "sh", "-ec", "CFLAGS=-O0 ./configure; make test")
 	s.want("exit code", result.Code, 0)
 	s.wantMatch("stdout", result.Stdout, `(?s)\*\*\* zlib test OK \*\*\*.*\*\*\* zlib shared test OK \*\*\*`)
+	s.want("the owners on the host", s.host.Must(s.t, "sh", "-c", `find "$0" -printf '%U:%G\n' | sort -u`, s.dir), "1234:5678")
+	s.wantMatch("the library on the host", s.read("libz.a"), `(?s)^!<arch>.*inflateInit`)
 }
 
+// recursiveMake builds lz4 in a bind mount. Each make looks at files that were
+// written a moment ago, and warns if they are from the future.
 func recursiveMake(s *session) {
 	s.host.Must(s.t, "cp", "-RT", daemon.Cached(s.t, "src/lz4"), s.dir)
 	runtime := "runc"

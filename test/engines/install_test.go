@@ -20,7 +20,7 @@ func TestInstallDefault(t *testing.T) {
 		t.Skip("test/systemd starts Docker from its unit")
 	}
 	const dropIn = "/etc/systemd/system/docker.service.d/csbx.conf"
-	i := &installation{engine: engines[0], csbx: true, host: daemon.NewHost(t, "sid"), loaded: map[string]bool{}}
+	i := &installation{engine: engines[0], csbx: true, host: newHost(t, "sid"), loaded: map[string]bool{}}
 	h := i.host
 	h.WriteFile(t, h.Dir+"/.docker/config.json", `{"cliPluginsExtraDirs": ["`+daemon.Cached(t, "engines/sid/usr/libexec/docker/cli-plugins")+`"]}`)
 	// With no guest files, check boots nothing.

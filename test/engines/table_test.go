@@ -20,6 +20,8 @@ type testCase struct {
 	clients []string
 	// long keeps the case out of the default run outside the lab host.
 	long bool
+	// smoke puts it in the default run of the engines that get only a few cases.
+	smoke bool
 	// csbxOnly marks a case about something that runc does not have or do.
 	csbxOnly bool
 	// needsGCC loads the gcc image beside busybox.
@@ -35,28 +37,28 @@ var (
 )
 
 var cases = []testCase{
-	{name: "streams", run: streams, clients: dockerLike},
+	{name: "streams", run: streams, clients: dockerLike, smoke: true},
 	{name: "repeated-output", run: repeatedOutput, clients: dockerLike, long: true},
-	{name: "terminal", run: terminal, clients: dockerLike},
+	{name: "terminal", run: terminal, clients: dockerLike, smoke: true},
 	{name: "start-errors", run: startErrors, clients: dockerLike},
 	{name: "more-start-errors", run: moreStartErrors, clients: dockerLike, long: true},
 	{name: "crash", run: crash, clients: dockerLike},
 	{name: "exec", run: execs, clients: dockerLike},
-	{name: "lifecycle", run: lifecycle, clients: dockerLike},
+	{name: "lifecycle", run: lifecycle, clients: dockerLike, smoke: true},
 	{name: "attach", run: attach, clients: []string{"docker", "podman"}, long: true},
 	{name: "health-and-restart-policy", run: healthAndRestartPolicy, clients: dockerOnly, long: true},
 	{name: "flags", run: flags, clients: dockerLike},
 	{name: "privileged", run: privileged, clients: dockerLike},
 	{name: "limits", run: limits, clients: dockerLike},
 	{name: "host-resources", run: hostResources, clients: dockerOnly, lab: true},
-	{name: "oom", run: outOfMemory, clients: dockerLike},
+	{name: "oom", run: outOfMemory, clients: dockerLike, smoke: true},
 	{name: "volumes", run: volumes, clients: dockerLike},
 	{name: "locks", run: locks, clients: dockerLike, long: true},
 	{name: "root-writes", run: rootWrites, clients: dockerLike},
 	{name: "guest-view", run: guestView, clients: dockerOnly, csbxOnly: true},
 	{name: "copy-rules", run: copyRules, clients: dockerOnly, long: true},
 	{name: "forwarded-socket", run: forwardedSocket, clients: dockerOnly},
-	{name: "networks", run: networks, clients: dockerLike},
+	{name: "networks", run: networks, clients: dockerLike, smoke: true},
 	{name: "several-networks", run: severalNetworks, clients: []string{"docker", "podman"}, long: true},
 	{name: "checkpoint", run: dockerCheckpoint, clients: dockerOnly, csbxOnly: true},
 	{name: "checkpoint", run: podmanCheckpoint, clients: []string{"podman"}, csbxOnly: true},
@@ -69,7 +71,9 @@ var cases = []testCase{
 	{name: "buildkit", run: buildKit, clients: dockerOnly},
 	{name: "actions-job", run: actionsJob, clients: dockerOnly, needsGCC: true},
 	{name: "recursive-make", run: recursiveMake, clients: dockerOnly, needsGCC: true, long: true, lab: true},
-	{name: "zlib", run: zlibUnderCBuild, clients: dockerOnly, csbxOnly: true, needsGCC: true, long: true},
+	{name: "zlib", run: zlibUnderCBuild, clients: dockerOnly, csbxOnly: true, needsGCC: true},
+	{name: "verdict", run: verdictUnderCBuild, clients: dockerOnly, csbxOnly: true, needsGCC: true, lab: true},
+	{name: "beside-runc", run: besideRunc, clients: dockerOnly, csbxOnly: true, lab: true},
 	{name: "compose", run: compose, clients: dockerOnly},
 
 	{name: "modules-and-devices", run: modulesAndDevices, clients: dockerLike, csbxOnly: true, long: true},
@@ -98,6 +102,18 @@ func runAll() bool {
 	return os.Getenv("CSBX_TEST_ENGINES") != ""
 }
 
+// runs tells whether this run has a case on the engine.
+func (e engine) runs(c testCase) bool {
+	switch {
+	case runAll():
+		return true
+	case fixture.InLab():
+		return e.byDefault == short && c.lab
+	default:
+		return e.byDefault == short && !c.long || e.byDefault == smoke && c.smoke
+	}
+}
+
 // fixtures are the files that all engines share.
 type fixtures struct {
 	probe, busybox, gcc string
@@ -110,7 +126,7 @@ func TestEngines(t *testing.T) {
 
 	for _, e := range chosenEngines() {
 		t.Run(e.name, func(t *testing.T) {
-			if !runAll() && !e.short {
+			if !slices.ContainsFunc(cases, e.runs) {
 				t.Skip("make test-engines runs this engine")
 			}
 			onRunc, onCsbx := e.install(t, false), e.install(t, true)
@@ -125,11 +141,7 @@ func TestEngines(t *testing.T) {
 
 // compare runs the case on both runtimes at once, and compares what it saw.
 func (c testCase) compare(t *testing.T, shared fixtures, onRunc, onCsbx *installation) {
-	byDefault := !c.long
-	if fixture.InLab() {
-		byDefault = c.lab
-	}
-	if !byDefault && !runAll() {
+	if !onCsbx.runs(c) {
 		t.Skip("make test-engines runs this case")
 	}
 	var want, got map[string]string

@@ -3,7 +3,6 @@ package engines
 import (
 	"fmt"
 	"strings"
-	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
 )
@@ -88,36 +87,22 @@ int puts(const char *);
 int main(int argc, char **argv) { return argc > 1 ? ptrace(PTRACE_TRACEME, 0, 0, 0) : puts("compiled") < 0; }
 `
 
-// TestDockerRun is small enough for the lab host. It picks csbx as a user does,
-// with --runtime, on a daemon whose default is runc.
-func TestDockerRun(t *testing.T) {
-	for _, e := range chosenEngines() {
-		if e.client != "docker" || !e.short && !runAll() {
-			continue
-		}
-		t.Run(e.name, func(t *testing.T) {
-			i := e.install(t, false)
-			t.Run("volume-and-network", func(t *testing.T) {
-				i.load(t, saveBusybox(t))
-				s := newSession(t, i)
-				s.write("in", "from the host")
-				s.must("network create test")
-				s.startServer("web", "--runtime runc --network test")
-				output := s.must("run --rm --runtime csbx --network test -v "+s.dir+":/w", busybox, "sh", "-ec",
-					"cat /w/in /proc/sys/kernel/random/boot_id; wget -qO /w/out http://web")
-				s.want("the file was read", strings.HasPrefix(output, "from the host"), true)
-				s.want("the page, on the host", s.read("out"), "served")
-				s.want("the kernel is the host's", s.sharesKernel(output), false)
-			})
-			t.Run("c-build", func(t *testing.T) {
-				i.load(t, saveGCC(t))
-				s := newSession(t, i)
-				result := s.feed(forbiddenCall, "run --rm -i --runtime csbx-c-build -w /tmp", gcc, "sh", "-ec",
-					"gcc -x c -o program -; ./program; exec ./program forbidden")
-				s.want("stdout", result.Stdout, "compiled\n")
-				s.wantMatch("the verdict", result.Stderr, `csbx.*ptrace`)
-				s.want("exit code, for SIGSYS", result.Code, 159)
-			})
-		})
-	}
+func verdictUnderCBuild(s *session) {
+	result := s.feed(forbiddenCall, "run --rm -i --runtime csbx-c-build -w /tmp", gcc, "sh", "-ec",
+		"gcc -x c -o program -; ./program; exec ./program forbidden")
+	s.want("stdout", result.Stdout, "compiled\n")
+	s.wantMatch("the verdict", result.Stderr, `csbx.*ptrace`)
+	s.want("exit code, for SIGSYS", result.Code, 159)
+}
+
+// besideRunc picks each container's runtime by name, as a user does.
+func besideRunc(s *session) {
+	s.write("in", "from the host")
+	s.must("network create test")
+	s.startServer("web", "--runtime runc --network test")
+	output := s.must("run --rm --runtime csbx --network test -v "+s.dir+":/w", busybox, "sh", "-ec",
+		"cat /w/in /proc/sys/kernel/random/boot_id; wget -qO /w/out http://web")
+	s.want("the file was read", strings.HasPrefix(output, "from the host"), true)
+	s.want("the page, on the host", s.read("out"), "served")
+	s.want("the kernel is the host's", s.sharesKernel(output), false)
 }

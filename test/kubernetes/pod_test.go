@@ -49,7 +49,7 @@ func (n node) holdings(t testing.TB) string {
 	t.Helper()
 	return n.Run(t, "", "sh", "-c", `ps -e -o comm= | sort -u; cut -d' ' -f5 /proc/self/mountinfo | grep -v '^/run/netns$'
 		ls /sys/class/net | grep -v cni0; find /sys/fs/cgroup -type d -path '*`+podsCgroup+`/*'
-		find /run/containerd/csbx -mindepth 2 -type d; find /var/lib/csbx/scratch -type f`).Stdout
+		find /run/containerd/csbx -mindepth 2 -type d; find "$CSBX_DATA_DIR/scratch" -type f`).Stdout
 }
 
 func (n node) testRefusals(t *testing.T) {

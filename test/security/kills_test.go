@@ -176,17 +176,21 @@ func (s *testbed) measure(target target) (took time.Duration) {
 	if target.duration > 0 {
 		return target.duration
 	}
-	// The first run may have a template to make.
+	templates := func() []string {
+		dirs, _ := filepath.Glob(fixture.DataDir() + "/templates/*/state") // The pattern is well formed.
+		return dirs
+	}
+	// A run that had a template to make does not count.
 	for range 2 {
 		round := target.prepare(s)
-		began := time.Now()
+		began, before := time.Now(), templates()
 		call := startPiped(s.t, round.b, round.args...)
 		call.awaitExit()
 		took = time.Since(began)
 		if s.conclude(round, call); call.status != 0 {
 			s.t.Fatalf("status %d: %s", call.status, call.output)
 		}
-		if took < 2*time.Second {
+		if slices.Equal(templates(), before) {
 			break
 		}
 	}
