@@ -20,21 +20,20 @@ export CSBX_TEST_BIN := $(BIN)
 export CSBX_TEST_CACHE := $(CACHE)
 
 # The included files append to these: Debian packages and files that `setup`
-# provides, what only the long suites need, and the Go packages whose tests boot
-# VMs. The slowest packages come first, so that the others run beside them.
+# provides, and what only the long suites need.
 BUILD_PACKAGES := gcc libc6-dev libseccomp-dev pkg-config kmod xz-utils zstd e2fsprogs
 APT_PACKAGES := mount qemu-system-x86 busybox-static runc iproute2 nftables sqlite3 xfsprogs
 SETUP :=
 SUITE_SETUP :=
-VM_TESTS := ./test/e2e ./test/engines ./test/profiles
 
 include $(wildcard guest/image/*.mk test/*/*.mk)
 
 COMMANDS := $(patsubst cmd/%/main.go,%,$(wildcard cmd/*/main.go))
 # The name that the shim is called by pins a profile.
 SHIM_LINKS := $(patsubst %,containerd-shim-csbx-%-v2,c-build c-run c-debug)
-UNIT_TESTS := $(patsubst %,./%/...,$(wildcard cmd pkg guest profiles))
-PACKAGES ?= $(VM_TESTS)
+# The slowest packages come first, so that the others run beside them.
+UNIT_TESTS := $(patsubst %,./%/...,pkg/internal/fileserver cmd pkg guest profiles test/internal)
+PACKAGES ?= $(addprefix ./test/,e2e engines security privileged profiles systemd kubernetes)
 RUN ?= .
 COMMIT := $(shell git describe --always --dirty 2>/dev/null || echo unknown)
 LINTER := $(CACHE)/tools/golangci-lint-v2.15.0
@@ -50,7 +49,7 @@ $(STAGE)/%: FORCE
 	@CGO_ENABLED=$(if $(cgo),1,0) go build -o $@ \
 		-ldflags '-s -w $(LINK) $(if $(cgo),-linkmode external -extldflags -static)' ./$*
 
-.PHONY: build build-packages packages setup setup-suites demo test test-unit test-vm test-firecracker lint clean FORCE
+.PHONY: build build-packages packages setup setup-suites demo test test-unit test-vm test-firecracker lint vet golangci-lint linter clean FORCE
 
 # Snapshots are keyed on file identity, so `install -C` leaves unchanged files alone.
 build: build-packages guest-image $(COMMANDS:%=$(STAGE)/cmd/%)
@@ -73,8 +72,10 @@ demo: build
 
 test: setup build test-unit test-vm
 
+# By default each process would sleep for a second as it exits.
+test-unit: export GORACE := atexit_sleep_ms=0
 test-unit: setup
-	go test -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
+	go test -race -vet=off -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
 
 test-vm: export CSBX_TEST_QUICK := $(if $(LONG)$(filter-out .,$(value RUN)),,1)
 test-vm: setup build
@@ -83,13 +84,19 @@ test-vm: setup build
 test-firecracker: setup build
 	@test/lab/firecracker-tests '$(FIRECRACKER_DIR)' '$(value RUN)' $(PACKAGES)
 
-lint: build-packages $(LINTER)
-	go vet ./...
+lint: vet golangci-lint
+
+golangci-lint: build-packages linter
 	$(LINTER)/golangci-lint run ./...
 
+vet: build-packages
+	go vet ./...
+
+linter: $(LINTER)
+
 $(LINTER):
-	@$(CACHED) $@ sh -c 'GOFLAGS= CGO_ENABLED=0 GOBIN=$$0 \
-		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0'
+	@$(CACHED) $@ sh -c 'CGO_ENABLED=0 GOGC=400 GOBIN=$$0 go install -gcflags=all=-dwarf=false -gcflags=std= -ldflags=-s \
+		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0'
 
 clean:
 	rm -rf bin dist

@@ -2,7 +2,6 @@
 
 POD_PROBE := $(STAGE)/test/pod-probe
 SETUP += $(POD_PROBE) $(CACHE)/engines/cri-tools
-VM_TESTS += ./test/kubernetes
 
 $(POD_PROBE): test/kubernetes/testdata/probe.c | packages
 	@mkdir -p $(@D)

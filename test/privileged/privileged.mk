@@ -1,3 +1,2 @@
 # Jobs that need a whole kernel.
 SETUP += $(CACHE)/roots/ci-trixie
-VM_TESTS += ./test/privileged

@@ -1,10 +1,9 @@
-VM_TESTS += ./test/security
 # A guest that misbehaves, and a workload that looks for a way out of its container.
 SETUP += $(STAGE)/test/security/double $(STAGE)/test/security/probe
 
 FUZZTIME ?= 2m
 
-.PHONY: stress fuzz test-race
+.PHONY: stress fuzz
 
 stress: export CSBX_STRESS := 1
 stress: setup build
@@ -13,6 +12,3 @@ stress: setup build
 
 fuzz: build-packages
 	@test/security/fuzz '$(FUZZTIME)' '$(value RUN)' $(FUZZFLAGS)
-
-test-race: setup
-	go test -race -vet=off -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)

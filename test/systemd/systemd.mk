@@ -1,2 +1,1 @@
 APT_PACKAGES += dbus openssl systemd
-VM_TESTS += ./test/systemd
