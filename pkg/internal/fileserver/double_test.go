@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // double plays a guest kernel that sends whatever a test likes.
@@ -28,7 +28,7 @@ type double struct {
 }
 
 // root is the exported folder or file, the one entry of the FUSE mount's root.
-const root = wire.RootID + 1
+const root = fuse.RootID + 1
 
 func startDouble(t testing.TB, limits string, e Export) *double {
 	t.Helper()
@@ -43,21 +43,21 @@ func startDouble(t testing.TB, limits string, e Export) *double {
 func (d *double) connect(e Export) {
 	d.t.Helper()
 	d.export = d.add(e).Export
-	d.ok(wire.OpInit, 0, encode(wire.InitIn{Major: wire.Major, Minor: wire.Minor, Flags: math.MaxUint32}))
+	d.ok(fuse.OpInit, 0, encode(fuse.InitIn{Major: fuse.Major, Minor: fuse.Minor, Flags: math.MaxUint32}))
 }
 
-func encode[T any](v T) []byte { return wire.Append(nil, v) }
+func encode[T any](v T) []byte { return fuse.Append(nil, v) }
 
 func cstring(s string) []byte { return append([]byte(s), 0) }
 
-func (d *double) frame(op wire.Opcode, node uint64, parts ...[]byte) []byte {
+func (d *double) frame(op fuse.Opcode, node uint64, parts ...[]byte) []byte {
 	body := bytes.Join(parts, nil)
 	d.unique++
-	header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: op, Unique: d.unique, Node: node, UID: d.uid, PID: d.pid}
+	header := fuse.InHeader{Len: uint32(40 + len(body)), Opcode: op, Unique: d.unique, Node: node, UID: d.uid, PID: d.pid}
 	return fileshare.Frame{Kind: fileshare.KindMessage, Export: d.export, Payload: append(encode(header), body...)}.Append(nil)
 }
 
-func (d *double) send(op wire.Opcode, node uint64, parts ...[]byte) (unique uint64) {
+func (d *double) send(op fuse.Opcode, node uint64, parts ...[]byte) (unique uint64) {
 	d.t.Helper()
 	must(d.stream.Write(d.frame(op, node, parts...)))(d.t)
 	return d.unique
@@ -74,7 +74,7 @@ func (d *double) await(unique uint64) ([]byte, error) {
 		if fileshare.Kind(binary.LittleEndian.Uint32(header[8:])) == fileshare.KindTime {
 			continue
 		}
-		if out, body, ok := wire.Cut[wire.OutHeader](payload); ok && out.Unique == unique {
+		if out, body, ok := fuse.Cut[fuse.OutHeader](payload); ok && out.Unique == unique {
 			if out.Error != 0 {
 				return nil, unix.Errno(-out.Error)
 			}
@@ -84,18 +84,18 @@ func (d *double) await(unique uint64) ([]byte, error) {
 	}
 }
 
-func (d *double) call(op wire.Opcode, node uint64, parts ...[]byte) ([]byte, error) {
+func (d *double) call(op fuse.Opcode, node uint64, parts ...[]byte) ([]byte, error) {
 	d.t.Helper()
 	return d.await(d.send(op, node, parts...))
 }
 
-func (d *double) try(op wire.Opcode, node uint64, parts ...[]byte) error {
+func (d *double) try(op fuse.Opcode, node uint64, parts ...[]byte) error {
 	d.t.Helper()
 	_, err := d.call(op, node, parts...)
 	return err
 }
 
-func (d *double) ok(op wire.Opcode, node uint64, parts ...[]byte) []byte {
+func (d *double) ok(op fuse.Opcode, node uint64, parts ...[]byte) []byte {
 	d.t.Helper()
 	return must(d.call(op, node, parts...))(d.t)
 }
@@ -105,22 +105,22 @@ func leadingID(reply []byte) uint64 { return binary.NativeEndian.Uint64(reply) }
 
 func (d *double) lookup(dir uint64, name string) uint64 {
 	d.t.Helper()
-	return leadingID(d.ok(wire.OpLookup, dir, cstring(name)))
+	return leadingID(d.ok(fuse.OpLookup, dir, cstring(name)))
 }
 
 func (d *double) open(node uint64, flags uint32) uint64 {
 	d.t.Helper()
-	return leadingID(d.ok(wire.OpOpen, node, encode(wire.OpenIn{Flags: flags})))
+	return leadingID(d.ok(fuse.OpOpen, node, encode(fuse.OpenIn{Flags: flags})))
 }
 
 func (d *double) write(node, handle uint64, data string) error {
 	d.t.Helper()
-	return d.try(wire.OpWrite, node, encode(wire.IOIn{Handle: handle, Size: uint32(len(data))}), []byte(data))
+	return d.try(fuse.OpWrite, node, encode(fuse.IOIn{Handle: handle, Size: uint32(len(data))}), []byte(data))
 }
 
 func (d *double) setxattr(node uint64, name string, value []byte) error {
 	d.t.Helper()
-	return d.try(wire.OpSetxattr, node, encode(wire.SetxattrIn{Size: uint32(len(value))}), cstring(name), value)
+	return d.try(fuse.OpSetxattr, node, encode(fuse.SetxattrIn{Size: uint32(len(value))}), cstring(name), value)
 }
 
 // guarded returns a folder to export, holding "file", beside a marker file. The

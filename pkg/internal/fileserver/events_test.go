@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // trace is an inotify instance whose events are compared with another's.
@@ -44,7 +44,7 @@ func (tr *trace) until(last string) string {
 			tr.t.Fatalf("after %v: %v", byWatch, err)
 		}
 		for events := buffer[:n]; len(events) > 0; {
-			event, rest, _ := wire.Cut[unix.InotifyEvent](events)
+			event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
 			name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
 			if events = rest[event.Len:]; string(name) == last {
 				return fmt.Sprint(byWatch)

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // statusField returns a line of a /proc status file.
@@ -46,11 +46,11 @@ func countUntilRefused(t *testing.T, most int, want error, f func(i int) error) 
 
 func TestNodeLimit(t *testing.T) {
 	d := startDouble(t, `"Nodes":100`, Export{Source: tmpfs(t)})
-	mkdir := func(i int) error { return d.try(wire.OpMkdir, root, encode(wire.MkdirIn{}), cstring(strconv.Itoa(i))) }
+	mkdir := func(i int) error { return d.try(fuse.OpMkdir, root, encode(fuse.MkdirIn{}), cstring(strconv.Itoa(i))) }
 	equal(t, "folders", countUntilRefused(t, 100, unix.ENFILE, mkdir), 99)
-	d.send(wire.OpForget, d.lookup(root, "0"), encode(uint64(2)))
-	file := leadingID(d.ok(wire.OpMknod, root, encode(wire.MknodIn{Mode: unix.S_IFREG}), cstring("file")))
-	wantErr(t, "one more name", d.try(wire.OpLink, root, encode(file), cstring("link")), unix.ENFILE)
+	d.send(fuse.OpForget, d.lookup(root, "0"), encode(uint64(2)))
+	file := leadingID(d.ok(fuse.OpMknod, root, encode(fuse.MknodIn{Mode: unix.S_IFREG}), cstring("file")))
+	wantErr(t, "one more name", d.try(fuse.OpLink, root, encode(file), cstring("link")), unix.ENFILE)
 }
 
 func TestDescriptorLimit(t *testing.T) {
@@ -59,11 +59,11 @@ func TestDescriptorLimit(t *testing.T) {
 	file := d.lookup(root, "file")
 	handle := d.open(file, unix.O_RDWR)
 	countUntilRefused(t, 20, unix.ENOLCK, func(i int) error {
-		return d.try(wire.OpSetlk, file, encode(wire.LockIn{Handle: handle, Owner: uint64(i)}))
+		return d.try(fuse.OpSetlk, file, encode(fuse.LockIn{Handle: handle, Owner: uint64(i)}))
 	})
-	d.ok(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle}))
+	d.ok(fuse.OpRelease, file, encode(fuse.ReleaseIn{Handle: handle}))
 	opened := countUntilRefused(t, 20, unix.ENFILE, func(int) error {
-		return d.try(wire.OpTmpfile, root, encode(wire.CreateIn{Flags: unix.O_RDWR}), cstring("/"))
+		return d.try(fuse.OpTmpfile, root, encode(fuse.CreateIn{Flags: unix.O_RDWR}), cstring("/"))
 	})
 	equal(t, "open files, beside the export's own two", opened, 18)
 	check(t, d.client.Release(t.Context(), "container"))
@@ -77,11 +77,11 @@ func TestLockedRangeLimit(t *testing.T) {
 	d := startDouble(t, "", Export{Source: tmpfs(t)})
 	var file, handle uint64
 	lock := func(kind uint32, at int) error {
-		return d.try(wire.OpSetlk, file, encode(wire.LockIn{Handle: handle, Lock: wire.Lock{Type: kind, Start: int64(2 * at), End: int64(2 * at)}}))
+		return d.try(fuse.OpSetlk, file, encode(fuse.LockIn{Handle: handle, Lock: fuse.Lock{Type: kind, Start: int64(2 * at), End: int64(2 * at)}}))
 	}
 	locked := countUntilRefused(t, limit, unix.ENOLCK, func(i int) error {
 		if i%perFile == 0 && i < limit {
-			file = leadingID(d.ok(wire.OpMknod, root, encode(wire.MknodIn{Mode: unix.S_IFREG}), cstring(strconv.Itoa(i))))
+			file = leadingID(d.ok(fuse.OpMknod, root, encode(fuse.MknodIn{Mode: unix.S_IFREG}), cstring(strconv.Itoa(i))))
 			handle = d.open(file, unix.O_RDWR)
 		}
 		return lock(unix.F_WRLCK, i)
@@ -97,17 +97,17 @@ func TestLockWaiters(t *testing.T) {
 	file := d.lookup(root, "file")
 	handle := d.open(file, unix.O_RDWR)
 	lock := func(owner uint64, at int64) []byte {
-		return encode(wire.LockIn{Handle: handle, Owner: owner, Lock: wire.Lock{Type: unix.F_WRLCK, Start: at, End: at}})
+		return encode(fuse.LockIn{Handle: handle, Owner: owner, Lock: fuse.Lock{Type: unix.F_WRLCK, Start: at, End: at}})
 	}
-	d.ok(wire.OpSetlk, file, lock(1, 1))
-	d.ok(wire.OpSetlk, file, lock(2, 2))
-	waiting := d.send(wire.OpSetlkw, file, lock(1, 2))
-	wantErr(t, "a deadlock", d.try(wire.OpSetlkw, file, lock(2, 1)), unix.EDEADLK)
+	d.ok(fuse.OpSetlk, file, lock(1, 1))
+	d.ok(fuse.OpSetlk, file, lock(2, 2))
+	waiting := d.send(fuse.OpSetlkw, file, lock(1, 2))
+	wantErr(t, "a deadlock", d.try(fuse.OpSetlkw, file, lock(2, 1)), unix.EDEADLK)
 	for range 1023 {
-		d.send(wire.OpSetlkw, file, lock(3, 1))
+		d.send(fuse.OpSetlkw, file, lock(3, 1))
 	}
-	wantErr(t, "one waiter too many", d.try(wire.OpSetlkw, file, lock(3, 1)), unix.ENOLCK)
-	d.send(wire.OpInterrupt, 0, encode(waiting))
+	wantErr(t, "one waiter too many", d.try(fuse.OpSetlkw, file, lock(3, 1)), unix.ENOLCK)
+	d.send(fuse.OpInterrupt, 0, encode(waiting))
 	_, err := d.await(waiting)
 	wantErr(t, "an interrupted wait", err, unix.EINTR)
 }
@@ -128,17 +128,17 @@ func (d *double) flood(frame []byte) {
 func TestFloodsAndStalls(t *testing.T) {
 	for name, request := range map[string]func(d *double, file, handle uint64) []byte{
 		"reads": func(d *double, file, handle uint64) []byte {
-			return d.frame(wire.OpRead, file, encode(wire.IOIn{Handle: handle, Size: fileshare.MaxData}))
+			return d.frame(fuse.OpRead, file, encode(fuse.IOIn{Handle: handle, Size: fileshare.MaxData}))
 		},
 		"fsyncs": func(d *double, file, handle uint64) []byte {
-			return d.frame(wire.OpFsync, file, encode(wire.FsyncIn{Handle: handle}))
+			return d.frame(fuse.OpFsync, file, encode(fuse.FsyncIn{Handle: handle}))
 		},
 		"syncs": func(*double, uint64, uint64) []byte {
 			return fileshare.Frame{Kind: fileshare.KindSync, Payload: make([]byte, fileshare.TokenSize)}.Append(nil)
 		},
 		"writes beyond the rate": func(d *double, file, handle uint64) []byte {
-			in := wire.IOIn{Handle: handle, Size: fileshare.MaxData, OpenFlags: unix.O_APPEND}
-			return d.frame(wire.OpWrite, file, encode(in), make([]byte, in.Size))
+			in := fuse.IOIn{Handle: handle, Size: fileshare.MaxData, OpenFlags: unix.O_APPEND}
+			return d.frame(fuse.OpWrite, file, encode(in), make([]byte, in.Size))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

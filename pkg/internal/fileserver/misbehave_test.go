@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // nameRequests returns every request that carries a name, given in a folder that
@@ -24,15 +24,15 @@ func nameRequests(d *double, dir, file uint64, name string) map[string]error {
 	d.t.Helper()
 	n := cstring(name)
 	return map[string]error{
-		"lookup":      d.try(wire.OpLookup, dir, n),
-		"create":      d.try(wire.OpCreate, dir, encode(wire.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), n),
-		"mkdir":       d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), n),
-		"mknod":       d.try(wire.OpMknod, dir, encode(wire.MknodIn{Mode: unix.S_IFIFO}), n),
-		"link":        d.try(wire.OpLink, dir, encode(file), n),
-		"unlink":      d.try(wire.OpUnlink, dir, n),
-		"rmdir":       d.try(wire.OpRmdir, dir, n),
-		"rename to":   d.try(wire.OpRename, root, encode(dir), cstring("file"), n),
-		"rename from": d.try(wire.OpRename2, dir, encode(wire.RenameIn{NewDir: root}), n, cstring("new")),
+		"lookup":      d.try(fuse.OpLookup, dir, n),
+		"create":      d.try(fuse.OpCreate, dir, encode(fuse.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), n),
+		"mkdir":       d.try(fuse.OpMkdir, dir, encode(fuse.MkdirIn{}), n),
+		"mknod":       d.try(fuse.OpMknod, dir, encode(fuse.MknodIn{Mode: unix.S_IFIFO}), n),
+		"link":        d.try(fuse.OpLink, dir, encode(file), n),
+		"unlink":      d.try(fuse.OpUnlink, dir, n),
+		"rmdir":       d.try(fuse.OpRmdir, dir, n),
+		"rename to":   d.try(fuse.OpRename, root, encode(dir), cstring("file"), n),
+		"rename from": d.try(fuse.OpRename2, dir, encode(fuse.RenameIn{NewDir: root}), n, cstring("new")),
 	}
 }
 
@@ -49,9 +49,9 @@ func TestBadNames(t *testing.T) {
 		for request, err := range nameRequests(d, root, file, name) {
 			wantErr(t, request+" "+name, err, want)
 		}
-		wantErr(t, "symlink "+name, d.try(wire.OpSymlink, root, cstring(name), cstring("target")), want)
+		wantErr(t, "symlink "+name, d.try(fuse.OpSymlink, root, cstring(name), cstring("target")), want)
 	}
-	wantErr(t, "a name with no end", d.try(wire.OpLookup, root, []byte("file")), unix.EINVAL)
+	wantErr(t, "a name with no end", d.try(fuse.OpLookup, root, []byte("file")), unix.EINVAL)
 	equal(t, "the export", snapshot(t, export), before)
 }
 
@@ -65,15 +65,15 @@ func TestSymlinksAreNotFollowed(t *testing.T) {
 		for request, err := range nameRequests(d, link, file, "marker") {
 			wantErr(t, request, err, unix.ENOTDIR)
 		}
-		wantErr(t, "read", d.try(wire.OpRead, link, encode(wire.IOIn{Size: 9})), unix.EINVAL)
+		wantErr(t, "read", d.try(fuse.OpRead, link, encode(fuse.IOIn{Size: 9})), unix.EINVAL)
 		wantErr(t, "write", d.write(link, 0, "x"), unix.EINVAL)
-		wantErr(t, "list", d.try(wire.OpReaddirplus, link, encode(wire.IOIn{Size: 4096})), unix.ENOTDIR)
-		wantErr(t, "truncate", d.try(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.EINVAL)
-		wantErr(t, "chmod", d.try(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetMode})), unix.EOPNOTSUPP)
+		wantErr(t, "list", d.try(fuse.OpReaddirplus, link, encode(fuse.IOIn{Size: 4096})), unix.ENOTDIR)
+		wantErr(t, "truncate", d.try(fuse.OpSetattr, link, encode(fuse.SetattrIn{Valid: fuse.SetSize})), unix.EINVAL)
+		wantErr(t, "chmod", d.try(fuse.OpSetattr, link, encode(fuse.SetattrIn{Valid: fuse.SetMode})), unix.EOPNOTSUPP)
 		wantErr(t, "setxattr", d.setxattr(link, "user.a", nil), unix.EPERM)
-		wantErr(t, "create", d.try(wire.OpCreate, root, encode(wire.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), cstring(name)), unix.ESTALE)
-		d.ok(wire.OpSetattr, link, encode(wire.SetattrIn{Valid: wire.SetUID | wire.SetMtime, UID: 7}))
-		d.ok(wire.OpLink, root, encode(link), cstring(name+"2"))
+		wantErr(t, "create", d.try(fuse.OpCreate, root, encode(fuse.CreateIn{Flags: unix.O_RDWR | unix.O_TRUNC}), cstring(name)), unix.ESTALE)
+		d.ok(fuse.OpSetattr, link, encode(fuse.SetattrIn{Valid: fuse.SetUID | fuse.SetMtime, UID: 7}))
+		d.ok(fuse.OpLink, root, encode(link), cstring(name+"2"))
 		st := stat(t, export+"/"+name+"2")
 		equal(t, "the link itself", [3]int64{int64(st.Mode & unix.S_IFMT), int64(st.Uid), st.Mtim.Sec}, [3]int64{unix.S_IFLNK, 7, 0})
 	}
@@ -111,19 +111,19 @@ func requestWhileSwapping(d *double, a, b string) {
 			}
 		})
 		// The first try may be told to look the name up again.
-		opened, err := d.call(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_RDWR}))
+		opened, err := d.call(fuse.OpOpen, file, encode(fuse.OpenIn{Flags: unix.O_RDWR}))
 		if err != nil {
-			opened, err = d.call(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_RDWR}))
+			opened, err = d.call(fuse.OpOpen, file, encode(fuse.OpenIn{Flags: unix.O_RDWR}))
 		}
 		if err == nil {
 			handle := leadingID(opened)
-			equal(d.t, "contents", string(d.ok(wire.OpRead, file, encode(wire.IOIn{Handle: handle, Size: 99}))), "inside")
+			equal(d.t, "contents", string(d.ok(fuse.OpRead, file, encode(fuse.IOIn{Handle: handle, Size: 99}))), "inside")
 			check(d.t, d.write(file, handle, "inside"))
-			d.ok(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle}))
+			d.ok(fuse.OpRelease, file, encode(fuse.ReleaseIn{Handle: handle}))
 		}
-		_ = d.try(wire.OpLookup, dir, cstring("marker"))
-		_ = d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), cstring("new"))
-		_ = d.try(wire.OpLookup, root, cstring("dir"))
+		_ = d.try(fuse.OpLookup, dir, cstring("marker"))
+		_ = d.try(fuse.OpMkdir, dir, encode(fuse.MkdirIn{}), cstring("new"))
+		_ = d.try(fuse.OpLookup, root, cstring("dir"))
 		swapper.Wait()
 	}
 }
@@ -133,7 +133,7 @@ func TestReplacedFileIsNotTakenForTheOld(t *testing.T) {
 	d := startDouble(t, `"CachedDescriptors":0,"Watches":0`, Export{Source: export, Root: true})
 	file := d.lookup(root, "file")
 	check(t, as(0, 0, nil, export, "echo new >new; mv new file"))
-	wantErr(t, "truncate", d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.ESTALE)
+	wantErr(t, "truncate", d.try(fuse.OpSetattr, file, encode(fuse.SetattrIn{Valid: fuse.SetSize})), unix.ESTALE)
 }
 
 func TestNoDevices(t *testing.T) {
@@ -143,16 +143,16 @@ func TestNoDevices(t *testing.T) {
 	d := startDouble(t, "", Export{Source: export})
 	before := snapshot(t, export)
 	for _, kind := range []uint32{unix.S_IFCHR, unix.S_IFBLK} {
-		wantErr(t, "mknod", d.try(wire.OpMknod, root, encode(wire.MknodIn{Mode: kind}), cstring("new")), unix.EPERM)
+		wantErr(t, "mknod", d.try(fuse.OpMknod, root, encode(fuse.MknodIn{Mode: kind}), cstring("new")), unix.EPERM)
 	}
-	whiteout := encode(wire.RenameIn{NewDir: root, Flags: unix.RENAME_WHITEOUT})
-	wantErr(t, "whiteout", d.try(wire.OpRename2, root, whiteout, cstring("file"), cstring("new")), unix.EINVAL)
-	wantErr(t, "link", d.try(wire.OpLink, root, encode(d.lookup(root, "char")), cstring("new")), unix.EPERM)
+	whiteout := encode(fuse.RenameIn{NewDir: root, Flags: unix.RENAME_WHITEOUT})
+	wantErr(t, "whiteout", d.try(fuse.OpRename2, root, whiteout, cstring("file"), cstring("new")), unix.EINVAL)
+	wantErr(t, "link", d.try(fuse.OpLink, root, encode(d.lookup(root, "char")), cstring("new")), unix.EPERM)
 	for _, name := range []string{"char", "block", "fifo"} {
 		node := d.lookup(root, name)
-		wantErr(t, "open", d.try(wire.OpOpen, node, encode(wire.OpenIn{})), unix.EINVAL)
-		wantErr(t, "truncate", d.try(wire.OpSetattr, node, encode(wire.SetattrIn{Valid: wire.SetSize})), unix.EINVAL)
-		wantErr(t, "create", d.try(wire.OpCreate, root, encode(wire.CreateIn{Flags: unix.O_RDWR}), cstring(name)), unix.ESTALE)
+		wantErr(t, "open", d.try(fuse.OpOpen, node, encode(fuse.OpenIn{})), unix.EINVAL)
+		wantErr(t, "truncate", d.try(fuse.OpSetattr, node, encode(fuse.SetattrIn{Valid: fuse.SetSize})), unix.EINVAL)
+		wantErr(t, "create", d.try(fuse.OpCreate, root, encode(fuse.CreateIn{Flags: unix.O_RDWR}), cstring(name)), unix.ESTALE)
 	}
 	equal(t, "the export", snapshot(t, export), before)
 }
@@ -166,13 +166,13 @@ func TestWritesClearPrivileges(t *testing.T) {
 	handle := d.open(file, unix.O_RDWR)
 	for name, change := range map[string]func() error{
 		"write":    func() error { return d.write(file, handle, "x") },
-		"truncate": func() error { return d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetSize, Size: 1})) },
+		"truncate": func() error { return d.try(fuse.OpSetattr, file, encode(fuse.SetattrIn{Valid: fuse.SetSize, Size: 1})) },
 		"O_TRUNC": func() error {
-			_ = d.try(wire.OpOpen, file, encode(wire.OpenIn{})) // This one hears of the new mode.
-			return d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC}))
+			_ = d.try(fuse.OpOpen, file, encode(fuse.OpenIn{})) // This one hears of the new mode.
+			return d.try(fuse.OpOpen, file, encode(fuse.OpenIn{Flags: unix.O_TRUNC}))
 		},
 		"fallocate": func() error {
-			return d.try(wire.OpFallocate, file, encode(wire.FallocateIn{Handle: handle, Length: 9}))
+			return d.try(fuse.OpFallocate, file, encode(fuse.FallocateIn{Handle: handle, Length: 9}))
 		},
 	} {
 		check(t, errors.Join(unix.Chmod(path, 0o6755), d.setxattr(file, "security.capability", capability)))
@@ -191,10 +191,10 @@ func TestXattrAllowList(t *testing.T) {
 	for _, name := range []string{"trusted.overlay.opaque", "user.overlay.redirect", "security.csbx"} {
 		check(t, unix.Setxattr(export+"/file", name, []byte("host"), 0))
 		wantErr(t, "set "+name, d.setxattr(file, name, []byte("x")), unix.EOPNOTSUPP)
-		wantErr(t, "remove "+name, d.try(wire.OpRemovexattr, file, cstring(name)), unix.EOPNOTSUPP)
-		wantErr(t, "get "+name, d.try(wire.OpGetxattr, file, encode(wire.Count{N: 99}), cstring(name)), unix.ENODATA)
+		wantErr(t, "remove "+name, d.try(fuse.OpRemovexattr, file, cstring(name)), unix.EOPNOTSUPP)
+		wantErr(t, "get "+name, d.try(fuse.OpGetxattr, file, encode(fuse.Count{N: 99}), cstring(name)), unix.ENODATA)
 	}
-	equal(t, "list", string(d.ok(wire.OpListxattr, file, encode(wire.Count{N: math.MaxUint32}))), "user.fine\x00")
+	equal(t, "list", string(d.ok(fuse.OpListxattr, file, encode(fuse.Count{N: math.MaxUint32}))), "user.fine\x00")
 }
 
 func TestReadOnly(t *testing.T) {
@@ -206,10 +206,10 @@ func TestReadOnly(t *testing.T) {
 	file, before := d.lookup(root, "file"), snapshot(t, export)
 	results := nameRequests(d, d.lookup(root, "mount"), file, "new")
 	delete(results, "lookup")
-	results["open"] = d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_WRONLY}))
-	results["O_TRUNC"] = d.try(wire.OpOpen, file, encode(wire.OpenIn{Flags: unix.O_TRUNC}))
+	results["open"] = d.try(fuse.OpOpen, file, encode(fuse.OpenIn{Flags: unix.O_WRONLY}))
+	results["O_TRUNC"] = d.try(fuse.OpOpen, file, encode(fuse.OpenIn{Flags: unix.O_TRUNC}))
 	results["write"] = d.write(file, d.open(file, unix.O_RDONLY), "x")
-	results["chmod"] = d.try(wire.OpSetattr, file, encode(wire.SetattrIn{Valid: wire.SetMode}))
+	results["chmod"] = d.try(fuse.OpSetattr, file, encode(fuse.SetattrIn{Valid: fuse.SetMode}))
 	results["setxattr"] = d.setxattr(file, "user.a", nil)
 	for request, err := range results {
 		wantErr(t, request, err, unix.EROFS)
@@ -246,57 +246,57 @@ func TestBadHandlesLengthsAndOrder(t *testing.T) {
 	d := startDouble(t, "", Export{Source: export})
 	file, other := d.lookup(root, "file"), d.lookup(root, "other")
 	handle := d.open(file, unix.O_RDWR)
-	transfer := func(op wire.Opcode, in wire.IOIn, data string) error {
+	transfer := func(op fuse.Opcode, in fuse.IOIn, data string) error {
 		in.Handle = handle
 		return d.try(op, file, encode(in), []byte(data))
 	}
-	wantErr(t, "an unknown node", d.try(wire.OpGetattr, 1<<40), unix.ESTALE)
+	wantErr(t, "an unknown node", d.try(fuse.OpGetattr, 1<<40), unix.ESTALE)
 	wantErr(t, "an unknown handle", d.write(file, 1<<40, "x"), unix.EBADF)
 	wantErr(t, "another file's handle", d.write(other, handle, "x"), unix.EBADF)
 	wantErr(t, "a handle for reading", d.write(file, d.open(file, unix.O_RDONLY), "x"), unix.EBADF)
 	wantErr(t, "an unknown opcode", d.try(4096, file), unix.ENOSYS)
-	wantErr(t, "a huge read", transfer(wire.OpRead, wire.IOIn{Size: math.MaxUint32}, ""), unix.EINVAL)
-	wantErr(t, "a negative offset", transfer(wire.OpWrite, wire.IOIn{Offset: -1, Size: 1}, "x"), unix.EINVAL)
-	wantErr(t, "an offset that wraps", transfer(wire.OpWrite, wire.IOIn{Offset: math.MaxInt64, Size: 1}, "x"), unix.EINVAL)
-	wantErr(t, "missing data", transfer(wire.OpWrite, wire.IOIn{Size: 100}, "x"), unix.EINVAL)
-	wantErr(t, "a backward lock", d.try(wire.OpSetlk, file, encode(wire.LockIn{Handle: handle, Lock: wire.Lock{Start: 9}})), unix.EINVAL)
+	wantErr(t, "a huge read", transfer(fuse.OpRead, fuse.IOIn{Size: math.MaxUint32}, ""), unix.EINVAL)
+	wantErr(t, "a negative offset", transfer(fuse.OpWrite, fuse.IOIn{Offset: -1, Size: 1}, "x"), unix.EINVAL)
+	wantErr(t, "an offset that wraps", transfer(fuse.OpWrite, fuse.IOIn{Offset: math.MaxInt64, Size: 1}, "x"), unix.EINVAL)
+	wantErr(t, "missing data", transfer(fuse.OpWrite, fuse.IOIn{Size: 100}, "x"), unix.EINVAL)
+	wantErr(t, "a backward lock", d.try(fuse.OpSetlk, file, encode(fuse.LockIn{Handle: handle, Lock: fuse.Lock{Start: 9}})), unix.EINVAL)
 	d.uid = math.MaxUint32
-	wantErr(t, "an impossible owner", d.try(wire.OpMkdir, root, encode(wire.MkdirIn{}), cstring("d")), unix.EPERM)
+	wantErr(t, "an impossible owner", d.try(fuse.OpMkdir, root, encode(fuse.MkdirIn{}), cstring("d")), unix.EPERM)
 	d.uid = 0
 
 	// Every opcode, with every length of body that is too short or just nonsense.
 	put(t, export+"/scratch", "")
 	nodes := []uint64{root, d.lookup(root, "scratch")}
-	for op := range wire.Opcode(64) {
+	for op := range fuse.Opcode(64) {
 		for size := range 100 {
 			d.send(op, nodes[size%2], bytes.Repeat([]byte{'/'}, size))
 		}
-		d.ok(wire.OpGetattr, root)
+		d.ok(fuse.OpGetattr, root)
 	}
 
 	// Forgetting too much loses a node, but not while it is open, and not the root.
 	for _, node := range []uint64{root, file, other, other} {
-		d.send(wire.OpForget, node, encode(uint64(math.MaxUint64)))
+		d.send(fuse.OpForget, node, encode(uint64(math.MaxUint64)))
 	}
-	wantErr(t, "a forgotten node", d.try(wire.OpGetattr, other), unix.ESTALE)
+	wantErr(t, "a forgotten node", d.try(fuse.OpGetattr, other), unix.ESTALE)
 	check(t, d.write(file, handle, "t"))
-	d.ok(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle}))
-	wantErr(t, "a second release", d.try(wire.OpRelease, file, encode(wire.ReleaseIn{Handle: handle})), unix.EBADF)
+	d.ok(fuse.OpRelease, file, encode(fuse.ReleaseIn{Handle: handle}))
+	wantErr(t, "a second release", d.try(fuse.OpRelease, file, encode(fuse.ReleaseIn{Handle: handle})), unix.EBADF)
 	equal(t, "contents", get(t, export+"/file"), "text\n")
 
 	d.export = d.add(Export{Source: export, ReadOnly: true}).ID
-	wantErr(t, "a request before INIT", d.try(wire.OpGetattr, root), unix.ESTALE)
+	wantErr(t, "a request before INIT", d.try(fuse.OpGetattr, root), unix.ESTALE)
 	d.connect(Export{Source: export, ReadOnly: true})
-	wantErr(t, "another export's node", d.try(wire.OpGetattr, file), unix.ESTALE)
+	wantErr(t, "another export's node", d.try(fuse.OpGetattr, file), unix.ESTALE)
 	d.export = 999
-	wantErr(t, "an unknown export", d.try(wire.OpInit, 0), unix.ESTALE)
+	wantErr(t, "an unknown export", d.try(fuse.OpInit, 0), unix.ESTALE)
 }
 
 func TestBrokenFramingEndsTheServer(t *testing.T) {
 	for words, stream := range map[string][]byte{
 		"exceeds the limit": bytes.Repeat([]byte{0xff}, fileshare.HeaderSize),
 		"unknown kind":      fileshare.Frame{Kind: fileshare.KindPrune}.Append(nil),
-		"does not match":    fileshare.Frame{Kind: fileshare.KindMessage, Payload: encode(wire.InHeader{Len: 4096})}.Append(nil),
+		"does not match":    fileshare.Frame{Kind: fileshare.KindMessage, Payload: encode(fuse.InHeader{Len: 4096})}.Append(nil),
 		"token of 0 bytes":  fileshare.Frame{Kind: fileshare.KindSync}.Append(nil),
 	} {
 		h := startHost(t, "")

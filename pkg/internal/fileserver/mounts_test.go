@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 func mountBelow(t testing.TB, dir, fstype string) string {
@@ -51,30 +51,30 @@ func TestMountPointsCannotBeRemoved(t *testing.T) {
 			}
 			d := startDouble(t, "", Export{Source: source, Recursive: c.recursive})
 			sub := d.lookup(root, "sub")
-			wantErr(t, "a first look at the mount table", d.try(wire.OpUnlink, sub, cstring("none")), unix.ENOENT)
+			wantErr(t, "a first look at the mount table", d.try(fuse.OpUnlink, sub, cstring("none")), unix.ENOENT)
 			if c.later {
 				mount()
 			}
 			// A folder above a mount point may be renamed, as on the host.
-			d.ok(wire.OpRename, root, encode(root), cstring("sub"), cstring("moved"))
+			d.ok(fuse.OpRename, root, encode(root), cstring("sub"), cstring("moved"))
 
 			for point, spare := range map[string]string{"folder": "empty", "file": "plain"} {
-				remove := map[string]wire.Opcode{"folder": wire.OpRmdir, "file": wire.OpUnlink}[point]
-				exchange := encode(wire.RenameIn{NewDir: sub, Flags: unix.RENAME_EXCHANGE})
+				remove := map[string]fuse.Opcode{"folder": fuse.OpRmdir, "file": fuse.OpUnlink}[point]
+				exchange := encode(fuse.RenameIn{NewDir: sub, Flags: unix.RENAME_EXCHANGE})
 				for what, err := range map[string]error{
 					"remove":   d.try(remove, sub, cstring(point)),
-					"move":     d.try(wire.OpRename, sub, encode(root), cstring(point), cstring("new")),
-					"replace":  d.try(wire.OpRename, root, encode(sub), cstring(spare), cstring(point)),
-					"exchange": d.try(wire.OpRename2, root, exchange, cstring(spare), cstring(point)),
+					"move":     d.try(fuse.OpRename, sub, encode(root), cstring(point), cstring("new")),
+					"replace":  d.try(fuse.OpRename, root, encode(sub), cstring(spare), cstring(point)),
+					"exchange": d.try(fuse.OpRename2, root, exchange, cstring(spare), cstring(point)),
 				} {
 					wantErr(t, what+" the "+point, err, unix.EBUSY)
 				}
 			}
 			equal(t, "the host's mounts", get(t, host+"/w/moved/folder/f")+" "+get(t, host+"/w/moved/file"), "kept bound")
 
-			d.ok(wire.OpRename, root, encode(root), cstring("empty"), cstring("folder"))
-			check(t, d.try(wire.OpRmdir, root, cstring("folder")))
-			d.ok(wire.OpRename, root, encode(root), cstring("moved"), cstring("sub"))
+			d.ok(fuse.OpRename, root, encode(root), cstring("empty"), cstring("folder"))
+			check(t, d.try(fuse.OpRmdir, root, cstring("folder")))
+			d.ok(fuse.OpRename, root, encode(root), cstring("moved"), cstring("sub"))
 		})
 	}
 }

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 func sameFile(t *testing.T, a, b string) {
@@ -99,7 +99,7 @@ func TestAPlainBindShowsWhatARecursiveOneCovers(t *testing.T) {
 
 // top returns the node of a source, as the guest's agent would look it up.
 func (d *double) top(m Shared) uint64 {
-	node := uint64(wire.RootID)
+	node := uint64(fuse.RootID)
 	for name := range strings.SplitSeq(m.Source, "/") {
 		node = d.lookup(node, name)
 	}
@@ -111,7 +111,7 @@ func TestOnlyAWritableMountLetsAHostileGuestWrite(t *testing.T) {
 	check(t, as(0, 0, nil, host, "mkdir -p ro/rw other; touch ro/f ro/rw/f"))
 	d := startDouble(t, "", Export{Source: host + "/ro", ReadOnly: true})
 	mkdir := func(dir uint64) error {
-		return d.try(wire.OpMkdir, dir, encode(wire.MkdirIn{}), cstring(fmt.Sprint(d.unique)))
+		return d.try(fuse.OpMkdir, dir, encode(fuse.MkdirIn{}), cstring(fmt.Sprint(d.unique)))
 	}
 	inner := d.lookup(root, "rw")
 	file := d.lookup(inner, "f")
@@ -123,14 +123,14 @@ func TestOnlyAWritableMountLetsAHostileGuestWrite(t *testing.T) {
 	writer := d.open(file, unix.O_RDWR)
 	check(t, errors.Join(mkdir(inner), mkdir(other), d.write(file, writer, "new")))
 	wantErr(t, "above it", mkdir(root), unix.EROFS)
-	wantErr(t, "a link from the read-only part", d.try(wire.OpLink, inner, encode(d.lookup(root, "f")), cstring("link")), unix.EXDEV)
-	wantErr(t, "a move to it", d.try(wire.OpRename, inner, encode(root), cstring("f"), cstring("moved")), unix.EXDEV)
+	wantErr(t, "a link from the read-only part", d.try(fuse.OpLink, inner, encode(d.lookup(root, "f")), cstring("link")), unix.EXDEV)
+	wantErr(t, "a move to it", d.try(fuse.OpRename, inner, encode(root), cstring("f"), cstring("moved")), unix.EXDEV)
 
 	check(t, d.client.Release(t.Context(), "writer"))
 	wantErr(t, "after its release", mkdir(inner), unix.EROFS)
 	wantErr(t, "the open file", d.write(file, writer, "late"), unix.EROFS)
 	wantErr(t, "what only that container had", mkdir(other), unix.ESTALE)
-	equal(t, "what is still read", string(d.ok(wire.OpRead, file, encode(wire.IOIn{Handle: reader, Size: 9}))), "new")
+	equal(t, "what is still read", string(d.ok(fuse.OpRead, file, encode(fuse.IOIn{Handle: reader, Size: 9}))), "new")
 }
 
 func TestAnInnerMountOutlivesTheOuter(t *testing.T) {

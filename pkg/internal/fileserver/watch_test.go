@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 const changeEvents = unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE | unix.IN_CREATE | unix.IN_DELETE | unix.IN_DELETE_SELF | unix.IN_MOVE
@@ -44,7 +44,7 @@ func (w *watcher) await(name string, mask uint32) {
 			w.t.Fatalf("no event %#x for %q, only %#x: %v", mask, name, w.unread[name], err)
 		}
 		for events := buffer[:n]; len(events) > 0; {
-			event, rest, _ := wire.Cut[unix.InotifyEvent](events)
+			event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
 			text, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
 			w.unread[string(text)] |= event.Mask
 			events = rest[event.Len:]
@@ -245,10 +245,10 @@ func TestChangesThatNobodyFetchesAreBounded(t *testing.T) {
 		check(t, os.Symlink("x", fmt.Sprint(host, "/", i)))
 	}
 	cue := func(name string) []byte {
-		return d.ok(wire.OpGetxattr, wire.RootID, encode(wire.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
+		return d.ok(fuse.OpGetxattr, fuse.RootID, encode(fuse.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
 	}
 	// The server reads its events after a change of its own.
-	d.ok(wire.OpMkdir, root, encode(wire.MkdirIn{}), []byte("own\x00"))
+	d.ok(fuse.OpMkdir, root, encode(fuse.MkdirIn{}), []byte("own\x00"))
 	cue(fileshare.CueBegin)
 	count, folderEvents := 0, uint32(0)
 	for page := cue(fileshare.CueNext); len(page) > 0; page = cue(fileshare.CueNext) {
@@ -260,7 +260,7 @@ func TestChangesThatNobodyFetchesAreBounded(t *testing.T) {
 	}
 	equal(t, "changes", count, 8192+1)
 	equal(t, "what stands for the rest", folderEvents, unix.IN_MODIFY)
-	wantErr(t, "a name that was not cued", d.try(wire.OpUnlink, root, []byte("0\x00")), unix.EPERM)
+	wantErr(t, "a name that was not cued", d.try(fuse.OpUnlink, root, []byte("0\x00")), unix.EPERM)
 	cue(fileshare.CueEnd)
-	d.ok(wire.OpUnlink, root, []byte("0\x00"))
+	d.ok(fuse.OpUnlink, root, []byte("0\x00"))
 }

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // act is a round in which a thread of the guest raises inotify's events for the
@@ -49,7 +49,7 @@ func (e *export) endAct() {
 
 // cue answers for an extended attribute of the lobby.
 func (e *export) cue(r *request) error {
-	room, name, err := takeNamed[wire.Count](r)
+	room, name, err := takeNamed[fuse.Count](r)
 	switch {
 	case err != nil || r.PID == 0 || room.N < fileshare.ChangesSize:
 		return unix.ENODATA

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // inodeNumbers folds the inode numbers of an export's subvolumes and covers into
@@ -29,9 +29,9 @@ func (m inodeNumbers) of(dev, ino uint64) uint64 {
 }
 
 // attr converts the node's state for the guest to cache.
-func (n *node) attr(st *unix.Statx_t) wire.Attr {
+func (n *node) attr(st *unix.Statx_t) fuse.Attr {
 	n.attrsCached = true
-	return wire.Attr{
+	return fuse.Attr{
 		Ino: n.guestInode(), Size: st.Size, Blocks: st.Blocks,
 		Atime: st.Atime.Sec, AtimeNsec: st.Atime.Nsec,
 		Mtime: st.Mtime.Sec, MtimeNsec: st.Mtime.Nsec,
@@ -45,11 +45,11 @@ func (n *node) attr(st *unix.Statx_t) wire.Attr {
 
 // entry gives the guest a reference to the node, which it found in dir. Nil stands
 // for the lobby.
-func (n *node) entry(dir *node, st *unix.Statx_t) wire.EntryOut {
+func (n *node) entry(dir *node, st *unix.Statx_t) fuse.EntryOut {
 	if n.lookups++; n.lookups == 1 {
 		n.introduced = n.export.watcher.now()
 	}
-	out := wire.EntryOut{Node: n.id, Attr: n.attr(st)}
+	out := fuse.EntryOut{Node: n.id, Attr: n.attr(st)}
 	out.EntrySeconds, out.EntryNsec = split(nameTimeout(dir, n))
 	out.AttrSeconds, out.AttrNsec = split(n.timeout())
 	return out
@@ -102,7 +102,7 @@ func (e *export) lookup(r *request) error {
 		}
 		p.set(nil)
 	}
-	var absent wire.EntryOut
+	var absent fuse.EntryOut
 	absent.EntrySeconds, absent.EntryNsec = split(timeout)
 	return reply(e, absent)
 }
@@ -124,7 +124,7 @@ func (e *export) statx(r *request) error {
 	}
 	r.node.observe(&st)
 	attr := r.node.attr(&st)
-	out := wire.StatxOut{Stat: unix.Statx_t{
+	out := fuse.StatxOut{Stat: unix.Statx_t{
 		Mask: unix.STATX_BASIC_STATS | st.Mask&unix.STATX_BTIME, Blksize: attr.Blksize, Ino: attr.Ino,
 		Nlink: st.Nlink, Uid: st.Uid, Gid: st.Gid, Mode: st.Mode, Size: st.Size, Blocks: st.Blocks,
 		Atime: st.Atime, Btime: st.Btime, Ctime: st.Ctime, Mtime: st.Mtime,
@@ -135,18 +135,18 @@ func (e *export) statx(r *request) error {
 }
 
 func (n *node) replyAttr(st *unix.Statx_t) error {
-	out := wire.AttrOut{Attr: n.attr(st)}
+	out := fuse.AttrOut{Attr: n.attr(st)}
 	out.Seconds, out.Nsec = split(n.timeout())
 	return reply(n.export, out)
 }
 
 func (e *export) setattr(r *request) error {
-	in, err := take[wire.SetattrIn](r)
+	in, err := take[fuse.SetattrIn](r)
 	if err != nil {
 		return err
 	}
 	n := r.node
-	if in.Valid&wire.SetSize != 0 {
+	if in.Valid&fuse.SetSize != 0 {
 		defer n.doneWriting()
 		if err := n.truncate(r, int64(in.Size)); err != nil {
 			return err
@@ -156,32 +156,32 @@ func (e *export) setattr(r *request) error {
 		return err
 	}
 	// inotify reports a change of mtime alone as a write.
-	st, err := n.settle(in.Valid&(wire.SetAtime|wire.SetMtime|wire.SetSize) == wire.SetMtime)
+	st, err := n.settle(in.Valid&(fuse.SetAtime|fuse.SetMtime|fuse.SetSize) == fuse.SetMtime)
 	if err != nil {
 		return err
 	}
 	return n.replyAttr(&st)
 }
 
-func (n *node) setMetadata(in *wire.SetattrIn) error {
+func (n *node) setMetadata(in *fuse.SetattrIn) error {
 	fd, err := n.descriptor(pathOnly)
 	if err != nil {
 		return err
 	}
 	path := n.export.pathOf(fd)
-	if in.Valid&(wire.SetUID|wire.SetGID) != 0 {
+	if in.Valid&(fuse.SetUID|fuse.SetGID) != 0 {
 		uid, gid := -1, -1
-		if in.Valid&wire.SetUID != 0 {
+		if in.Valid&fuse.SetUID != 0 {
 			uid = int(in.UID)
 		}
-		if in.Valid&wire.SetGID != 0 {
+		if in.Valid&fuse.SetGID != 0 {
 			gid = int(in.GID)
 		}
 		if err := unix.Fchownat(fd, "", uid, gid, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW); err != nil {
 			return err
 		}
 	}
-	if in.Valid&wire.SetMode != 0 {
+	if in.Valid&fuse.SetMode != 0 {
 		if n.kind == unix.S_IFLNK {
 			return unix.EOPNOTSUPP
 		}
@@ -190,12 +190,12 @@ func (n *node) setMetadata(in *wire.SetattrIn) error {
 		}
 	}
 	// The kernel sends the time with a truncation, which has set it already.
-	if in.Valid&(wire.SetAtime|wire.SetMtime) == 0 || in.Valid&wire.SetSize != 0 && in.Valid&wire.SetMtimeNow != 0 {
+	if in.Valid&(fuse.SetAtime|fuse.SetMtime) == 0 || in.Valid&fuse.SetSize != 0 && in.Valid&fuse.SetMtimeNow != 0 {
 		return nil
 	}
 	return unix.UtimesNanoAt(unix.AT_FDCWD, path, []unix.Timespec{
-		timespec(in.Valid&wire.SetAtime != 0, in.Valid&wire.SetAtimeNow != 0, in.Atime, in.AtimeNsec),
-		timespec(in.Valid&wire.SetMtime != 0, in.Valid&wire.SetMtimeNow != 0, in.Mtime, in.MtimeNsec),
+		timespec(in.Valid&fuse.SetAtime != 0, in.Valid&fuse.SetAtimeNow != 0, in.Atime, in.AtimeNsec),
+		timespec(in.Valid&fuse.SetMtime != 0, in.Valid&fuse.SetMtimeNow != 0, in.Mtime, in.MtimeNsec),
 	}, 0)
 }
 
@@ -258,7 +258,7 @@ func (e *export) statfs(r *request) error {
 	if err := unix.Fstatfs(fd, &fs); err != nil {
 		return err
 	}
-	return reply(e, wire.StatfsOut{
+	return reply(e, fuse.StatfsOut{
 		Blocks: fs.Blocks, Bfree: fs.Bfree, Bavail: fs.Bavail, Files: fs.Files, Ffree: fs.Ffree,
 		Bsize: uint32(fs.Bsize), Frsize: uint32(fs.Frsize), NameLen: uint32(fs.Namelen),
 	})

@@ -3,8 +3,8 @@ package passthrough
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // reset drops all that the guest holds of the export.
@@ -47,22 +47,22 @@ func (e *export) connect(tops map[fileshare.ExportID]uint64) error {
 
 // init starts a connection.
 func (e *export) init(r *request) error {
-	in, err := take[wire.InitIn](r)
+	in, err := take[fuse.InitIn](r)
 	if err != nil {
 		return err
 	}
-	if in.Major != wire.Major || in.Minor < wire.Minor {
+	if in.Major != fuse.Major || in.Minor < fuse.Minor {
 		return unix.EPROTO
 	}
 	if err := e.connect(nil); err != nil {
 		return err
 	}
 
-	out := wire.InitOut{
-		Major: wire.Major, Minor: wire.Minor,
-		Flags: wire.InitAsyncRead | wire.InitBigWrites | wire.InitDontMask | wire.InitReaddirplus |
-			wire.InitParallelDirops | wire.InitMaxPages | wire.InitCacheSymlinks |
-			wire.InitKillPrivV2 | wire.InitSetxattrExt | wire.InitPosixACL | wire.InitExt,
+	out := fuse.InitOut{
+		Major: fuse.Major, Minor: fuse.Minor,
+		Flags: fuse.InitAsyncRead | fuse.InitBigWrites | fuse.InitDontMask | fuse.InitReaddirplus |
+			fuse.InitParallelDirops | fuse.InitMaxPages | fuse.InitCacheSymlinks |
+			fuse.InitKillPrivV2 | fuse.InitSetxattrExt | fuse.InitPosixACL | fuse.InitExt,
 		MaxBackground: 64, CongestionThreshold: 48,
 		MaxWrite: fileshare.MaxData, MaxPages: fileshare.MaxData / 4096, TimeGran: 1,
 		// A page fault reads this much around itself, and a root is mostly
@@ -70,14 +70,14 @@ func (e *export) init(r *request) error {
 		MaxReadahead: 256 << 10,
 	}
 	if e.seesOpens() {
-		out.Flags |= wire.InitPosixLocks | wire.InitFlockLocks | wire.InitAtomicTrunc
+		out.Flags |= fuse.InitPosixLocks | fuse.InitFlockLocks | fuse.InitAtomicTrunc
 	}
 	if !e.root {
 		out.MaxReadahead = 2 * fileshare.MaxData
 	}
 	out.Flags &= in.Flags
-	if offered, err := take[uint32](r); err == nil && in.Flags&wire.InitExt != 0 {
-		out.Flags2 = offered & wire.Init2MapDirect
+	if offered, err := take[uint32](r); err == nil && in.Flags&fuse.InitExt != 0 {
+		out.Flags2 = offered & fuse.Init2MapDirect
 	}
 	e.mapsDirect = out.Flags2 != 0
 	return reply(e, out)

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 const (
@@ -102,7 +102,7 @@ func (w *watcher) drain() (events []byte, whole bool) {
 func (l *lane) readEvents(own *ownChange) {
 	events, whole := l.watcher.drain()
 	for l.watcher.handling = true; len(events) > 0; {
-		event, rest, _ := wire.Cut[unix.InotifyEvent](events)
+		event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
 		name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
 		events = rest[event.Len:]
 		l.handleEvent(event, string(name), own)

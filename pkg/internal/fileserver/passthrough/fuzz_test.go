@@ -14,13 +14,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // step encodes a request for the fuzz target: opcode, node, length and body, in
 // a form that mutation seldom breaks.
-func step(op wire.Opcode, node byte, parts ...[]byte) []byte {
+func step(op fuse.Opcode, node byte, parts ...[]byte) []byte {
 	body := bytes.Join(parts, nil)
 	return append([]byte{byte(op), node, byte(len(body))}, body...)
 }
@@ -28,7 +28,7 @@ func step(op wire.Opcode, node byte, parts ...[]byte) []byte {
 // answered is added to the opcode of a request that the relay has answered.
 const answered = 128
 
-func encode[T any](v T) []byte { return wire.Append(nil, v) }
+func encode[T any](v T) []byte { return fuse.Append(nil, v) }
 
 // FuzzRequests runs sequences of requests. The server must not panic, must leave
 // all outside its export alone, and must have nothing left once it is released.
@@ -38,33 +38,33 @@ func FuzzRequests(f *testing.F) {
 	}
 	// Node 2 is the top. 3, 4 and 5 are a file, a folder and a symlink. Handle 6 is the file's.
 	prelude := bytes.Join([][]byte{
-		step(wire.OpInit, 0, encode(wire.InitIn{Major: wire.Major, Minor: wire.Minor})),
-		step(wire.OpLookup, 2, []byte("file\x00")), step(wire.OpLookup, 2, []byte("dir\x00")), step(wire.OpLookup, 2, []byte("link\x00")),
-		step(wire.OpOpen, 3, encode(wire.OpenIn{Flags: unix.O_RDWR})),
+		step(fuse.OpInit, 0, encode(fuse.InitIn{Major: fuse.Major, Minor: fuse.Minor})),
+		step(fuse.OpLookup, 2, []byte("file\x00")), step(fuse.OpLookup, 2, []byte("dir\x00")), step(fuse.OpLookup, 2, []byte("link\x00")),
+		step(fuse.OpOpen, 3, encode(fuse.OpenIn{Flags: unix.O_RDWR})),
 	}, nil)
-	name, transfer := []byte("new\x00"), encode(wire.IOIn{Handle: 6, Size: 4})
+	name, transfer := []byte("new\x00"), encode(fuse.IOIn{Handle: 6, Size: 4})
 	lock := func(owner uint64) []byte {
-		return encode(wire.LockIn{Handle: 6, Owner: owner, Lock: wire.Lock{End: 9, Type: unix.F_WRLCK}})
+		return encode(fuse.LockIn{Handle: 6, Owner: owner, Lock: fuse.Lock{End: 9, Type: unix.F_WRLCK}})
 	}
 	cue := func(name string) []byte {
-		return step(wire.OpGetxattr, 1, encode(wire.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
+		return step(fuse.OpGetxattr, 1, encode(fuse.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
 	}
 	for _, seed := range [][][]byte{
-		{step(wire.OpWrite, 3, transfer, name), step(wire.OpRead, 3, transfer), step(wire.OpFsync, 3, transfer), step(wire.OpRelease, 3, transfer)},
-		{step(wire.OpCreate, 4, encode(wire.CreateIn{}), name), step(wire.OpUnlink, 4, name), step(wire.OpForget, 7, encode(uint64(1)))},
-		{step(wire.OpMkdir, 4, encode(wire.MkdirIn{}), name), step(wire.OpRename, 4, encode(uint64(2)), name, name), step(wire.OpRmdir, 2, name)},
-		{step(wire.OpRename2, 2, encode(wire.RenameIn{NewDir: 2, Flags: unix.RENAME_EXCHANGE}), []byte("dir\x00link\x00")), step(wire.OpLookup, 4, name)},
-		{step(wire.OpLink, 4, encode(uint64(5)), name), step(wire.OpReaddirplus, 4, encode(wire.IOIn{Size: 4096})), step(wire.OpReadlink, 5)},
-		{step(wire.OpSymlink, 2, name, []byte("/marker\x00")), step(wire.OpMknod, 2, encode(wire.MknodIn{Mode: unix.S_IFCHR}), []byte("c\x00"))},
-		{step(wire.OpSetattr, 5, encode(wire.SetattrIn{Valid: math.MaxUint32})), step(wire.OpSetattr, 3, encode(wire.SetattrIn{Valid: math.MaxUint32}))},
-		{step(wire.OpSetxattr, 3, encode(wire.SetxattrIn{}), []byte("user.a\x00")), step(wire.OpListxattr, 3, encode(wire.Count{N: 9}))},
-		{step(wire.OpSetlk, 3, lock(1)), step(wire.OpSetlkw, 3, lock(2)), step(wire.OpGetlk, 3, lock(3)), step(wire.OpFlush, 3, transfer)},
-		{step(wire.OpTmpfile, 2, encode(wire.CreateIn{})), step(wire.OpFallocate, 3, encode(wire.FallocateIn{Handle: 6, Length: 9}))},
-		{step(wire.OpLookup, 2, []byte("..\x00")), step(wire.OpUnlink, 2, []byte("../marker\x00"))},
-		{step(wire.OpLookup, 1, []byte("top1\x00")), step(wire.OpGetattr, 1), step(wire.OpUnlink, 1, []byte("top1\x00"))},
-		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(wire.OpLookup, 1, []byte("3\x00")), step(wire.OpUnlink, 2, name)},
-		{step(answered+wire.OpOpen, 3, encode(wire.OpenIn{})), step(answered+wire.OpOpen, 3, encode(wire.OpenIn{})), step(answered+wire.OpWrite, 3, transfer, name)},
-		{step(wire.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(wire.OpStatfs, 2), prelude},
+		{step(fuse.OpWrite, 3, transfer, name), step(fuse.OpRead, 3, transfer), step(fuse.OpFsync, 3, transfer), step(fuse.OpRelease, 3, transfer)},
+		{step(fuse.OpCreate, 4, encode(fuse.CreateIn{}), name), step(fuse.OpUnlink, 4, name), step(fuse.OpForget, 7, encode(uint64(1)))},
+		{step(fuse.OpMkdir, 4, encode(fuse.MkdirIn{}), name), step(fuse.OpRename, 4, encode(uint64(2)), name, name), step(fuse.OpRmdir, 2, name)},
+		{step(fuse.OpRename2, 2, encode(fuse.RenameIn{NewDir: 2, Flags: unix.RENAME_EXCHANGE}), []byte("dir\x00link\x00")), step(fuse.OpLookup, 4, name)},
+		{step(fuse.OpLink, 4, encode(uint64(5)), name), step(fuse.OpReaddirplus, 4, encode(fuse.IOIn{Size: 4096})), step(fuse.OpReadlink, 5)},
+		{step(fuse.OpSymlink, 2, name, []byte("/marker\x00")), step(fuse.OpMknod, 2, encode(fuse.MknodIn{Mode: unix.S_IFCHR}), []byte("c\x00"))},
+		{step(fuse.OpSetattr, 5, encode(fuse.SetattrIn{Valid: math.MaxUint32})), step(fuse.OpSetattr, 3, encode(fuse.SetattrIn{Valid: math.MaxUint32}))},
+		{step(fuse.OpSetxattr, 3, encode(fuse.SetxattrIn{}), []byte("user.a\x00")), step(fuse.OpListxattr, 3, encode(fuse.Count{N: 9}))},
+		{step(fuse.OpSetlk, 3, lock(1)), step(fuse.OpSetlkw, 3, lock(2)), step(fuse.OpGetlk, 3, lock(3)), step(fuse.OpFlush, 3, transfer)},
+		{step(fuse.OpTmpfile, 2, encode(fuse.CreateIn{})), step(fuse.OpFallocate, 3, encode(fuse.FallocateIn{Handle: 6, Length: 9}))},
+		{step(fuse.OpLookup, 2, []byte("..\x00")), step(fuse.OpUnlink, 2, []byte("../marker\x00"))},
+		{step(fuse.OpLookup, 1, []byte("top1\x00")), step(fuse.OpGetattr, 1), step(fuse.OpUnlink, 1, []byte("top1\x00"))},
+		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(fuse.OpLookup, 1, []byte("3\x00")), step(fuse.OpUnlink, 2, name)},
+		{step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpWrite, 3, transfer, name)},
+		{step(fuse.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(fuse.OpStatfs, 2), prelude},
 	} {
 		f.Add(false, bytes.Join(seed, nil))
 		f.Add(true, bytes.Join(seed, nil))
@@ -145,7 +145,7 @@ func runSteps(root bool, steps []byte) error {
 	for len(steps) >= 3 {
 		body := steps[3:min(3+int(steps[2]), len(steps))]
 		kind := [...]fileshare.Kind{fileshare.KindMessage, fileshare.KindAnswered}[steps[0]/answered]
-		header := wire.InHeader{Len: uint32(40 + len(body)), Opcode: wire.Opcode(steps[0] % answered), Node: uint64(steps[1]), PID: 1}
+		header := fuse.InHeader{Len: uint32(40 + len(body)), Opcode: fuse.Opcode(steps[0] % answered), Node: uint64(steps[1]), PID: 1}
 		steps = steps[3+len(body):]
 		l.mu.Lock()
 		l.handle(job{Frame: fileshare.Frame{Kind: kind, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // inbox is the part of a lane that the server's lock guards.
@@ -37,9 +37,9 @@ func (j job) weight() int {
 }
 
 func (j job) isWriteBack() bool {
-	header, body, _ := wire.Cut[wire.InHeader](j.Payload)
-	in, _, _ := wire.Cut[wire.IOIn](body)
-	return j.Kind == fileshare.KindMessage && header.Opcode == wire.OpWrite && in.IOFlags&wire.WriteCache != 0
+	header, body, _ := fuse.Cut[fuse.InHeader](j.Payload)
+	in, _, _ := fuse.Cut[fuse.IOIn](body)
+	return j.Kind == fileshare.KindMessage && header.Opcode == fuse.OpWrite && in.IOFlags&fuse.WriteCache != 0
 }
 
 // barrier is a sync, a flush or a detach, which is echoed when every lane has

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // noticeBatch numbers the runs of notices that no reply comes between.
@@ -125,12 +125,12 @@ func (n *node) invalidate(data bool) {
 			n.links[0].expire()
 		}
 	}
-	message := wire.InvalInode{Node: n.id, Offset: -1}
+	message := fuse.InvalInode{Node: n.id, Offset: -1}
 	n.attrsCached = false
 	if data {
 		message.Offset, n.dataCached = 0, false
 	}
-	notify(n.export, wire.NotifyInvalInode, message, "")
+	notify(n.export, fuse.NotifyInvalInode, message, "")
 }
 
 // expire makes the guest ask about a name again. Unlike a plain invalidation, it
@@ -160,13 +160,13 @@ func (p place) expireOnce() {
 }
 
 func (e *export) expireName(dir uint64, name string) {
-	notify(e, wire.NotifyInvalEntry, wire.InvalEntry{Parent: dir, NameLen: uint32(len(name)), Flags: wire.ExpireOnly}, name+"\x00")
+	notify(e, fuse.NotifyInvalEntry, fuse.InvalEntry{Parent: dir, NameLen: uint32(len(name)), Flags: fuse.ExpireOnly}, name+"\x00")
 }
 
-func notify[T wire.InvalInode | wire.InvalEntry](e *export, code int32, message T, tail string) {
+func notify[T fuse.InvalInode | fuse.InvalEntry](e *export, code int32, message T, tail string) {
 	start := len(e.notices)
 	b := append(e.notices, make([]byte, fileshare.HeaderSize)...)
-	b = append(wire.Append(wire.Append(b, wire.OutHeader{Error: code}), message), tail...)
+	b = append(fuse.Append(fuse.Append(b, fuse.OutHeader{Error: code}), message), tail...)
 	frame := b[start:]
 	fileshare.PutHeader(frame, fileshare.KindOrdered, e.id)
 	binary.NativeEndian.PutUint32(frame[fileshare.HeaderSize:], uint32(len(frame)-fileshare.HeaderSize))

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // replyWith lets fill put up to size bytes straight into the reply.
@@ -21,8 +21,8 @@ func (e *export) replyWith(size int, fill func([]byte) (int, error)) error {
 	return err
 }
 
-func takeIO(r *request) (wire.IOIn, error) {
-	in, err := take[wire.IOIn](r)
+func takeIO(r *request) (fuse.IOIn, error) {
+	in, err := take[fuse.IOIn](r)
 	if err == nil && (in.Size > fileshare.MaxData || in.Offset < 0) {
 		err = unix.EINVAL
 	}
@@ -71,13 +71,13 @@ func (e *export) write(r *request) error {
 		return err
 	}
 	// The guest's idea of where the file ends may be behind the host's.
-	appending := in.OpenFlags&unix.O_APPEND != 0 && in.IOFlags&wire.WriteCache == 0
+	appending := in.OpenFlags&unix.O_APPEND != 0 && in.IOFlags&fuse.WriteCache == 0
 	flags, cost := unix.RWF_APPEND, size
 	if !appending {
 		flags, cost = 0, max(size, in.Offset+size-int64(before.Size))
 	}
 	// How often a mapping is written back is not the program's doing.
-	if in.IOFlags&wire.WriteCache != 0 && isAllocated(fd, in.Offset, size) {
+	if in.IOFlags&fuse.WriteCache != 0 && isAllocated(fd, in.Offset, size) {
 		cost = 0
 	}
 	var written int
@@ -101,7 +101,7 @@ func (e *export) write(r *request) error {
 	}
 	n.tree.payForBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
 	r.due, r.written = n.tree.pace(int64(written)), int64(written)
-	return reply(e, wire.Count{N: uint32(written)})
+	return reply(e, fuse.Count{N: uint32(written)})
 }
 
 func isAllocated(fd int, offset, size int64) bool {
@@ -145,7 +145,7 @@ func (n *node) truncate(r *request, size int64) error {
 }
 
 func (e *export) fallocate(r *request) error {
-	in, err := take[wire.FallocateIn](r)
+	in, err := take[fuse.FallocateIn](r)
 	if err != nil {
 		return err
 	}
@@ -180,7 +180,7 @@ func (e *export) fallocate(r *request) error {
 }
 
 func (e *export) lseek(r *request) error {
-	in, err := take[wire.LseekIn](r)
+	in, err := take[fuse.LseekIn](r)
 	if err != nil {
 		return err
 	}
@@ -199,7 +199,7 @@ func (e *export) lseek(r *request) error {
 }
 
 func (e *export) fsync(r *request) error {
-	in, err := take[wire.FsyncIn](r)
+	in, err := take[fuse.FsyncIn](r)
 	if err != nil {
 		return err
 	}
@@ -211,7 +211,7 @@ func (e *export) fsync(r *request) error {
 		return err
 	}
 	sync := unix.Fsync
-	if in.Flags&wire.FsyncData != 0 {
+	if in.Flags&fuse.FsyncData != 0 {
 		sync = unix.Fdatasync
 	}
 	unique, session := r.Unique, e.session

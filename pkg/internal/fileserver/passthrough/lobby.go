@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // The lobby is the root of the guest's FUSE mount: directories that exist only
@@ -18,7 +18,7 @@ import (
 
 const (
 	// firstTopID is the node of the top of an export's first tree.
-	firstTopID = wire.RootID + 1
+	firstTopID = fuse.RootID + 1
 	// lobbyBit marks the ids of the lobby's other directories. Below it are a tree's
 	// id and the depth on its path, which takes depthBits.
 	lobbyBit  = 1 << 63
@@ -40,7 +40,7 @@ func lobbyPathOf(t *tree) []string {
 // lobbyDir returns the id of the directory that holds the name at a depth of t's path.
 func (t *tree) lobbyDir(depth int) uint64 {
 	if depth == 0 {
-		return wire.RootID
+		return fuse.RootID
 	}
 	return lobbyBit | uint64(t.id)<<depthBits | uint64(depth)
 }
@@ -87,38 +87,38 @@ func (n *node) pathFromTop() (path string, from *node) {
 	return strings.Join(names, "/"), n
 }
 
-func lobbyAttr(id uint64) wire.Attr {
+func lobbyAttr(id uint64) fuse.Attr {
 	// With no bits for the group, the kernel looks for no ACL.
-	return wire.Attr{Ino: id, Mode: unix.S_IFDIR | 0o501, Nlink: 1}
+	return fuse.Attr{Ino: id, Mode: unix.S_IFDIR | 0o501, Nlink: 1}
 }
 
 // lobby answers for one of its directories.
 func (e *export) lobby(r *request) error {
 	seconds, _ := split(forever)
 	switch r.Opcode {
-	case wire.OpGetattr:
-		return reply(e, wire.AttrOut{Seconds: seconds, Attr: lobbyAttr(r.Node)})
-	case wire.OpOpendir:
+	case fuse.OpGetattr:
+		return reply(e, fuse.AttrOut{Seconds: seconds, Attr: lobbyAttr(r.Node)})
+	case fuse.OpOpendir:
 		return e.replyOpendir(false)
-	case wire.OpReleasedir:
+	case fuse.OpReleasedir:
 		return nil
-	case wire.OpGetxattr:
+	case fuse.OpGetxattr:
 		return e.cue(r)
-	case wire.OpLookup:
+	case fuse.OpLookup:
 		peek := *r
 		name, err := peek.lastName()
 		if err != nil {
 			return unix.ENOENT
 		}
 		depth := 0
-		if r.Node != wire.RootID {
+		if r.Node != fuse.RootID {
 			depth = int(r.Node & (1<<depthBits - 1))
 		}
 		for _, t := range e.trees {
 			switch next := t.lobbyDir(depth + 1); {
 			case t.lobbyDir(depth) != r.Node || depth >= len(t.lobbyPath) || t.lobbyPath[depth] != name:
 			case depth+1 < len(t.lobbyPath):
-				return reply(e, wire.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: lobbyAttr(next)})
+				return reply(e, fuse.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: lobbyAttr(next)})
 			default:
 				return e.replyTop(t)
 			}
@@ -127,7 +127,7 @@ func (e *export) lobby(r *request) error {
 			return unix.ENOENT
 		}
 	}
-	if r.Node == wire.RootID && e.act.isActor(r) {
+	if r.Node == fuse.RootID && e.act.isActor(r) {
 		return e.pretendInLobby(r)
 	}
 	return unix.EPERM

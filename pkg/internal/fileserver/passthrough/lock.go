@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // lockOwner holds one guest process's POSIX locks on one file. They are locks of
@@ -17,14 +17,14 @@ type lockOwner struct {
 	writable bool
 	// via is the handle last used. Its release drops the locks if no flush has.
 	via    *handle
-	ranges []wire.Lock
+	ranges []fuse.Lock
 }
 
 // withRange returns ranges after l has been set or cleared in them. Both lists
 // are sorted and disjoint, with neighbours of one type joined.
-func withRange(ranges []wire.Lock, l wire.Lock) []wire.Lock {
-	out := make([]wire.Lock, 0, len(ranges)+2)
-	add := func(next wire.Lock) {
+func withRange(ranges []fuse.Lock, l fuse.Lock) []fuse.Lock {
+	out := make([]fuse.Lock, 0, len(ranges)+2)
+	add := func(next fuse.Lock) {
 		if last := len(out) - 1; last >= 0 && out[last].Type == next.Type && out[last].End == next.Start-1 {
 			out[last].End = next.End
 		} else if next.Type != unix.F_UNLCK {
@@ -47,11 +47,11 @@ func withRange(ranges []wire.Lock, l wire.Lock) []wire.Lock {
 	return out
 }
 
-func conflicts(a, b wire.Lock) bool {
+func conflicts(a, b fuse.Lock) bool {
 	return a.Start <= b.End && b.Start <= a.End && (a.Type == unix.F_WRLCK || b.Type == unix.F_WRLCK)
 }
 
-func hostLock(l wire.Lock) *unix.Flock_t {
+func hostLock(l fuse.Lock) *unix.Flock_t {
 	host := &unix.Flock_t{Type: int16(l.Type), Start: l.Start}
 	if l.End != math.MaxInt64 {
 		host.Len = l.End - l.Start + 1
@@ -59,8 +59,8 @@ func hostLock(l wire.Lock) *unix.Flock_t {
 	return host
 }
 
-func (e *export) takeLock(r *request) (wire.LockIn, *handle, error) {
-	in, err := take[wire.LockIn](r)
+func (e *export) takeLock(r *request) (fuse.LockIn, *handle, error) {
+	in, err := take[fuse.LockIn](r)
 	if err != nil {
 		return in, nil, err
 	}
@@ -80,7 +80,7 @@ func (e *export) getlk(r *request) error {
 		return reply(e, held)
 	}
 	if e.isReserved(r.node, in.Lock) {
-		return reply(e, wire.Lock{Type: unix.F_UNLCK})
+		return reply(e, fuse.Lock{Type: unix.F_UNLCK})
 	}
 	fd, err := r.node.descriptor(reading)
 	if err != nil {
@@ -94,7 +94,7 @@ func (e *export) getlk(r *request) error {
 		return err
 	}
 	// The holder is outside the guest, so it has no pid there.
-	held := wire.Lock{Type: uint32(host.Type), Start: host.Start, End: math.MaxInt64}
+	held := fuse.Lock{Type: uint32(host.Type), Start: host.Start, End: math.MaxInt64}
 	if host.Len > 0 {
 		held.End = host.Start + host.Len - 1
 	}
@@ -102,7 +102,7 @@ func (e *export) getlk(r *request) error {
 }
 
 // blocker returns a lock within the guest that stands in the way of in.
-func (e *export) blocker(n *node, in *wire.LockIn) (owner uint64, held wire.Lock, ok bool) {
+func (e *export) blocker(n *node, in *fuse.LockIn) (owner uint64, held fuse.Lock, ok bool) {
 	for id, other := range e.locks[n] {
 		for _, held := range other.ranges {
 			if id != in.Owner && conflicts(held, in.Lock) {
@@ -110,7 +110,7 @@ func (e *export) blocker(n *node, in *wire.LockIn) (owner uint64, held wire.Lock
 			}
 		}
 	}
-	return 0, wire.Lock{}, false
+	return 0, fuse.Lock{}, false
 }
 
 func (e *export) setlk(r *request) error {
@@ -119,7 +119,7 @@ func (e *export) setlk(r *request) error {
 		return err
 	}
 	err = e.tryLock(h, &in)
-	if errors.Is(err, unix.EAGAIN) && r.Opcode == wire.OpSetlkw {
+	if errors.Is(err, unix.EAGAIN) && r.Opcode == fuse.OpSetlkw {
 		return e.waiters.add(&lockWaiter{export: e, handle: h, unique: r.Unique, in: in})
 	}
 	if err == nil {
@@ -131,8 +131,8 @@ func (e *export) setlk(r *request) error {
 
 // tryLock never waits. Once it has a lock, it queues the invalidations for what
 // the last holder wrote; the reply must be ordered after them.
-func (e *export) tryLock(h *handle, in *wire.LockIn) (err error) {
-	if in.Flags&wire.LockFlock != 0 {
+func (e *export) tryLock(h *handle, in *fuse.LockIn) (err error) {
+	if in.Flags&fuse.LockFlock != 0 {
 		err = e.tryFlock(h, in.Lock.Type)
 	} else {
 		err = e.tryRange(h, in)
@@ -176,7 +176,7 @@ func (e *export) tryFlock(h *handle, kind uint32) (err error) {
 	return err
 }
 
-func (e *export) tryRange(h *handle, in *wire.LockIn) error {
+func (e *export) tryRange(h *handle, in *fuse.LockIn) error {
 	if in.Lock.Type == unix.F_UNLCK && e.locks[h.node][in.Owner] == nil {
 		return nil
 	}
@@ -208,7 +208,7 @@ func (e *export) tryRange(h *handle, in *wire.LockIn) error {
 	return nil
 }
 
-func (e *export) setOnHost(n *node, fd int, locks ...wire.Lock) error {
+func (e *export) setOnHost(n *node, fd int, locks ...fuse.Lock) error {
 	for _, l := range locks {
 		if e.isReserved(n, l) {
 			continue

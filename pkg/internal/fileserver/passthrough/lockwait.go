@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // The host raises no event when a lock is released, and waiting in the kernel
@@ -23,7 +23,7 @@ type lockWaiter struct {
 	export *export
 	handle *handle
 	unique uint64
-	in     wire.LockIn
+	in     fuse.LockIn
 }
 
 type lockWaiters struct {
@@ -47,7 +47,7 @@ func (ws *lockWaiters) add(w *lockWaiter) error {
 // deadlocks reports whether w would wait for a process that waits for w's. Like
 // the kernel, it follows one blocker of each waiter for a few steps.
 func (ws *lockWaiters) deadlocks(w *lockWaiter) bool {
-	for step, next := 0, w; step < 10 && next.in.Flags&wire.LockFlock == 0; step++ {
+	for step, next := 0, w; step < 10 && next.in.Flags&fuse.LockFlock == 0; step++ {
 		owner, _, ok := w.export.blocker(next.handle.node, &next.in)
 		if !ok || owner == w.in.Owner {
 			return ok

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // makeInode runs create as the caller, so that the host's kernel decides owner,
@@ -47,7 +47,7 @@ func (e *export) makeEntry(r *request, name string, umask uint32, create func(di
 }
 
 func (e *export) mkdir(r *request) error {
-	in, name, err := takeNamed[wire.MkdirIn](r)
+	in, name, err := takeNamed[fuse.MkdirIn](r)
 	if err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func (e *export) mkdir(r *request) error {
 }
 
 func (e *export) mknod(r *request) error {
-	in, name, err := takeNamed[wire.MknodIn](r)
+	in, name, err := takeNamed[fuse.MknodIn](r)
 	if err != nil {
 		return err
 	}
@@ -152,7 +152,7 @@ func (e *export) remove(r *request) error {
 		return err
 	}
 	flags := 0
-	if r.Opcode == wire.OpRmdir {
+	if r.Opcode == fuse.OpRmdir {
 		flags = unix.AT_REMOVEDIR
 	}
 	p := place{r.node, name}
@@ -173,9 +173,9 @@ func (e *export) remove(r *request) error {
 	return nil
 }
 
-func parseRename(r *request) (in wire.RenameIn, oldName, newName string, err error) {
-	if r.Opcode == wire.OpRename2 {
-		in, err = take[wire.RenameIn](r)
+func parseRename(r *request) (in fuse.RenameIn, oldName, newName string, err error) {
+	if r.Opcode == fuse.OpRename2 {
+		in, err = take[fuse.RenameIn](r)
 	} else {
 		in.NewDir, err = take[uint64](r)
 	}

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // identity tells host inodes apart.
@@ -264,7 +264,7 @@ func (p place) clear() *node {
 // forget takes back references. The count is the server's own: a guest that
 // gives back more than it has only loses the node.
 func (e *export) forget(r *request) {
-	drop := func(f wire.Forget) {
+	drop := func(f fuse.Forget) {
 		if n := e.nodes[f.Node]; n != nil {
 			n.lookups -= min(f.Lookups, n.lookups)
 			n.collect()
@@ -274,11 +274,11 @@ func (e *export) forget(r *request) {
 	if err != nil {
 		return
 	}
-	if r.Opcode == wire.OpForget {
-		drop(wire.Forget{Node: r.Node, Lookups: count})
+	if r.Opcode == fuse.OpForget {
+		drop(fuse.Forget{Node: r.Node, Lookups: count})
 		return
 	}
-	for f, err := take[wire.Forget](r); err == nil; f, err = take[wire.Forget](r) {
+	for f, err := take[fuse.Forget](r); err == nil; f, err = take[fuse.Forget](r) {
 		drop(f)
 	}
 }

@@ -5,8 +5,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // handle is a file that the guest has open. Reads and writes go through the
@@ -76,22 +76,22 @@ func (e *export) bypassesCache(flags uint32) bool {
 }
 
 // newHandle opens a node whose descriptor is ready.
-func (e *export) newHandle(n *node, flags uint32) wire.OpenOut {
+func (e *export) newHandle(n *node, flags uint32) fuse.OpenOut {
 	n.watchContent()
-	out := wire.OpenOut{Flags: wire.OpenNoFlush}
+	out := fuse.OpenOut{Flags: fuse.OpenNoFlush}
 	if n.watched() || !e.seesOpens() {
-		out.Flags |= wire.OpenKeepCache
+		out.Flags |= fuse.OpenKeepCache
 	}
 	if !e.seesOpens() {
 		return out
 	}
 	if e.bypassesCache(flags) {
-		out.Flags |= wire.OpenDirect
+		out.Flags |= fuse.OpenDirect
 	}
 	// A flush releases POSIX locks when any descriptor closes, and costs a request
 	// each time. Without it they go when the last one does.
 	if n.locked || opensForWriting(flags) {
-		out.Flags &^= wire.OpenNoFlush
+		out.Flags &^= fuse.OpenNoFlush
 	}
 	e.lastID++
 	e.addHandle(&handle{id: e.lastID, node: n, flags: flags, flock: -1})
@@ -111,7 +111,7 @@ func (e *export) countHandle(h *handle, sign int32) {
 	if h.writable() {
 		n.writers += sign
 	}
-	if h.flags&wire.OpenForExec != 0 {
+	if h.flags&fuse.OpenForExec != 0 {
 		n.runners += sign
 	}
 	if h.flags&unix.O_ACCMODE == unix.O_RDWR {
@@ -134,7 +134,7 @@ func (e *export) open(r *request) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS // the kernel never asks again
 	}
-	in, err := take[wire.OpenIn](r)
+	in, err := take[fuse.OpenIn](r)
 	if err != nil {
 		return err
 	}
@@ -166,7 +166,7 @@ func (e *export) open(r *request) error {
 		// A store to a mapping raises no event, and neither does a copy-up by overlayfs.
 		n.refresh()
 	}
-	r.parked = in.Flags&wire.OpenForExec != 0 && e.act.holdsPrograms()
+	r.parked = in.Flags&fuse.OpenForExec != 0 && e.act.holdsPrograms()
 	return reply(e, e.newHandle(n, in.Flags))
 }
 
@@ -194,9 +194,9 @@ func (e *export) opendir(r *request) error {
 }
 
 func (e *export) replyOpendir(cached bool) error {
-	var out wire.OpenOut
+	var out fuse.OpenOut
 	if cached {
-		out.Flags = wire.OpenKeepCache | wire.OpenCacheDir
+		out.Flags = fuse.OpenKeepCache | fuse.OpenCacheDir
 	}
 	return reply(e, out)
 }
@@ -204,7 +204,7 @@ func (e *export) replyOpendir(cached bool) error {
 func (e *export) releasedir(*request) error { return nil }
 
 func (e *export) create(r *request) error {
-	in, name, err := takeNamed[wire.CreateIn](r)
+	in, name, err := takeNamed[fuse.CreateIn](r)
 	if err != nil {
 		return err
 	}
@@ -230,7 +230,7 @@ func (e *export) create(r *request) error {
 }
 
 func (e *export) tmpfile(r *request) error {
-	in, err := take[wire.CreateIn](r)
+	in, err := take[fuse.CreateIn](r)
 	if err != nil {
 		return err
 	}
@@ -246,7 +246,7 @@ func (e *export) tmpfile(r *request) error {
 	return nil
 }
 
-func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) (n *node, st unix.Statx_t, err error) {
+func (e *export) makeFile(r *request, in fuse.CreateIn, name string, flags int) (n *node, st unix.Statx_t, err error) {
 	if err := e.roomForHandle(); err != nil {
 		return nil, st, err
 	}
@@ -269,16 +269,16 @@ func (e *export) makeFile(r *request, in wire.CreateIn, name string, flags int) 
 }
 
 func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint32) {
-	e.out = wire.Append(e.out, n.entry(r.node, st))
+	e.out = fuse.Append(e.out, n.entry(r.node, st))
 	opened := e.newHandle(n, flags)
-	e.out = wire.Append(e.out, opened)
+	e.out = fuse.Append(e.out, opened)
 }
 
 func (e *export) flush(r *request) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS
 	}
-	in, err := take[wire.ReleaseIn](r)
+	in, err := take[fuse.ReleaseIn](r)
 	if err != nil {
 		return err
 	}
@@ -290,7 +290,7 @@ func (e *export) flush(r *request) error {
 }
 
 func (e *export) release(r *request) error {
-	in, err := take[wire.ReleaseIn](r)
+	in, err := take[fuse.ReleaseIn](r)
 	if err != nil || !e.seesOpens() {
 		return err
 	}

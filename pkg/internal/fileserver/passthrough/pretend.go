@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // The actor is shown the names of the cued change as they were before it. The
@@ -17,11 +17,11 @@ import (
 // file that is gone. The lowest bit is set for a directory.
 const dummyBit = 1 << 62
 
-func dummyAttr(id uint64) wire.Attr {
+func dummyAttr(id uint64) fuse.Attr {
 	if id&1 != 0 {
-		return wire.Attr{Mode: unix.S_IFDIR, Nlink: 1}
+		return fuse.Attr{Mode: unix.S_IFDIR, Nlink: 1}
 	}
-	return wire.Attr{Mode: unix.S_IFREG, Nlink: 1}
+	return fuse.Attr{Mode: unix.S_IFREG, Nlink: 1}
 }
 
 func (e *export) replyDummy(kind uint16) error {
@@ -30,15 +30,15 @@ func (e *export) replyDummy(kind uint16) error {
 	if kind == unix.S_IFDIR {
 		id |= 1
 	}
-	return reply(e, wire.EntryOut{Node: id, AttrSeconds: 1, Attr: dummyAttr(id)})
+	return reply(e, fuse.EntryOut{Node: id, AttrSeconds: 1, Attr: dummyAttr(id)})
 }
 
 // dummy answers for such a node.
 func (e *export) dummy(r *request) error {
 	switch r.Opcode {
-	case wire.OpGetattr, wire.OpSetattr:
-		return reply(e, wire.AttrOut{Attr: dummyAttr(r.Node)})
-	case wire.OpOpen:
+	case fuse.OpGetattr, fuse.OpSetattr:
+		return reply(e, fuse.AttrOut{Attr: dummyAttr(r.Node)})
+	case fuse.OpOpen:
 		return e.pretendOpen()
 	}
 	return unix.ENODATA
@@ -46,23 +46,23 @@ func (e *export) dummy(r *request) error {
 
 // pretendOpen gives the number zero, which no handle has, so nothing can be done with it.
 func (e *export) pretendOpen() error {
-	return reply(e, wire.OpenOut{Flags: wire.OpenNoFlush | wire.OpenKeepCache})
+	return reply(e, fuse.OpenOut{Flags: fuse.OpenNoFlush | fuse.OpenKeepCache})
 }
 
 // pretend answers the actor. It gets the handler only of what does not mutate.
 func (e *export) pretend(r *request, op operation) error {
 	c := e.act.cued
 	switch r.Opcode {
-	case wire.OpLookup:
+	case fuse.OpLookup:
 		return e.pretendLookup(r)
-	case wire.OpGetattr, wire.OpSetattr:
+	case fuse.OpGetattr, fuse.OpSetattr:
 		if _, err := r.node.stat(); err != nil {
-			return reply(e, wire.AttrOut{Attr: r.node.lastAttr()})
+			return reply(e, fuse.AttrOut{Attr: r.node.lastAttr()})
 		}
 		return e.getattr(r)
-	case wire.OpOpen:
+	case fuse.OpOpen:
 		return e.pretendOpen()
-	case wire.OpMknod, wire.OpMkdir, wire.OpSymlink:
+	case fuse.OpMknod, fuse.OpMkdir, fuse.OpSymlink:
 		if c != nil && c.events&unix.IN_CREATE != 0 && c.place.dir == r.node {
 			e.endCue()
 			if _, ok := c.current(); ok {
@@ -72,7 +72,7 @@ func (e *export) pretend(r *request, op operation) error {
 			}
 			return e.replyDummy(c.kind())
 		}
-	case wire.OpUnlink, wire.OpRmdir, wire.OpRename:
+	case fuse.OpUnlink, fuse.OpRmdir, fuse.OpRename:
 		return e.pretendToTakeName()
 	}
 	if op.mutates {
@@ -141,11 +141,11 @@ func (e *export) inTheWay(p place) *node {
 // pretendInLobby answers for the names that only the actor finds in the lobby.
 func (e *export) pretendInLobby(r *request) error {
 	switch r.Opcode {
-	case wire.OpUnlink, wire.OpRmdir:
+	case fuse.OpUnlink, fuse.OpRmdir:
 		return nil // an alias
-	case wire.OpRename:
+	case fuse.OpRename:
 		return e.pretendToTakeName()
-	case wire.OpLookup:
+	case fuse.OpLookup:
 	default:
 		return unix.EPERM
 	}
@@ -173,7 +173,7 @@ func (e *export) pretendInLobby(r *request) error {
 
 // replyAlias gives the actor a node under a name that it does not have.
 func (e *export) replyAlias(n *node) error {
-	out := wire.EntryOut{Node: n.id, Attr: n.lastAttr()}
+	out := fuse.EntryOut{Node: n.id, Attr: n.lastAttr()}
 	if st, err := n.stat(); err == nil {
 		n.observe(&st)
 		out.Attr = n.attr(&st)
@@ -183,6 +183,6 @@ func (e *export) replyAlias(n *node) error {
 }
 
 // lastAttr is for a node that cannot be reached any longer. It is not to be cached.
-func (n *node) lastAttr() wire.Attr {
-	return wire.Attr{Ino: n.guestInode(), Size: uint64(n.size), Mode: uint32(n.mode), Nlink: 1}
+func (n *node) lastAttr() fuse.Attr {
+	return fuse.Attr{Ino: n.guestInode(), Size: uint64(n.size), Mode: uint32(n.mode), Nlink: 1}
 }

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // cursor is a listing in progress. Folders are opened with no message, so a
@@ -57,7 +57,7 @@ func (cs *cursors) at(dir *node, fd int, offset int64) (*cursor, error) {
 
 // hostEntry is a linux_dirent64.
 type hostEntry struct {
-	wire.Dirent
+	fuse.Dirent
 	name   string
 	length int
 }
@@ -78,7 +78,7 @@ func (c *cursor) peek(fd int) (hostEntry, error) {
 	length := int(binary.NativeEndian.Uint16(b[16:]))
 	name, _, _ := bytes.Cut(b[19:length], []byte{0})
 	return hostEntry{
-		Dirent: wire.Dirent{
+		Dirent: fuse.Dirent{
 			Ino: binary.NativeEndian.Uint64(b), Next: int64(binary.NativeEndian.Uint64(b[8:])),
 			NameLen: uint32(len(name)), Type: uint32(b[18]),
 		},
@@ -102,7 +102,7 @@ func (e *export) readdir(r *request) error {
 	}
 	dir.shareData()
 
-	const fixed = int(unsafe.Sizeof(wire.EntryOut{}) + unsafe.Sizeof(wire.Dirent{}))
+	const fixed = int(unsafe.Sizeof(fuse.EntryOut{}) + unsafe.Sizeof(fuse.Dirent{}))
 	for start := len(e.out); ; {
 		host, err := c.peek(fd)
 		if err != nil {
@@ -119,7 +119,7 @@ func (e *export) readdir(r *request) error {
 		c.rest, c.offset = c.rest[host.length:], host.Next
 
 		// An entry with no node is only listed.
-		var entry wire.EntryOut
+		var entry fuse.EntryOut
 		host.Ino = e.numbers.of(dir.dev, host.Ino)
 		if host.name != "." && host.name != ".." {
 			n, st, err := e.find(place{dir, host.name})
@@ -133,7 +133,7 @@ func (e *export) readdir(r *request) error {
 			// This spares the folder's own descriptor, which find has just used, and the entry's.
 			e.trimCache(2)
 		}
-		e.out = wire.Append(wire.Append(e.out, entry), host.Dirent)
+		e.out = fuse.Append(fuse.Append(e.out, entry), host.Dirent)
 		e.out = append(append(e.out, host.name...), make([]byte, padding)...)
 	}
 }

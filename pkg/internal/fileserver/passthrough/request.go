@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // replyHeaders is the length of what precedes the body of a reply.
@@ -19,7 +19,7 @@ var errNoReply = errors.New("no reply")
 
 // request is one message from the guest. Nothing in it can be trusted.
 type request struct {
-	wire.InHeader
+	fuse.InHeader
 	body []byte // what has not been taken yet
 	node *node
 	// answered says that the relay has given the reply.
@@ -42,46 +42,46 @@ type operation struct {
 	mutates bool
 }
 
-var operations = map[wire.Opcode]operation{
-	wire.OpLookup:      {(*export).lookup, unix.S_IFDIR, false},
-	wire.OpGetattr:     {(*export).getattr, 0, false},
-	wire.OpStatx:       {(*export).statx, 0, false},
-	wire.OpSetattr:     {(*export).setattr, 0, true},
-	wire.OpStatfs:      {(*export).statfs, 0, false},
-	wire.OpReadlink:    {(*export).readlink, unix.S_IFLNK, false},
-	wire.OpSymlink:     {(*export).symlink, unix.S_IFDIR, true},
-	wire.OpMknod:       {(*export).mknod, unix.S_IFDIR, true},
-	wire.OpMkdir:       {(*export).mkdir, unix.S_IFDIR, true},
-	wire.OpCreate:      {(*export).create, unix.S_IFDIR, true},
-	wire.OpTmpfile:     {(*export).tmpfile, unix.S_IFDIR, true},
-	wire.OpLink:        {(*export).link, unix.S_IFDIR, true},
-	wire.OpUnlink:      {(*export).remove, unix.S_IFDIR, true},
-	wire.OpRmdir:       {(*export).remove, unix.S_IFDIR, true},
-	wire.OpRename:      {(*export).rename, unix.S_IFDIR, true},
-	wire.OpRename2:     {(*export).rename, unix.S_IFDIR, true},
-	wire.OpOpen:        {(*export).open, unix.S_IFREG, false},
-	wire.OpRead:        {(*export).read, unix.S_IFREG, false},
-	wire.OpWrite:       {(*export).write, unix.S_IFREG, true},
-	wire.OpFallocate:   {(*export).fallocate, unix.S_IFREG, true},
-	wire.OpLseek:       {(*export).lseek, unix.S_IFREG, false},
-	wire.OpFsync:       {(*export).fsync, unix.S_IFREG, false},
-	wire.OpFlush:       {(*export).flush, unix.S_IFREG, false},
-	wire.OpRelease:     {(*export).release, unix.S_IFREG, false},
-	wire.OpOpendir:     {(*export).opendir, unix.S_IFDIR, false},
-	wire.OpReleasedir:  {(*export).releasedir, unix.S_IFDIR, false},
-	wire.OpReaddirplus: {(*export).readdir, unix.S_IFDIR, false},
-	wire.OpFsyncdir:    {(*export).fsync, unix.S_IFDIR, false},
-	wire.OpGetxattr:    {(*export).getxattr, 0, false},
-	wire.OpListxattr:   {(*export).listxattr, 0, false},
-	wire.OpSetxattr:    {(*export).setxattr, 0, true},
-	wire.OpRemovexattr: {(*export).removexattr, 0, true},
-	wire.OpGetlk:       {(*export).getlk, unix.S_IFREG, false},
-	wire.OpSetlk:       {(*export).setlk, unix.S_IFREG, false},
-	wire.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
+var operations = map[fuse.Opcode]operation{
+	fuse.OpLookup:      {(*export).lookup, unix.S_IFDIR, false},
+	fuse.OpGetattr:     {(*export).getattr, 0, false},
+	fuse.OpStatx:       {(*export).statx, 0, false},
+	fuse.OpSetattr:     {(*export).setattr, 0, true},
+	fuse.OpStatfs:      {(*export).statfs, 0, false},
+	fuse.OpReadlink:    {(*export).readlink, unix.S_IFLNK, false},
+	fuse.OpSymlink:     {(*export).symlink, unix.S_IFDIR, true},
+	fuse.OpMknod:       {(*export).mknod, unix.S_IFDIR, true},
+	fuse.OpMkdir:       {(*export).mkdir, unix.S_IFDIR, true},
+	fuse.OpCreate:      {(*export).create, unix.S_IFDIR, true},
+	fuse.OpTmpfile:     {(*export).tmpfile, unix.S_IFDIR, true},
+	fuse.OpLink:        {(*export).link, unix.S_IFDIR, true},
+	fuse.OpUnlink:      {(*export).remove, unix.S_IFDIR, true},
+	fuse.OpRmdir:       {(*export).remove, unix.S_IFDIR, true},
+	fuse.OpRename:      {(*export).rename, unix.S_IFDIR, true},
+	fuse.OpRename2:     {(*export).rename, unix.S_IFDIR, true},
+	fuse.OpOpen:        {(*export).open, unix.S_IFREG, false},
+	fuse.OpRead:        {(*export).read, unix.S_IFREG, false},
+	fuse.OpWrite:       {(*export).write, unix.S_IFREG, true},
+	fuse.OpFallocate:   {(*export).fallocate, unix.S_IFREG, true},
+	fuse.OpLseek:       {(*export).lseek, unix.S_IFREG, false},
+	fuse.OpFsync:       {(*export).fsync, unix.S_IFREG, false},
+	fuse.OpFlush:       {(*export).flush, unix.S_IFREG, false},
+	fuse.OpRelease:     {(*export).release, unix.S_IFREG, false},
+	fuse.OpOpendir:     {(*export).opendir, unix.S_IFDIR, false},
+	fuse.OpReleasedir:  {(*export).releasedir, unix.S_IFDIR, false},
+	fuse.OpReaddirplus: {(*export).readdir, unix.S_IFDIR, false},
+	fuse.OpFsyncdir:    {(*export).fsync, unix.S_IFDIR, false},
+	fuse.OpGetxattr:    {(*export).getxattr, 0, false},
+	fuse.OpListxattr:   {(*export).listxattr, 0, false},
+	fuse.OpSetxattr:    {(*export).setxattr, 0, true},
+	fuse.OpRemovexattr: {(*export).removexattr, 0, true},
+	fuse.OpGetlk:       {(*export).getlk, unix.S_IFREG, false},
+	fuse.OpSetlk:       {(*export).setlk, unix.S_IFREG, false},
+	fuse.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
 }
 
 func (l *lane) handleRequest(j job) {
-	header, body, _ := wire.Cut[wire.InHeader](j.Payload)
+	header, body, _ := fuse.Cut[fuse.InHeader](j.Payload)
 	r := request{InHeader: header, body: body, answered: j.Kind == fileshare.KindAnswered}
 	e, id := j.export, j.Export
 
@@ -117,17 +117,17 @@ func (l *lane) dispatch(e *export, r *request) error {
 	exists := e != nil && !e.released.Load()
 	mounted := exists && e.mounted
 	switch r.Opcode {
-	case wire.OpForget, wire.OpBatchForget:
+	case fuse.OpForget, fuse.OpBatchForget:
 		if mounted {
 			e.forget(r)
 		}
 		return errNoReply
-	case wire.OpInterrupt:
+	case fuse.OpInterrupt:
 		if unique, err := take[uint64](r); err == nil {
 			l.interruptLock(e, unique)
 		}
 		return errNoReply
-	case wire.OpInit:
+	case fuse.OpInit:
 		if exists {
 			return e.init(r)
 		}
@@ -140,9 +140,9 @@ func (l *lane) dispatch(e *export, r *request) error {
 		return unix.ENOSYS
 	}
 	switch {
-	case r.answered && r.Opcode != wire.OpOpen && r.Opcode != wire.OpRelease:
+	case r.answered && r.Opcode != fuse.OpOpen && r.Opcode != fuse.OpRelease:
 		return nil // Any other could be one to pace or to park.
-	case r.Node == wire.RootID || r.Node&lobbyBit != 0:
+	case r.Node == fuse.RootID || r.Node&lobbyBit != 0:
 		return e.lobby(r)
 	case r.Node&dummyBit != 0:
 		return e.dummy(r)
@@ -152,7 +152,7 @@ func (l *lane) dispatch(e *export, r *request) error {
 		return err
 	}
 	// The actor has no handle to write with, but may set off another's write-back.
-	if e.act.isActor(r) && r.Opcode != wire.OpWrite {
+	if e.act.isActor(r) && r.Opcode != fuse.OpWrite {
 		return e.pretend(r, op)
 	}
 	if op.mutates && r.node.tree.readOnly {
@@ -176,7 +176,7 @@ func (e *export) nodeOfKind(id uint64, kind uint16) (*node, error) {
 }
 
 func putReplyHeaders(frame []byte, kind fileshare.Kind, id fileshare.ExportID, unique uint64, err error) {
-	header := wire.OutHeader{Len: uint32(len(frame) - fileshare.HeaderSize), Unique: unique}
+	header := fuse.OutHeader{Len: uint32(len(frame) - fileshare.HeaderSize), Unique: unique}
 	if err != nil {
 		errno, ok := errors.AsType[unix.Errno](err)
 		if !ok {
@@ -185,7 +185,7 @@ func putReplyHeaders(frame []byte, kind fileshare.Kind, id fileshare.ExportID, u
 		header.Error = -int32(errno)
 	}
 	fileshare.PutHeader(frame, kind, id)
-	wire.Append(frame[:fileshare.HeaderSize], header)
+	fuse.Append(frame[:fileshare.HeaderSize], header)
 }
 
 // replyLater answers a parked request with no body.
@@ -197,13 +197,13 @@ func (e *export) replyLater(kind fileshare.Kind, unique uint64, err error) {
 
 // reply appends v to the reply being built.
 func reply[T any](e *export, v T) error {
-	e.out = wire.Append(e.out, v)
+	e.out = fuse.Append(e.out, v)
 	return nil
 }
 
 // take consumes a structure from the request's body.
 func take[T any](r *request) (T, error) {
-	v, rest, ok := wire.Cut[T](r.body)
+	v, rest, ok := fuse.Cut[T](r.body)
 	if !ok {
 		return v, unix.EINVAL
 	}

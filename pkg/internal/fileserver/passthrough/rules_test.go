@@ -8,18 +8,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 func TestWithRange(t *testing.T) {
-	type locks = []wire.Lock
-	kind := func(kind uint32) func(start, end int64) wire.Lock {
-		return func(start, end int64) wire.Lock { return wire.Lock{Start: start, End: end, Type: kind} }
+	type locks = []fuse.Lock
+	kind := func(kind uint32) func(start, end int64) fuse.Lock {
+		return func(start, end int64) fuse.Lock { return fuse.Lock{Start: start, End: end, Type: kind} }
 	}
 	r, w, u := kind(unix.F_RDLCK), kind(unix.F_WRLCK), kind(unix.F_UNLCK)
 	for name, c := range map[string]struct {
 		before locks
-		change wire.Lock
+		change fuse.Lock
 		after  locks
 	}{
 		"first":   {nil, r(0, 9), locks{r(0, 9)}},

@@ -21,8 +21,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // Server serves the exports of one sandbox.
@@ -185,7 +185,7 @@ func (s *Server) receive(in io.Reader) error {
 func checkFrame(f fileshare.Frame) error {
 	switch f.Kind {
 	case fileshare.KindMessage, fileshare.KindAnswered:
-		if header, _, ok := wire.Cut[wire.InHeader](f.Payload); !ok || int(header.Len) != len(f.Payload) {
+		if header, _, ok := fuse.Cut[fuse.InHeader](f.Payload); !ok || int(header.Len) != len(f.Payload) {
 			return errors.New("a request's length does not match its frame")
 		}
 	case fileshare.KindSync, fileshare.KindFlush, fileshare.KindDetach:

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // table is what a guest holds of its exports. In JSON it is a part of a
@@ -119,13 +119,13 @@ type savedLock struct {
 	End   int64  `json:"end,omitempty"`
 }
 
-func (l savedLock) request() *wire.LockIn {
-	in := &wire.LockIn{Owner: l.Owner, Lock: wire.Lock{Start: l.Start, End: l.End, Type: unix.F_RDLCK, PID: l.PID}}
+func (l savedLock) request() *fuse.LockIn {
+	in := &fuse.LockIn{Owner: l.Owner, Lock: fuse.Lock{Start: l.Start, End: l.End, Type: unix.F_RDLCK, PID: l.PID}}
 	if l.Write {
 		in.Lock.Type = unix.F_WRLCK
 	}
 	if l.Flock {
-		in.Flags = wire.LockFlock
+		in.Flags = fuse.LockFlock
 	}
 	return in
 }

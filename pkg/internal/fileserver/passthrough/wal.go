@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // The users of an SQLite database in WAL mode keep its index in a shared mapping.
@@ -32,17 +32,17 @@ type reservation struct {
 	database *node
 }
 
-func isByte(l wire.Lock, offset int64) bool { return l.Start == offset && l.End == offset }
+func isByte(l fuse.Lock, offset int64) bool { return l.Start == offset && l.End == offset }
 
 // isReserved reports whether a lock is one that the host need not hear of.
-func (e *export) isReserved(n *node, l wire.Lock) bool {
+func (e *export) isReserved(n *node, l fuse.Lock) bool {
 	r := e.reserved[n]
 	return r != nil && isByte(l, r.offset)
 }
 
 // guardWAL precedes a lock on n. It fails with EAGAIN for one that would make the
 // guest a user of a database that has others.
-func (e *export) guardWAL(n *node, l wire.Lock) error {
+func (e *export) guardWAL(n *node, l fuse.Lock) error {
 	var p place
 	switch {
 	case l.Type == unix.F_UNLCK:
@@ -128,7 +128,7 @@ func (e *export) releaseWAL(n *node) {
 		return
 	}
 	for _, owner := range e.locks[n] {
-		if slices.ContainsFunc(owner.ranges, func(l wire.Lock) bool { return l.Start <= r.offset && r.offset <= l.End }) {
+		if slices.ContainsFunc(owner.ranges, func(l fuse.Lock) bool { return l.Start <= r.offset && r.offset <= l.End }) {
 			return
 		}
 	}

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/wire"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // The kernel's own limits on a name, and on a value or list.
@@ -48,7 +48,7 @@ func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) 
 }
 
 func (e *export) getxattr(r *request) error {
-	in, err := take[wire.Count](r)
+	in, err := take[fuse.Count](r)
 	if err != nil {
 		return err
 	}
@@ -71,11 +71,11 @@ func (e *export) getxattr(r *request) error {
 	if err != nil {
 		return err
 	}
-	return reply(e, wire.Count{N: uint32(size)})
+	return reply(e, fuse.Count{N: uint32(size)})
 }
 
 func (e *export) listxattr(r *request) error {
-	in, err := take[wire.Count](r)
+	in, err := take[fuse.Count](r)
 	if err != nil {
 		return err
 	}
@@ -97,7 +97,7 @@ func (e *export) listxattr(r *request) error {
 	switch size := uint32(len(e.out) - start); {
 	case in.N == 0:
 		e.out = e.out[:start]
-		return reply(e, wire.Count{N: size})
+		return reply(e, fuse.Count{N: size})
 	case size > in.N:
 		return unix.ERANGE
 	}
@@ -105,7 +105,7 @@ func (e *export) listxattr(r *request) error {
 }
 
 func (e *export) setxattr(r *request) error {
-	in, err := take[wire.SetxattrIn](r)
+	in, err := take[fuse.SetxattrIn](r)
 	if err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (e *export) setxattr(r *request) error {
 	}
 	set := func() error { return unix.Setxattr(path, name, r.body, int(in.Flags)) }
 	err = e.paying(r, int64(len(name)+len(r.body))+blockSize, func() error {
-		if in.ExtFlags&wire.XattrKillSetgid != 0 {
+		if in.ExtFlags&fuse.XattrKillSetgid != 0 {
 			return set()
 		}
 		return r.node.asMember(set)

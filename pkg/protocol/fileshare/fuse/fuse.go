@@ -1,9 +1,9 @@
-// Package wire holds the part of the kernel's FUSE ABI (linux/fuse.h, 7.38,
+// Package fuse holds the part of the kernel's FUSE ABI (linux/fuse.h, 7.38,
 // with statx and mappings of direct files from 7.39) that the file server speaks.
 //
 // go-fuse has these types too, but importing it opens pipes and /dev/null at
 // start-up, in every process that the runtime's binary becomes.
-package wire
+package fuse
 
 import "unsafe"
 

@@ -1,4 +1,4 @@
-package wire
+package fuse
 
 import "golang.org/x/sys/unix"
 
