@@ -13,7 +13,7 @@ import (
 
 // obey carries out one message from the agent.
 func (r *relay) obey() error {
-	m, fd, err := control.Receive(control.RelayFD)
+	m, fd, err := control.Receive(r.agent)
 	if err != nil {
 		return fmt.Errorf("read from the agent: %w", err)
 	}
@@ -84,6 +84,6 @@ func echo(op control.Op, token []byte) control.Message {
 }
 
 // tell sends m after q's other jobs. If the agent is gone, the loop finds out.
-func tell(q *queue, m control.Message) {
-	q.add(func() { _ = control.Send(control.RelayFD, m) })
+func (r *relay) tell(q *queue, m control.Message) {
+	q.add(func() { _ = control.Send(r.agent, m) })
 }

@@ -1,44 +1,37 @@
 package main
 
 import (
-	"encoding/binary"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // answer answers a request that need not wait for the host, and reports whether it
 // has. The server must still hear of it, before any later request.
-func (d *device) answer(request []byte) bool {
-	const (
-		opOpen, opRelease, opFlush, opReleasedir, opSetlk, opSetlkw = 14, 18, 25, 29, 32, 33
-		nodeAt, openFlagsAt, releaseFlagsAt                         = 16, 40, 48
-		keepCache, noFlush                                          = 1 << 1, 1 << 5
-	)
-	ne := binary.NativeEndian
-	onlyReads := func(flagsAt int) bool {
-		return ne.Uint32(request[flagsAt:])&(unix.O_ACCMODE|unix.O_TRUNC) == unix.O_RDONLY
-	}
+func (d *device) answer(message []byte) bool {
+	r, _ := fuse.Parse(message)
+	open, _, _ := fuse.Cut[fuse.OpenIn](r.Body)
+	release, _, _ := fuse.Cut[fuse.ReleaseIn](r.Body)
 	var buffer [32]byte
-	reply := buffer[:uniqueAt+8]
-	switch op, node := ne.Uint32(request[opcodeAt:]), ne.Uint64(request[nodeAt:]); {
-	case op == opSetlk || op == opSetlkw:
-		d.locked.add(node)
+	reply := fuse.Append(buffer[:0], fuse.OutHeader{})
+	switch op, locked := r.Opcode, d.locked.mayHave(r.Node); {
+	case op == fuse.OpSetlk || op == fuse.OpSetlkw:
+		d.locked.add(r.Node)
 		return false
-	case op == opReleasedir, op == opFlush && !d.locked.mayHave(node), op == opRelease && !d.locked.mayHave(node) && onlyReads(releaseFlagsAt):
-	case op == opOpen && !d.systemChanged && node&fileshare.SystemNode != 0 && onlyReads(openFlagsAt):
+	case op == fuse.OpReleasedir, op == fuse.OpFlush && !locked, op == fuse.OpRelease && !locked && onlyReads(release.Flags):
+	case op == fuse.OpOpen && !d.systemChanged && r.Node&fileshare.SystemNode != 0 && onlyReads(open.Flags):
 		// No two requests have one number, so it can name the handle too.
-		handle := fileshare.RelayHandle | ne.Uint64(request[uniqueAt:])
-		reply = ne.AppendUint64(ne.AppendUint64(reply, handle), keepCache|noFlush)
+		reply = fuse.Append(reply, fuse.OpenOut{Handle: fileshare.RelayHandle | r.Unique, Flags: fuse.OpenKeepCache | fuse.OpenNoFlush})
 	default:
 		return false
 	}
-	ne.PutUint32(reply, uint32(len(reply)))
-	copy(reply[uniqueAt:], request[uniqueAt:uniqueAt+8])
+	fuse.Append(reply[:0], fuse.OutHeader{Len: uint32(len(reply)), Unique: r.Unique})
 	_, _ = transfer(unix.SYS_WRITE, d.fd, reply)
 	return true
 }
+
+func onlyReads(flags uint32) bool { return flags&(unix.O_ACCMODE|unix.O_TRUNC) == unix.O_RDONLY }
 
 // nodeFilter is a set of nodes in constant space. A node that it takes for a member
 // by mistake only costs a round trip.

@@ -2,17 +2,13 @@ package main
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/share/control"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
-
-// These are offsets in a FUSE message. A notification has the number zero.
-const opcodeAt, uniqueAt = 4, 8
 
 // device is the FUSE connection of one mount.
 type device struct {
@@ -57,8 +53,6 @@ func (d *device) deliver(f fileshare.Frame) error {
 	switch f.Kind {
 	case fileshare.KindMessage, fileshare.KindOrdered:
 		d.toKernel(f)
-	case fileshare.KindPrune:
-		tell(&d.ordered, control.Message{Op: control.Prune, Export: d.export})
 	case fileshare.KindSystemChanged:
 		d.systemChanged = true
 	case fileshare.KindStalled, fileshare.KindResumed:
@@ -72,7 +66,8 @@ func (d *device) deliver(f fileshare.Frame) error {
 // toKernel ignores errors: they say that the request was aborted, or that the
 // inode or name to invalidate is not cached.
 func (d *device) toKernel(f fileshare.Frame) {
-	if f.Kind == fileshare.KindMessage || d.ordered.idle() && binary.NativeEndian.Uint64(f.Payload[uniqueAt:]) != 0 {
+	header, _, _ := fuse.Cut[fuse.OutHeader](f.Payload)
+	if isReply := header.Unique != 0; f.Kind == fileshare.KindMessage || isReply && d.ordered.idle() {
 		_, _ = transfer(unix.SYS_WRITE, d.fd, f.Payload)
 		return
 	}

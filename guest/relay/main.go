@@ -7,6 +7,8 @@ import (
 	"errors"
 	"io"
 	"os"
+
+	"github.com/csbx/csbx/guest/internal/share/control"
 )
 
 func main() {
@@ -14,7 +16,7 @@ func main() {
 	// Lowering the score takes CAP_SYS_RESOURCE, which a guest always has.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0)
 
-	if err := newRelay().run(); !errors.Is(err, io.EOF) {
+	if err := newRelay(control.RelayFD).run(); !errors.Is(err, io.EOF) {
 		_, _ = os.Stderr.WriteString("file relay: " + err.Error() + "\n")
 		os.Exit(1)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/csbx/csbx/guest/internal/clock"
 	"github.com/csbx/csbx/guest/internal/share/control"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // maxAnswered bounds the bytes that wait in relay.answered.
@@ -19,6 +20,7 @@ const maxAnswered = 16 << 10
 
 // relay is one poll loop, so that a request costs no switch between threads.
 type relay struct {
+	agent    int
 	stream   int // -1 until attached
 	devices  []*device
 	keepTime bool
@@ -36,12 +38,12 @@ type relay struct {
 	answered []byte
 
 	writeBacks uint64
-	// chores holds work that may block.
-	chores queue
+	// toAgent holds messages, since sending one may block.
+	toAgent queue
 }
 
-func newRelay() *relay {
-	return &relay{stream: -1, request: make([]byte, fileshare.HeaderSize+fileshare.MaxPayload)}
+func newRelay(agent int) *relay {
+	return &relay{agent: agent, stream: -1, request: make([]byte, fileshare.HeaderSize+fileshare.MaxPayload)}
 }
 
 // run relays until the agent or the host goes away.
@@ -53,7 +55,7 @@ func (r *relay) run() error {
 	var fds []unix.PollFd
 	for {
 		fds = append(fds[:0],
-			unix.PollFd{Fd: control.RelayFD, Events: unix.POLLIN},
+			unix.PollFd{Fd: int32(r.agent), Events: unix.POLLIN},
 			unix.PollFd{Fd: int32(r.stream), Events: unix.POLLIN})
 		if len(r.backlog) > 0 {
 			fds[1].Events |= unix.POLLOUT
@@ -127,7 +129,7 @@ func (r *relay) forward(d *device) (bool, error) {
 		return false, fmt.Errorf("read a request for export %d: %w", d.export, errno)
 	}
 	frame := r.request[:fileshare.HeaderSize+n]
-	if isWriteBack(frame[fileshare.HeaderSize:]) {
+	if fuse.IsWriteBack(frame[fileshare.HeaderSize:]) {
 		r.writeBacks++
 	}
 	if d.answer(frame[fileshare.HeaderSize:]) {
@@ -139,14 +141,6 @@ func (r *relay) forward(d *device) (bool, error) {
 	}
 	fileshare.PutHeader(frame, fileshare.KindMessage, d.export)
 	return true, r.send(frame)
-}
-
-// isWriteBack recognises a FUSE_WRITE that has FUSE_WRITE_CACHE set.
-func isWriteBack(request []byte) bool {
-	const opWrite, flagsAt, writeCache = 16, 60, 1
-	return len(request) >= flagsAt+4 &&
-		binary.NativeEndian.Uint32(request[opcodeAt:]) == opWrite &&
-		binary.NativeEndian.Uint32(request[flagsAt:])&writeCache != 0
 }
 
 // send never waits, since the host may itself be waiting to send.
@@ -228,17 +222,21 @@ func (r *relay) deliver(f fileshare.Frame) error {
 	case fileshare.KindSync:
 		r.finishSync(echo(control.Sync, f.Payload))
 	case fileshare.KindFlush:
-		tell(&r.chores, echo(control.Flush, f.Payload))
+		r.tell(&r.toAgent, echo(control.Flush, f.Payload))
 	case fileshare.KindDetach:
 		_ = unix.Close(r.stream)
 		r.stream = -1
-		tell(&r.chores, echo(control.Detach, f.Payload))
+		r.tell(&r.toAgent, echo(control.Detach, f.Payload))
 	case fileshare.KindChanged:
-		tell(&r.chores, control.Message{Op: control.Changed, Export: f.Export})
+		r.tell(&r.toAgent, control.Message{Op: control.Changed, Export: f.Export})
 	case fileshare.KindWriteBack:
-		tell(&r.chores, control.Message{Op: control.WriteBack, Export: f.Export})
+		r.tell(&r.toAgent, control.Message{Op: control.WriteBack, Export: f.Export})
 	case fileshare.KindFull:
-		tell(&r.chores, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
+		r.tell(&r.toAgent, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
+	case fileshare.KindPrune:
+		if i := r.find(f.Export); i >= 0 {
+			r.tell(&r.devices[i].ordered, control.Message{Op: control.Prune, Export: f.Export})
+		}
 	default:
 		if i := r.find(f.Export); i >= 0 {
 			return r.devices[i].deliver(f)
@@ -255,7 +253,7 @@ func (r *relay) finishSync(answer control.Message) {
 			done.add(d.mark())
 		}
 	}
-	tell(&done, answer)
+	r.tell(&done, answer)
 }
 
 func (r *relay) find(export fileshare.ExportID) int {

@@ -49,7 +49,7 @@ func (e *export) endAct() {
 
 // cue answers for an extended attribute of the lobby.
 func (e *export) cue(r *request) error {
-	room, name, err := takeNamed[fuse.Count](r)
+	room, name, err := fuse.TakeNamed[fuse.Count](&r.Body)
 	switch {
 	case err != nil || r.PID == 0 || room.N < fileshare.ChangesSize:
 		return unix.ENODATA

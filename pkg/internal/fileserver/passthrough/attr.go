@@ -74,7 +74,7 @@ func (n *node) settle(wrote bool) (unix.Statx_t, error) {
 }
 
 func (e *export) lookup(r *request) error {
-	name, err := r.lastName()
+	name, err := r.Body.LastName()
 	if err != nil {
 		return err
 	}
@@ -141,7 +141,7 @@ func (n *node) replyAttr(st *unix.Statx_t) error {
 }
 
 func (e *export) setattr(r *request) error {
-	in, err := take[fuse.SetattrIn](r)
+	in, err := fuse.Take[fuse.SetattrIn](&r.Body)
 	if err != nil {
 		return err
 	}

@@ -47,7 +47,7 @@ func (e *export) connect(tops map[fileshare.ExportID]uint64) error {
 
 // init starts a connection.
 func (e *export) init(r *request) error {
-	in, err := take[fuse.InitIn](r)
+	in, err := fuse.Take[fuse.InitIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func (e *export) init(r *request) error {
 		out.MaxReadahead = 2 * fileshare.MaxData
 	}
 	out.Flags &= in.Flags
-	if offered, err := take[uint32](r); err == nil && in.Flags&fuse.InitExt != 0 {
+	if offered, err := fuse.Take[uint32](&r.Body); err == nil && in.Flags&fuse.InitExt != 0 {
 		out.Flags2 = offered & fuse.Init2MapDirect
 	}
 	e.mapsDirect = out.Flags2 != 0

@@ -36,12 +36,6 @@ func (j job) weight() int {
 	return overhead + cap(j.Payload)
 }
 
-func (j job) isWriteBack() bool {
-	header, body, _ := fuse.Cut[fuse.InHeader](j.Payload)
-	in, _, _ := fuse.Cut[fuse.IOIn](body)
-	return j.Kind == fileshare.KindMessage && header.Opcode == fuse.OpWrite && in.IOFlags&fuse.WriteCache != 0
-}
-
 // barrier is a sync, a flush or a detach, which is echoed when every lane has
 // reached it.
 type barrier struct {
@@ -131,7 +125,7 @@ func (l *lane) push(j job) {
 func (l *lane) count(j job, sign int) {
 	l.inbox.weight += sign * j.weight()
 	l.server.queued += sign * j.weight()
-	if j.isWriteBack() {
+	if j.Kind == fileshare.KindMessage && fuse.IsWriteBack(j.Payload) {
 		l.inbox.writeBacks += sign
 	}
 }

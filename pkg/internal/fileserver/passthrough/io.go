@@ -22,7 +22,7 @@ func (e *export) replyWith(size int, fill func([]byte) (int, error)) error {
 }
 
 func takeIO(r *request) (fuse.IOIn, error) {
-	in, err := take[fuse.IOIn](r)
+	in, err := fuse.Take[fuse.IOIn](&r.Body)
 	if err == nil && (in.Size > fileshare.MaxData || in.Offset < 0) {
 		err = unix.EINVAL
 	}
@@ -57,7 +57,7 @@ func (e *export) write(r *request) error {
 		return err
 	}
 	size := int64(in.Size)
-	if int64(len(r.body)) != size || in.Offset > math.MaxInt64-size {
+	if int64(len(r.Body)) != size || in.Offset > math.MaxInt64-size {
 		return unix.EINVAL
 	}
 	n := r.node
@@ -82,7 +82,7 @@ func (e *export) write(r *request) error {
 	}
 	var written int
 	err = e.paying(r, cost, func() (err error) {
-		written, err = unix.Pwritev2(fd, [][]byte{r.body}, in.Offset, flags)
+		written, err = unix.Pwritev2(fd, [][]byte{r.Body}, in.Offset, flags)
 		return err
 	})
 	if err != nil {
@@ -145,7 +145,7 @@ func (n *node) truncate(r *request, size int64) error {
 }
 
 func (e *export) fallocate(r *request) error {
-	in, err := take[fuse.FallocateIn](r)
+	in, err := fuse.Take[fuse.FallocateIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -180,7 +180,7 @@ func (e *export) fallocate(r *request) error {
 }
 
 func (e *export) lseek(r *request) error {
-	in, err := take[fuse.LseekIn](r)
+	in, err := fuse.Take[fuse.LseekIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -199,7 +199,7 @@ func (e *export) lseek(r *request) error {
 }
 
 func (e *export) fsync(r *request) error {
-	in, err := take[fuse.FsyncIn](r)
+	in, err := fuse.Take[fuse.FsyncIn](&r.Body)
 	if err != nil {
 		return err
 	}

@@ -105,8 +105,8 @@ func (e *export) lobby(r *request) error {
 	case fuse.OpGetxattr:
 		return e.cue(r)
 	case fuse.OpLookup:
-		peek := *r
-		name, err := peek.lastName()
+		peek := r.Body
+		name, err := peek.LastName()
 		if err != nil {
 			return unix.ENOENT
 		}

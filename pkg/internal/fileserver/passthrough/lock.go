@@ -60,7 +60,7 @@ func hostLock(l fuse.Lock) *unix.Flock_t {
 }
 
 func (e *export) takeLock(r *request) (fuse.LockIn, *handle, error) {
-	in, err := take[fuse.LockIn](r)
+	in, err := fuse.Take[fuse.LockIn](&r.Body)
 	if err != nil {
 		return in, nil, err
 	}

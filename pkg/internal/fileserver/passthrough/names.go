@@ -47,7 +47,7 @@ func (e *export) makeEntry(r *request, name string, umask uint32, create func(di
 }
 
 func (e *export) mkdir(r *request) error {
-	in, name, err := takeNamed[fuse.MkdirIn](r)
+	in, name, err := fuse.TakeNamed[fuse.MkdirIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func (e *export) mkdir(r *request) error {
 }
 
 func (e *export) mknod(r *request) error {
-	in, name, err := takeNamed[fuse.MknodIn](r)
+	in, name, err := fuse.TakeNamed[fuse.MknodIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -71,22 +71,22 @@ func (e *export) mknod(r *request) error {
 }
 
 func (e *export) symlink(r *request) error {
-	name, err := r.name()
+	name, err := r.Body.Name()
 	if err != nil {
 		return err
 	}
-	target, err := r.text(unix.PathMax - 1)
+	target, err := r.Body.Text(unix.PathMax - 1)
 	if err != nil {
 		return err
 	}
-	if len(r.body) > 0 {
+	if len(r.Body) > 0 {
 		return unix.EINVAL
 	}
 	return e.makeEntry(r, name, 0, func(dir int, _ uint32) error { return unix.Symlinkat(target, dir, name) })
 }
 
 func (e *export) link(r *request) error {
-	id, name, err := takeNamed[uint64](r)
+	id, name, err := fuse.TakeNamed[uint64](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -147,7 +147,7 @@ func (n *node) refresh() {
 }
 
 func (e *export) remove(r *request) error {
-	name, err := r.lastName()
+	name, err := r.Body.LastName()
 	if err != nil {
 		return err
 	}
@@ -175,15 +175,15 @@ func (e *export) remove(r *request) error {
 
 func parseRename(r *request) (in fuse.RenameIn, oldName, newName string, err error) {
 	if r.Opcode == fuse.OpRename2 {
-		in, err = take[fuse.RenameIn](r)
+		in, err = fuse.Take[fuse.RenameIn](&r.Body)
 	} else {
-		in.NewDir, err = take[uint64](r)
+		in.NewDir, err = fuse.Take[uint64](&r.Body)
 	}
 	if err == nil {
-		oldName, err = r.name()
+		oldName, err = r.Body.Name()
 	}
 	if err == nil {
-		newName, err = r.lastName()
+		newName, err = r.Body.LastName()
 	}
 	// RENAME_WHITEOUT would leave a device node behind.
 	if err == nil && in.Flags&^(unix.RENAME_NOREPLACE|unix.RENAME_EXCHANGE) != 0 {

@@ -270,7 +270,7 @@ func (e *export) forget(r *request) {
 			n.collect()
 		}
 	}
-	count, err := take[uint64](r)
+	count, err := fuse.Take[uint64](&r.Body)
 	if err != nil {
 		return
 	}
@@ -278,7 +278,7 @@ func (e *export) forget(r *request) {
 		drop(fuse.Forget{Node: r.Node, Lookups: count})
 		return
 	}
-	for f, err := take[fuse.Forget](r); err == nil; f, err = take[fuse.Forget](r) {
+	for f, err := fuse.Take[fuse.Forget](&r.Body); err == nil; f, err = fuse.Take[fuse.Forget](&r.Body) {
 		drop(f)
 	}
 }

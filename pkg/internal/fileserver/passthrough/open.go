@@ -134,7 +134,7 @@ func (e *export) open(r *request) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS // the kernel never asks again
 	}
-	in, err := take[fuse.OpenIn](r)
+	in, err := fuse.Take[fuse.OpenIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -204,7 +204,7 @@ func (e *export) replyOpendir(cached bool) error {
 func (e *export) releasedir(*request) error { return nil }
 
 func (e *export) create(r *request) error {
-	in, name, err := takeNamed[fuse.CreateIn](r)
+	in, name, err := fuse.TakeNamed[fuse.CreateIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -230,7 +230,7 @@ func (e *export) create(r *request) error {
 }
 
 func (e *export) tmpfile(r *request) error {
-	in, err := take[fuse.CreateIn](r)
+	in, err := fuse.Take[fuse.CreateIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -278,7 +278,7 @@ func (e *export) flush(r *request) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS
 	}
-	in, err := take[fuse.ReleaseIn](r)
+	in, err := fuse.Take[fuse.ReleaseIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -290,7 +290,7 @@ func (e *export) flush(r *request) error {
 }
 
 func (e *export) release(r *request) error {
-	in, err := take[fuse.ReleaseIn](r)
+	in, err := fuse.Take[fuse.ReleaseIn](&r.Body)
 	if err != nil || !e.seesOpens() {
 		return err
 	}

@@ -91,8 +91,8 @@ func (e *export) pretendToTakeName() error {
 }
 
 func (e *export) pretendLookup(r *request) error {
-	peek := *r
-	name, err := peek.lastName()
+	peek := r.Body
+	name, err := peek.LastName()
 	c, p := e.act.cued, place{r.node, name}
 	switch {
 	case err != nil:
@@ -149,7 +149,7 @@ func (e *export) pretendInLobby(r *request) error {
 	default:
 		return unix.EPERM
 	}
-	name, err := r.lastName()
+	name, err := r.Body.LastName()
 	switch c := e.act.cued; {
 	case err != nil:
 	case c != nil && c.isMove() && strings.HasPrefix(name, fileshare.NameMovedIn):

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // search looks one export's saved nodes up again. They may be other inodes now,
@@ -94,7 +95,7 @@ func (s *search) walk(trees []savedTree) error {
 	for ; len(queue) > 0; queue = queue[1:] {
 		dir := s.nodes[queue[0]]
 		for _, entry := range s.saved[queue[0]].Entries {
-			name, err := (&request{body: append(entry.Name, 0)}).lastName()
+			name, err := new(fuse.Body(append(entry.Name, 0))).LastName()
 			if err != nil || entry.Node != 0 && s.saved[entry.Node] == nil {
 				return errBadTable
 			}

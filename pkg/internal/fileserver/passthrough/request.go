@@ -19,8 +19,7 @@ var errNoReply = errors.New("no reply")
 
 // request is one message from the guest. Nothing in it can be trusted.
 type request struct {
-	fuse.InHeader
-	body []byte // what has not been taken yet
+	fuse.Request
 	node *node
 	// answered says that the relay has given the reply.
 	answered bool
@@ -81,8 +80,8 @@ var operations = map[fuse.Opcode]operation{
 }
 
 func (l *lane) handleRequest(j job) {
-	header, body, _ := fuse.Cut[fuse.InHeader](j.Payload)
-	r := request{InHeader: header, body: body, answered: j.Kind == fileshare.KindAnswered}
+	parsed, _ := fuse.Parse(j.Payload)
+	r := request{Request: parsed, answered: j.Kind == fileshare.KindAnswered}
 	e, id := j.export, j.Export
 
 	start := len(l.out)
@@ -123,7 +122,7 @@ func (l *lane) dispatch(e *export, r *request) error {
 		}
 		return errNoReply
 	case fuse.OpInterrupt:
-		if unique, err := take[uint64](r); err == nil {
+		if unique, err := fuse.Take[uint64](&r.Body); err == nil {
 			l.interruptLock(e, unique)
 		}
 		return errNoReply
@@ -199,57 +198,4 @@ func (e *export) replyLater(kind fileshare.Kind, unique uint64, err error) {
 func reply[T any](e *export, v T) error {
 	e.out = fuse.Append(e.out, v)
 	return nil
-}
-
-// take consumes a structure from the request's body.
-func take[T any](r *request) (T, error) {
-	v, rest, ok := fuse.Cut[T](r.body)
-	if !ok {
-		return v, unix.EINVAL
-	}
-	r.body = rest
-	return v, nil
-}
-
-// text consumes a non-empty, NUL-terminated string of at most limit bytes.
-func (r *request) text(limit int) (string, error) {
-	text, rest, ok := bytes.Cut(r.body, []byte{0})
-	if !ok || len(text) == 0 {
-		return "", unix.EINVAL
-	}
-	if len(text) > limit {
-		return "", unix.ENAMETOOLONG
-	}
-	r.body = rest
-	return string(text), nil
-}
-
-// name consumes one path component. Every name that reaches a system call has
-// come through here or from the host's own listing.
-func (r *request) name() (string, error) {
-	start := r.body
-	name, err := r.text(unix.NAME_MAX)
-	if err == nil && (name == "." || name == ".." || bytes.IndexByte(start[:len(name)], '/') >= 0) {
-		return "", unix.EINVAL
-	}
-	return name, err
-}
-
-// lastName is name for the end of a request: a NUL must not hide more.
-func (r *request) lastName() (string, error) {
-	name, err := r.name()
-	if err == nil && len(r.body) > 0 {
-		return "", unix.EINVAL
-	}
-	return name, err
-}
-
-// takeNamed consumes a structure and the name that ends the request.
-func takeNamed[T any](r *request) (T, string, error) {
-	v, err := take[T](r)
-	if err != nil {
-		return v, "", err
-	}
-	name, err := r.lastName()
-	return v, name, err
 }

@@ -185,7 +185,7 @@ func (s *Server) receive(in io.Reader) error {
 func checkFrame(f fileshare.Frame) error {
 	switch f.Kind {
 	case fileshare.KindMessage, fileshare.KindAnswered:
-		if header, _, ok := fuse.Cut[fuse.InHeader](f.Payload); !ok || int(header.Len) != len(f.Payload) {
+		if _, ok := fuse.Parse(f.Payload); !ok {
 			return errors.New("a request's length does not match its frame")
 		}
 	case fileshare.KindSync, fileshare.KindFlush, fileshare.KindDetach:

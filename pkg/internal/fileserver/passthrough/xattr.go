@@ -37,7 +37,7 @@ func sharedXattr(name string) bool {
 // xattrTarget consumes an attribute's name, and fails with refusal if it is not
 // on the allow-list.
 func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) {
-	if name, err = r.text(maxXattrName); err != nil {
+	if name, err = r.Body.Text(maxXattrName); err != nil {
 		return "", "", err
 	}
 	if !sharedXattr(name) {
@@ -48,7 +48,7 @@ func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) 
 }
 
 func (e *export) getxattr(r *request) error {
-	in, err := take[fuse.Count](r)
+	in, err := fuse.Take[fuse.Count](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -75,7 +75,7 @@ func (e *export) getxattr(r *request) error {
 }
 
 func (e *export) listxattr(r *request) error {
-	in, err := take[fuse.Count](r)
+	in, err := fuse.Take[fuse.Count](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func (e *export) listxattr(r *request) error {
 }
 
 func (e *export) setxattr(r *request) error {
-	in, err := take[fuse.SetxattrIn](r)
+	in, err := fuse.Take[fuse.SetxattrIn](&r.Body)
 	if err != nil {
 		return err
 	}
@@ -113,11 +113,11 @@ func (e *export) setxattr(r *request) error {
 	if err != nil {
 		return err
 	}
-	if int(in.Size) != len(r.body) || in.Size > maxXattrSize {
+	if int(in.Size) != len(r.Body) || in.Size > maxXattrSize {
 		return unix.EINVAL
 	}
-	set := func() error { return unix.Setxattr(path, name, r.body, int(in.Flags)) }
-	err = e.paying(r, int64(len(name)+len(r.body))+blockSize, func() error {
+	set := func() error { return unix.Setxattr(path, name, r.Body, int(in.Flags)) }
+	err = e.paying(r, int64(len(name)+len(r.Body))+blockSize, func() error {
 		if in.ExtFlags&fuse.XattrKillSetgid != 0 {
 			return set()
 		}

@@ -1,5 +1,6 @@
 // Package fuse holds the part of the kernel's FUSE ABI (linux/fuse.h, 7.38,
-// with statx and mappings of direct files from 7.39) that the file server speaks.
+// with statx and mappings of direct files from 7.39) that the file server and
+// the relay speak.
 //
 // go-fuse has these types too, but importing it opens pipes and /dev/null at
 // start-up, in every process that the runtime's binary becomes.

@@ -102,8 +102,12 @@ type OpenOut struct {
 	Flags, _ uint32
 }
 
-// ReleaseIn is fuse_release_in, and has the layout of fuse_flush_in too.
-type ReleaseIn struct{ Handle, _, LockOwner uint64 }
+// ReleaseIn is fuse_release_in. Apart from Flags, fuse_flush_in has its layout too.
+type ReleaseIn struct {
+	Handle    uint64
+	Flags, _  uint32
+	LockOwner uint64
+}
 
 // IOIn is fuse_read_in and fuse_write_in.
 type IOIn struct {
