@@ -16,7 +16,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/preflight"
 	"github.com/csbx/csbx/pkg/internal/settings"
-	"github.com/csbx/csbx/pkg/internal/vmm/qemu"
+	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 )
 
 var errEmulation = failure.WithRemedy(errors.New("emulation is slow, and is not a security boundary"), "use Firecracker for code that you do not trust")
@@ -104,8 +104,8 @@ func Check(ctx context.Context, options container.Options) iter.Seq[Result] {
 }
 
 func checkVMM(s *settings.Settings) (results []Result) {
-	if s.VMM == settings.QEMU {
-		if _, err := qemu.New(); err != nil {
+	if driver := drivers.For(s.VMM, s.FirecrackerDir); driver.Traits().Emulated {
+		if _, err := driver.Program(); err != nil {
 			return []Result{outcome("qemu", "", err)}
 		}
 		return []Result{advice("qemu", "", errEmulation)}
@@ -148,7 +148,7 @@ const notTried = "it is not tried until the failures above are mended"
 
 func checkBoot(ctx context.Context, t trial, ready bool) Result {
 	name := "boot"
-	if t.settings.VMM == settings.Firecracker {
+	if !drivers.For(t.settings.VMM, "").Traits().Emulated {
 		name = "kvm"
 		kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/failure"
 	"github.com/csbx/csbx/pkg/internal/preflight"
 	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker/release"
 )
@@ -35,7 +36,7 @@ func findPrograms(dir string) (vmm, jailer program) {
 // provideVMM never puts emulation in the place of a missing Firecracker, nor an
 // older Firecracker in the place of a newer one.
 func (i *installer) provideVMM(ctx context.Context, s *settings.Settings) error {
-	if s.VMM == settings.QEMU {
+	if drivers.For(s.VMM, "").Traits().Emulated {
 		i.say("qemu", "%v", errEmulation)
 		return nil
 	}
