@@ -14,31 +14,30 @@ import (
 // Code is the class of a failure. Most failures have none.
 type Code string
 
-// The codes, as csbx-runtime writes them.
+// The codes that the shim acts on, as csbx-runtime writes them.
 const (
 	NotExist   Code = "not-exist"
-	Exists     Code = "exists"
 	NotRunning Code = "not-running"
 )
 
 // Error makes a code a target for errors.Is.
 func (c Code) Error() string { return string(c) }
 
-// Failure is an error that csbx-runtime logged.
-type Failure struct {
-	Code    Code
-	Message string
+// logged is an error that csbx-runtime wrote to its log.
+type logged struct {
+	code    Code
+	message string
 }
 
-func (f Failure) Error() string { return f.Message }
+func (f logged) Error() string { return f.message }
 
 // Is matches the failure's code.
-func (f Failure) Is(target error) bool { return f.Code != "" && target == error(f.Code) }
+func (f logged) Is(target error) bool { return f.code != "" && target == error(f.code) }
 
 // Log is what a run with --log-format json wrote to its log.
 type Log struct {
 	Warnings []string
-	last     Failure
+	last     logged
 	// stray is the first line that is no entry, such as that of a crash.
 	stray string
 }
@@ -57,7 +56,7 @@ func ReadLog(text []byte) (log Log) {
 		case entry.Level == logrus.WarnLevel:
 			log.Warnings = append(log.Warnings, entry.Message)
 		case entry.Level == logrus.ErrorLevel:
-			log.last = Failure{Code: entry.Code, Message: entry.Message}
+			log.last = logged{entry.Code, entry.Message}
 		}
 	}
 	return log
@@ -68,7 +67,7 @@ func (l Log) Err(status int) error {
 	switch {
 	case status == 0:
 		return nil
-	case l.last.Message != "":
+	case l.last.message != "":
 		return l.last
 	default:
 		return fmt.Errorf("exit status %d: %s", status, cmp.Or(l.stray, "it gave no reason"))
