@@ -15,7 +15,8 @@ CACHED := $(CURDIR)/test/setup/cached
 
 # sudo drops Go from PATH, and an ordinary user's PATH lacks sbin.
 export PATH := $(PATH):/usr/local/go/bin:/usr/sbin:/sbin
-export GOFLAGS := -buildvcs=false -trimpath -tags=seccomp,netgo,osusergo,runc_nocriu,urfave_cli_no_docs
+# gRPC's tracing would bring HTML templates, and 3.4 MB, into the shim.
+export GOFLAGS := -buildvcs=false -trimpath -tags=seccomp,netgo,osusergo,runc_nocriu,urfave_cli_no_docs,grpcnotrace
 export CSBX_TEST_BIN := $(BIN)
 export CSBX_TEST_CACHE := $(CACHE)
 
