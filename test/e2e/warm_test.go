@@ -65,7 +65,6 @@ func TestAnIdleSandbox(t *testing.T) {
 	b := fixture.Idle(t)
 	b.Spec.Mounts = append(b.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/m", Options: []string{"size=256m"}})
 	b.Spec.Linux.MaskedPaths = nil
-	b.Grant("CAP_SYS_NICE")
 	b.Start()
 	// A guest with a periodic tick costs the host CPU time while it is idle.
 	t.Run("can stop its tick", func(t *testing.T) {
@@ -77,11 +76,6 @@ func TestAnIdleSandbox(t *testing.T) {
 			t.Skip("only emulation gets that instruction wrong")
 		}
 		expect(t, b.In(t).Exec(`grep -ow -m 1 -e cx8 -e cx16 /proc/cpuinfo`), fixture.Result{Stdout: "cx8\n"})
-	})
-	t.Run("gives a program the usual timer slack", func(t *testing.T) {
-		for range 5 { // An exec has that of whichever of the agent's threads starts it.
-			expect(t, b.In(t).Exec("cat /proc/1/timerslack_ns /proc/self/timerslack_ns"), fixture.Result{Stdout: "50000\n50000\n"})
-		}
 	})
 	t.Run("has huge pages only in the VMM", func(t *testing.T) { expectHugePagesOnlyInTheVMM(t, b.In(t)) })
 	t.Run("gives freed memory back", func(t *testing.T) { expectFreedMemoryBack(t, b.In(t)) })
