@@ -15,10 +15,10 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine"
+	"github.com/csbx/csbx/guest/internal/events"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/guest/internal/oci"
 	"github.com/csbx/csbx/guest/internal/run"
-	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -39,7 +39,7 @@ type container struct {
 	disks        []mountedDisk
 	oci          *oci.Container
 	init         *process
-	watch        *watch.Watch
+	watch        *events.Watch
 	runs         *run.Group
 	// door is nil without a profile.
 	door *run.Door
@@ -161,10 +161,10 @@ func (c *container) exec(ctx context.Context, request protocol.ExecRequest) erro
 	}
 	command := commandOf(request.Process)
 	if c.confinement != nil {
-		if err := confine.CheckCommand(c.init.PID, request.Process); err != nil {
+		if err := launcher.CheckCommand(c.init.PID, request.Process); err != nil {
 			return err
 		}
-		confine.Wrap(request.Process, false)
+		launcher.Wrap(request.Process, false)
 	}
 	c.mu.RLock()
 	defer c.mu.RUnlock()

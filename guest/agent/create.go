@@ -14,10 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/balloon"
-	"github.com/csbx/csbx/guest/internal/confine"
+	"github.com/csbx/csbx/guest/internal/events"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/guest/internal/modules"
 	"github.com/csbx/csbx/guest/internal/oci"
-	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -75,7 +75,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 		return err
 	}
 	if c.confinement != nil && !c.confinement.ShellStatus {
-		err = confine.CheckCommand(c.init.PID, request.Spec.Process)
+		err = launcher.CheckCommand(c.init.PID, request.Spec.Process)
 	}
 	if err == nil {
 		c.network, err = os.Open(fmt.Sprintf("/proc/%d/ns/net", c.init.PID))
@@ -83,7 +83,7 @@ func (s *sandbox) create(ctx context.Context, request protocol.CreateRequest) (e
 	}
 	if err == nil {
 		c.runs = c.newRuns()
-		c.watch, err = s.watcher.Add(watch.Target{
+		c.watch, err = s.watcher.Add(events.Target{
 			Cgroup: c.oci.Cgroup(), InitPID: c.init.PID, Overlay: c.overlay, Emit: c.emit,
 			Crashes: c.confinement != nil, Disks: c.diskDestinations(),
 		})
@@ -144,10 +144,10 @@ func (c *container) confine(spec *specs.Spec) error {
 		return err
 	}
 	c.onRelease(func() error { return os.RemoveAll(launcherDir) })
-	if err := confine.Prepare(launcherDir, c.confinement, spec); err != nil {
+	if err := launcher.Prepare(launcherDir, c.confinement, spec); err != nil {
 		return err
 	}
-	confine.Wrap(spec.Process, true)
+	launcher.Wrap(spec.Process, true)
 	return c.openDoor(launcherDir, spec)
 }
 

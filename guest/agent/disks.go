@@ -6,13 +6,13 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/disk"
+	"github.com/csbx/csbx/guest/internal/loopdisk"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // mountedDisk is a disk, and where a container has it.
 type mountedDisk struct {
-	*disk.Disk
+	*loopdisk.Disk
 	destination string
 }
 

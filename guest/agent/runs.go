@@ -12,7 +12,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/guest/internal/run"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -96,7 +96,7 @@ func (c *container) beginExec(command string, request protocol.ExecRequest) (*ru
 	switch {
 	case request.Limits != nil:
 		wanted.Limits, wanted.Contained = *request.Limits, *request.Limits != protocol.Limits{}
-	case c.confinement != nil && command == policy.Run:
+	case c.confinement != nil && command == launcher.Run:
 		return nil, nil
 	default:
 		wanted.Bare = c.confinement == nil || request.Cgroup != ""

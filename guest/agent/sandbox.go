@@ -14,11 +14,11 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/ceiling"
-	"github.com/csbx/csbx/guest/internal/disk"
+	"github.com/csbx/csbx/guest/internal/events"
+	"github.com/csbx/csbx/guest/internal/loopdisk"
+	"github.com/csbx/csbx/guest/internal/memlimit"
 	"github.com/csbx/csbx/guest/internal/netconf"
 	"github.com/csbx/csbx/guest/internal/share"
-	"github.com/csbx/csbx/guest/internal/watch"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -33,12 +33,12 @@ type sandbox struct {
 	session       atomic.Pointer[yamux.Session]
 	share         *share.Relay
 	shareAttached chan struct{}
-	watcher       *watch.Watcher
+	watcher       *events.Watcher
 	network       *netconf.Stack
 	standIns      standIns
 	storage       storage
-	disks         disk.Disks
-	ceiling       *ceiling.Ceiling
+	disks         loopdisk.Disks
+	ceiling       *memlimit.Ceiling
 	sockets       hostSockets
 	warnings      warnings
 	flushing      sync.Mutex
@@ -69,10 +69,10 @@ func newSandbox(host ports) (*sandbox, error) {
 	if s.share, err = share.Start(relayPath, s.reportFullShare); err != nil {
 		return nil, err
 	}
-	if s.watcher, err = watch.Start(); err != nil {
+	if s.watcher, err = events.Start(); err != nil {
 		return nil, err
 	}
-	s.ceiling, err = ceiling.New()
+	s.ceiling, err = memlimit.New()
 	return s, err
 }
 
@@ -89,7 +89,7 @@ func (s *sandbox) methods() map[string]ttrpc.Method {
 	protocol.Exec.Handle(table, warned(&s.warnings, s.exec))
 	protocol.Kill.Handle(table, done(s.kill))
 	protocol.Update.Handle(table, done(s.update))
-	protocol.ExpectMemory.Handle(table, done(func(context.Context, protocol.Empty) error { return ceiling.Expect() }))
+	protocol.ExpectMemory.Handle(table, done(func(context.Context, protocol.Empty) error { return memlimit.Expect() }))
 	protocol.AwaitMemory.Handle(table, done(func(ctx context.Context, mib int64) error { return s.ceiling.Raise(ctx, mib<<20) }))
 	protocol.Stats.Handle(table, s.stats)
 	protocol.Usage.Handle(table, s.usage)
@@ -209,7 +209,7 @@ func (s *sandbox) stats(_ context.Context, id protocol.ContainerID) (protocol.St
 		return protocol.StatsResponse{}, err
 	}
 	// An engine would show the host's memory in place of no limit.
-	stats.MemoryStats.Usage.Limit = min(stats.MemoryStats.Usage.Limit, uint64(ceiling.Bytes()))
+	stats.MemoryStats.Usage.Limit = min(stats.MemoryStats.Usage.Limit, uint64(memlimit.Bytes()))
 	return protocol.StatsResponse{Cgroup: *stats}, nil
 }
 

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	policy "github.com/csbx/csbx/guest/internal/launcher"
 )
 
 // The exit statuses of a command that did not start, as in docker run.

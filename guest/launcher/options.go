@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	policy "github.com/csbx/csbx/guest/internal/launcher"
 )
 
 const usage = "usage: " + policy.Run + " [OPTION...] PROGRAM [ARGUMENT...]"

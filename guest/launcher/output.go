@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	policy "github.com/csbx/csbx/guest/internal/launcher"
 )
 
 // output passes on what a program writes, up to its limit. It never blocks, so

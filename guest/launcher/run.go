@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	policy "github.com/csbx/csbx/guest/internal/launcher"
 )
 
 // run is /.csbx/run. unbound says that this process has yet to be bound to the

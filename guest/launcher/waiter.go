@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	policy "github.com/csbx/csbx/guest/internal/launcher"
 )
 
 // waiter is the parent of a run's program, outside of the run. The agent keeps

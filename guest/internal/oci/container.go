@@ -20,7 +20,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/ceiling"
+	"github.com/csbx/csbx/guest/internal/memlimit"
 )
 
 const stateRoot = "/run/libcontainer"
@@ -49,7 +49,7 @@ type Container struct {
 
 // New checks the spec and prepares a container for its first process.
 func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
-	spec.Linux.CgroupsPath = strings.TrimPrefix(filepath.Join(ceiling.Cgroup, id), fs2.UnifiedMountpoint)
+	spec.Linux.CgroupsPath = strings.TrimPrefix(filepath.Join(memlimit.Cgroup, id), fs2.UnifiedMountpoint)
 	dropAbsentPageSizes(spec.Linux.Resources)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{
 		CgroupName:   id,

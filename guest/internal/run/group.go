@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/watch"
+	"github.com/csbx/csbx/guest/internal/events"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -31,7 +31,7 @@ type Container struct {
 	InitPID int
 	// Confinement is nil without a profile.
 	Confinement *protocol.Confinement
-	Watcher     *watch.Watcher
+	Watcher     *events.Watcher
 	// Record puts a result in the container's report on the host.
 	Record func(protocol.RunResult) protocol.RunReceipt
 }
@@ -40,7 +40,7 @@ type Container struct {
 type Group struct {
 	container Container
 	// Watch is the watch on the container. It must be set before the first run.
-	Watch *watch.Watch
+	Watch *events.Watch
 	// bare has the runs without a cgroup, by pid. The watcher reads it under
 	// its own lock, which is taken under mu.
 	bare sync.Map
@@ -171,7 +171,7 @@ func (g *Group) build(r *Run) (err error) {
 		}
 	}
 	if err = r.limitMemory(); err == nil {
-		r.watch, err = g.container.Watcher.Add(watch.Target{
+		r.watch, err = g.container.Watcher.Add(events.Target{
 			Cgroup: string(r.cgroup), Parent: parentWatch, Run: r.number, Exec: r.Exec, Emit: r.note,
 		})
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/watch"
+	"github.com/csbx/csbx/guest/internal/events"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -31,7 +31,7 @@ type Run struct {
 	group      *Group
 	number     int
 	outer      *Run
-	watch      *watch.Watch
+	watch      *events.Watch
 	outputLeft atomic.Int64
 	// lastInner is guarded by the group's lock.
 	lastInner ending

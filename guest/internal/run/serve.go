@@ -16,8 +16,8 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
 	"github.com/csbx/csbx/guest/internal/connlimit"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -43,23 +43,23 @@ type Door struct {
 // which is launcherDir in the guest. scratch is a new folder on its disk.
 func OpenDoor(launcherDir, scratch string, confinement *protocol.Confinement, spec *specs.Spec) (*Door, error) {
 	in := func(name string) string { return filepath.Join(launcherDir, path.Base(name)) }
-	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: in(policy.Socket)})
+	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: in(launcher.Socket)})
 	if err != nil {
 		return nil, err
 	}
 	err = errors.Join(
 		control(listener, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1) }),
-		os.Chmod(in(policy.Socket), 0o666),
-		os.Mkdir(in(policy.Scratch), 0o755), os.Mkdir(scratch, 0o711),
+		os.Chmod(in(launcher.Socket), 0o666),
+		os.Mkdir(in(launcher.Scratch), 0o755), os.Mkdir(scratch, 0o711),
 	)
 	if err == nil && confinement.NoWaiter {
-		err = os.WriteFile(in(policy.NoWaiter), nil, 0o444)
+		err = os.WriteFile(in(launcher.NoWaiter), nil, 0o444)
 	}
 	if err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	spec.Mounts = append(spec.Mounts, specs.Mount{
-		Destination: policy.Scratch, Type: "bind", Source: scratch, Options: []string{"bind", "rw", "nosuid", "nodev", "exec"},
+		Destination: launcher.Scratch, Type: "bind", Source: scratch, Options: []string{"bind", "rw", "nosuid", "nodev", "exec"},
 	})
 	return &Door{listener: listener, scratch: scratch}, nil
 }
@@ -87,13 +87,13 @@ func (d *Door) Serve(g *Group) {
 			defer v.slot.Release()
 			defer conn.Close()
 			if err := v.serve(); err != nil {
-				v.send(policy.Reply{Kind: policy.Refused}, err.Error(), "")
+				v.send(launcher.Reply{Kind: launcher.Refused}, err.Error(), "")
 			}
 		}()
 	}
 }
 
-// visit is the talk with one /.csbx/run, as [policy.Reply] describes it.
+// visit is the talk with one /.csbx/run, as [launcher.Reply] describes it.
 type visit struct {
 	door  *Door
 	group *Group
@@ -137,14 +137,14 @@ func (v visit) serve() error {
 	var folder, scratch string
 	if err = r.Admit(); err == nil && wantsScratch {
 		folder, err = makeScratch(v.door.scratch, caller)
-		scratch = path.Join(policy.Scratch, folder)
+		scratch = path.Join(launcher.Scratch, folder)
 	}
 	if err != nil {
 		r.Abandon()
 		return err
 	}
 	r.Start(request.Caller)
-	v.send(policy.Reply{Kind: policy.Granted, Output: request.Limits.Output}, scratch, "")
+	v.send(launcher.Reply{Kind: launcher.Granted, Output: request.Limits.Output}, scratch, "")
 	drained := make(chan struct{})
 	go v.listen(r, drained)
 
@@ -153,7 +153,7 @@ func (v visit) serve() error {
 	// The program may have stopped its waiter, which has the same user.
 	_ = waiter.Signal(unix.SIGCONT)
 	if request.Limits.Output > 0 {
-		v.send(policy.Reply{Kind: policy.Ended}, "", "")
+		v.send(launcher.Reply{Kind: launcher.Ended}, "", "")
 		// This takes as long as the caller likes.
 		defer v.draining.Admit(v.conn).Release()
 		v.slot.Release()
@@ -165,14 +165,14 @@ func (v visit) serve() error {
 			logrus.Warnf("remove the scratch folder of run %d: %v", result.Number, err)
 		}
 	}
-	v.send(policy.Reply{Kind: policy.Concluded, Status: int32(result.Exit.Status)}, receipt.Line, receipt.Report)
+	v.send(launcher.Reply{Kind: launcher.Concluded, Status: int32(result.Exit.Status)}, receipt.Line, receipt.Report)
 	return nil
 }
 
 // receiveRequest returns the words of the first message, and who sent it.
 func (v visit) receiveRequest() ([]string, *unix.Ucred, error) {
 	// With no room for them, descriptors that are sent along are dropped.
-	data, extra := make([]byte, policy.MaxRequest), make([]byte, unix.CmsgSpace(unix.SizeofUcred))
+	data, extra := make([]byte, launcher.MaxRequest), make([]byte, unix.CmsgSpace(unix.SizeofUcred))
 	size, extraSize, _, _, err := v.conn.ReadMsgUnix(data, extra)
 	if err != nil {
 		return nil, nil, err
@@ -189,7 +189,7 @@ func (v visit) receiveRequest() ([]string, *unix.Ucred, error) {
 func parseRequest(words []string) (request Request, wantsScratch bool, err error) {
 	request = Request{Command: words[0], Contained: true}
 	for words = words[1:]; len(words) >= 2 && err == nil; words = words[2:] {
-		if words[0] == policy.ScratchOption {
+		if words[0] == launcher.ScratchOption {
 			wantsScratch = true
 		} else {
 			err = request.Limits.Set(protocol.Limit(words[0]), words[1])
@@ -203,7 +203,7 @@ func parseRequest(words []string) (request Request, wantsScratch bool, err error
 func (v visit) listen(r *Run, drained chan<- struct{}) {
 	defer close(drained)
 	for message := make([]byte, 1); ; {
-		if _, err := v.conn.Read(message); err != nil || message[0] != policy.Overflowed || r.Limits.Output == 0 {
+		if _, err := v.conn.Read(message); err != nil || message[0] != launcher.Overflowed || r.Limits.Output == 0 {
 			r.killUnlessEnded()
 			return
 		}
@@ -211,7 +211,7 @@ func (v visit) listen(r *Run, drained chan<- struct{}) {
 	}
 }
 
-func (v visit) send(reply policy.Reply, text, report string) {
+func (v visit) send(reply launcher.Reply, text, report string) {
 	reply.TextLength = int64(len(text))
 	header, _ := binary.Append(nil, binary.NativeEndian, reply)     // It has a fixed size.
 	_, _ = v.conn.Write(append(append(header, text...), report...)) // The waiter may be gone.

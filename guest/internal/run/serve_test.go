@@ -11,7 +11,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -25,7 +25,7 @@ func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
 	go door.Serve(nil)
 	var last net.Conn
 	for range maxCallers + 50 {
-		if last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(policy.Socket))); err != nil {
+		if last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(launcher.Socket))); err != nil {
 			t.Fatal(err)
 		}
 		defer last.Close()

@@ -1,6 +1,6 @@
-// Package ceiling limits all containers together to the memory that the guest
+// Package memlimit limits all containers together to the memory that the guest
 // can spare, so that one with no limit of its own starves neither agent nor relay.
-package ceiling
+package memlimit
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package confine
+package launcher
 
 import (
 	"os"
@@ -9,7 +9,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -47,11 +46,11 @@ func TestPrepareRefusesAnEmptyFilter(t *testing.T) {
 }
 
 func TestWrapNarrowsAPrivilegedExec(t *testing.T) {
-	for uid, want := range map[uint32][]string{0: {"CAP_DAC_OVERRIDE", policy.ShieldName}, 1000: nil} {
+	for uid, want := range map[uint32][]string{0: {"CAP_DAC_OVERRIDE", ShieldName}, 1000: nil} {
 		caps := []string{"CAP_DAC_OVERRIDE", "CAP_SYS_PTRACE"}
 		p := &specs.Process{Args: []string{"sh"}, User: specs.User{UID: uid}, Capabilities: &specs.LinuxCapabilities{Bounding: caps, Permitted: caps, Ambient: caps}}
 		Wrap(p, false)
-		if !slices.Equal(p.Args, []string{policy.Exec, "sh"}) || !p.NoNewPrivileges || !slices.Equal(p.Capabilities.Permitted, want) || len(p.Capabilities.Ambient) > 0 {
+		if !slices.Equal(p.Args, []string{Exec, "sh"}) || !p.NoNewPrivileges || !slices.Equal(p.Capabilities.Permitted, want) || len(p.Capabilities.Ambient) > 0 {
 			t.Errorf("uid %d: got %v with %+v", uid, p.Args, p.Capabilities)
 		}
 	}

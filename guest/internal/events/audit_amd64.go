@@ -1,4 +1,4 @@
-package watch
+package events
 
 import (
 	seccomp "github.com/seccomp/libseccomp-golang"

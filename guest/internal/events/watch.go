@@ -1,11 +1,11 @@
-// Package watch learns from the guest's kernel which guards a container has
+// Package events learns from the guest's kernel which guards a container has
 // met, in any of its processes.
 //
 // Denied calls come from the audit log, OOM victims, the CPU-time and pids
 // limits and disk errors from the kernel's own log, a full overlay from
 // fanotify, and crashes from their cores. Each source sleeps until the kernel has
 // something to say.
-package watch
+package events
 
 import (
 	"errors"

@@ -1,4 +1,4 @@
-package policy
+package launcher
 
 // What /.csbx/run finds beside it.
 const (

@@ -1,6 +1,6 @@
-// Package disk mounts the file system that lies in a volume as an image. An
+// Package loopdisk mounts the file system that lies in a volume as an image. An
 // engine in a container needs one, since overlayfs cannot write to FUSE.
-package disk
+package loopdisk
 
 import (
 	"errors"

@@ -1,4 +1,4 @@
-package watch
+package events
 
 import (
 	"errors"
@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/ceiling"
+	"github.com/csbx/csbx/guest/internal/memlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -32,7 +32,7 @@ func (w *Watcher) openKernelLog() error {
 	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
 		if event, ok := parseKernelRecord(string(record)); ok {
 			if event.Kind == protocol.EventOOM && w.atCeiling {
-				event.Ceiling = ceiling.Bytes()
+				event.Ceiling = memlimit.Bytes()
 			}
 			w.route(event)
 		} else if reason, ok := strings.CutPrefix(kernelMessage(string(record)), "oom-kill:"); ok {
@@ -71,7 +71,7 @@ func kernelMessage(record string) string {
 // whole VM ran out, and not that of a container or a run.
 func isCeiling(reason string) bool {
 	scope, _, _ := strings.Cut(reason, ",task_memcg=")
-	return strings.HasSuffix(scope, ",global_oom") || strings.HasSuffix(scope, ",oom_memcg="+strings.TrimPrefix(ceiling.Cgroup, cgroupRoot))
+	return strings.HasSuffix(scope, ",global_oom") || strings.HasSuffix(scope, ",oom_memcg="+strings.TrimPrefix(memlimit.Cgroup, cgroupRoot))
 }
 
 // failedDevice returns the device on which the block layer reports a failed

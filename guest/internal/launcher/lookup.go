@@ -1,4 +1,4 @@
-package confine
+package launcher
 
 import (
 	"errors"
@@ -11,8 +11,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/guest/internal/confine/policy"
 )
 
 // CheckCommand returns the error that libcontainer would give for a command
@@ -23,7 +21,7 @@ import (
 // wrapped or not. In doubt the result is nil, and the launcher has the last word.
 func CheckCommand(initPID int, p *specs.Process) error {
 	args := p.Args
-	if len(args) > 0 && (args[0] == policy.Init || args[0] == policy.Exec) {
+	if len(args) > 0 && (args[0] == Init || args[0] == Exec) {
 		args = args[1:]
 	}
 	if len(args) == 0 {

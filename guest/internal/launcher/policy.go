@@ -1,6 +1,4 @@
-// Package policy is what the agent and the launcher agree on. The launcher
-// has no heap, so a policy file is the image of a fixed structure.
-package policy
+package launcher
 
 import "golang.org/x/sys/unix"
 

@@ -1,6 +1,6 @@
-// Package confine puts a container's processes behind the launcher, which
+// Package launcher puts a container's processes behind the launcher, which
 // binds each to the container's profile.
-package confine
+package launcher
 
 import (
 	"encoding/binary"
@@ -13,7 +13,6 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/confine/policy"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -43,12 +42,12 @@ func fill(dir string, c *protocol.Confinement) error {
 	// A program that its user cannot read is not dumpable from its first
 	// instruction. That does for other users what the shield does for root.
 	errs := []error{os.Chmod(dir, 0o755), os.Chmod(launcherPath, 0o111)}
-	for name, p := range map[string]protocol.Policy{policy.Init: c.Init, policy.Exec: c.Workload, policy.Run: c.StepDown} {
+	for name, p := range map[string]protocol.Policy{Init: c.Init, Exec: c.Workload, Run: c.StepDown} {
 		data, err := encode(p)
 		if err != nil {
 			return err
 		}
-		errs = append(errs, os.Link(launcherPath, in(name)), writeFile(in(name+policy.Suffix), data, 0o444))
+		errs = append(errs, os.Link(launcherPath, in(name)), writeFile(in(name+Suffix), data, 0o444))
 	}
 	return errors.Join(errs...)
 }
@@ -62,7 +61,7 @@ func writeFile(path string, data []byte, mode fs.FileMode) error {
 }
 
 func encode(p protocol.Policy) ([]byte, error) {
-	header := policy.Header{Length: uint64(len(p.Filter) / unix.SizeofSockFilter), MayTrace: p.MayTrace, MayFork: p.MayFork}
+	header := Header{Length: uint64(len(p.Filter) / unix.SizeofSockFilter), MayTrace: p.MayTrace, MayFork: p.MayFork}
 	if header.Length == 0 || header.Length > unix.BPF_MAXINSNS {
 		return nil, fmt.Errorf("a filter of %d instructions cannot be loaded", header.Length)
 	}
@@ -99,11 +98,11 @@ func clearMountPoint(root string) error {
 // converted for libcontainer.
 func Wrap(p *specs.Process, first bool) {
 	protocol.ConfineProcess(p)
-	launcher := policy.Exec
+	name := Exec
 	if first {
-		launcher = policy.Init
+		name = Init
 	}
-	p.Args = append([]string{launcher}, p.Args...)
+	p.Args = append([]string{name}, p.Args...)
 
 	// An exec with no capabilities of its own gets those of the first process.
 	switch caps := p.Capabilities; {
@@ -111,7 +110,7 @@ func Wrap(p *specs.Process, first bool) {
 		// They would not outlive the execve, but would let it read the launcher.
 		p.Capabilities = &specs.LinuxCapabilities{}
 	case caps != nil:
-		caps.Bounding = append(caps.Bounding, policy.ShieldName)
-		caps.Permitted = append(caps.Permitted, policy.ShieldName)
+		caps.Bounding = append(caps.Bounding, ShieldName)
+		caps.Permitted = append(caps.Permitted, ShieldName)
 	}
 }
