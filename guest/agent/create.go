@@ -144,7 +144,7 @@ func (c *container) confine(spec *specs.Spec) error {
 		return err
 	}
 	c.onRelease(func() error { return os.RemoveAll(launcherDir) })
-	if err := launcher.Prepare(launcherDir, c.confinement, spec); err != nil {
+	if err := launcher.Prepare(launcher.Path, launcherDir, c.confinement, spec); err != nil {
 		return err
 	}
 	launcher.Wrap(spec.Process, true)

@@ -1,5 +1,6 @@
-// Package launcher puts a container's processes behind the launcher, which
-// binds each to the container's profile.
+// Package launcher puts a container's processes behind the launcher, the program
+// in guest/launcher that binds each to the container's profile. It also defines what
+// the agent and that program say to each other, as agent.h does there.
 package launcher
 
 import (
@@ -16,15 +17,14 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// launcherPath is the launcher in the guest's own root.
-var launcherPath = "/bin/launcher"
+// Path is the launcher in the guest's own root.
+const Path = "/bin/launcher"
 
-// Prepare fills the empty folder dir with the launcher and its policies, and
-// mounts it at /.csbx in spec. dir must be on the guest's own root, since the
-// launcher is linked there. spec.Root.Path must be the container's overlay,
-// already mounted.
-func Prepare(dir string, c *protocol.Confinement, spec *specs.Spec) error {
-	if err := errors.Join(fill(dir, c), clearMountPoint(spec.Root.Path)); err != nil {
+// Prepare fills the empty directory dir with links to the launcher at program and
+// with its policies, and mounts it at /.csbx in spec. spec.Root.Path must be the
+// container's overlay, already mounted.
+func Prepare(program, dir string, c *protocol.Confinement, spec *specs.Spec) error {
+	if err := errors.Join(fill(program, dir, c), clearMountPoint(spec.Root.Path)); err != nil {
 		return fmt.Errorf("prepare %s: %w", protocol.ConfinementDir, err)
 	}
 	// Last, so that nothing of the bundle's covers it.
@@ -37,17 +37,17 @@ func Prepare(dir string, c *protocol.Confinement, spec *specs.Spec) error {
 	return nil
 }
 
-func fill(dir string, c *protocol.Confinement) error {
+func fill(program, dir string, c *protocol.Confinement) error {
 	in := func(name string) string { return filepath.Join(dir, filepath.Base(name)) }
 	// A program that its user cannot read is not dumpable from its first
 	// instruction. That does for other users what the shield does for root.
-	errs := []error{os.Chmod(dir, 0o755), os.Chmod(launcherPath, 0o111)}
+	errs := []error{os.Chmod(dir, 0o755), os.Chmod(program, 0o111)}
 	for name, p := range map[string]protocol.Policy{Init: c.Init, Exec: c.Workload, Run: c.StepDown} {
 		data, err := encode(p)
 		if err != nil {
 			return err
 		}
-		errs = append(errs, os.Link(launcherPath, in(name)), writeFile(in(name+Suffix), data, 0o444))
+		errs = append(errs, os.Link(program, in(name)), writeFile(in(name+Suffix), data, 0o444))
 	}
 	return errors.Join(errs...)
 }
@@ -61,7 +61,7 @@ func writeFile(path string, data []byte, mode fs.FileMode) error {
 }
 
 func encode(p protocol.Policy) ([]byte, error) {
-	header := Header{Length: uint64(len(p.Filter) / unix.SizeofSockFilter), MayTrace: p.MayTrace, MayFork: p.MayFork}
+	header := policyHeader{Length: uint64(len(p.Filter) / unix.SizeofSockFilter), MayTrace: p.MayTrace, MayFork: p.MayFork}
 	if header.Length == 0 || header.Length > unix.BPF_MAXINSNS {
 		return nil, fmt.Errorf("a filter of %d instructions cannot be loaded", header.Length)
 	}

@@ -1,33 +1,71 @@
 package launcher
 
 import (
+	"encoding/binary"
+	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-func fakeLauncher(t *testing.T) {
-	launcherPath = filepath.Join(t.TempDir(), "launcher")
-	if err := os.WriteFile(launcherPath, nil, 0o755); err != nil {
+func fakeLauncher(t *testing.T) string {
+	path := filepath.Join(t.TempDir(), "launcher")
+	if err := os.WriteFile(path, nil, 0o755); err != nil {
 		t.Fatal(err)
+	}
+	return path
+}
+
+func TestTheLaunchersHeaderAgrees(t *testing.T) {
+	source := "#include \"launcher.h\"\n"
+	for name, want := range map[string]string{
+		"INIT": Init, "EXEC": Exec, "RUN": Run, "POLICY_SUFFIX": Suffix, "SOCKET": Socket, "NO_WAITER": NoWaiter, "SCRATCH_OPTION": ScratchOption,
+	} {
+		source += fmt.Sprintf("_Static_assert(__builtin_strcmp(%s, %q) == 0, %[1]q);\n", name, want)
+	}
+	var header policyHeader
+	var reply Reply
+	for name, want := range map[string]uintptr{
+		"SHIELD": Shield, "OWN_USER": OwnUser, "OWN_GROUP": OwnGroup, "MAX_REQUEST": MaxRequest,
+		"REFUSED": uintptr(Refused), "GRANTED": uintptr(Granted), "ALLOWED": uintptr(Allowed), "ENDED": uintptr(Ended), "CONCLUDED": uintptr(Concluded),
+
+		"sizeof(struct policy_header)":              uintptr(binary.Size(header)),
+		"offsetof(struct policy_header, may_trace)": unsafe.Offsetof(header.MayTrace),
+		"offsetof(struct policy_header, may_fork)":  unsafe.Offsetof(header.MayFork),
+		"offsetof(struct policy_header, length)":    unsafe.Offsetof(header.Length),
+		"sizeof(struct reply)":                      uintptr(binary.Size(reply)),
+		"offsetof(struct reply, value)":             unsafe.Offsetof(reply.Value),
+		"offsetof(struct reply, text_length)":       unsafe.Offsetof(reply.TextLength),
+	} {
+		source += fmt.Sprintf("_Static_assert(%s == %d, %[1]q);\n", name, want)
+	}
+	// This makes go test run the test again when the header changes.
+	if _, err := os.Stat("../../launcher/agent.h"); err != nil {
+		t.Fatal(err)
+	}
+	gcc := exec.Command("gcc", "-fsyntax-only", "-I../../launcher", "-xc", "-")
+	gcc.Stdin = strings.NewReader(source)
+	if output, err := gcc.CombinedOutput(); err != nil {
+		t.Errorf("%v\n%s", err, output)
 	}
 }
 
 func TestPrepareRemovesTheImagesSymlink(t *testing.T) {
-	fakeLauncher(t)
 	dir, root := t.TempDir(), t.TempDir()
 	link := filepath.Join(root, protocol.ConfinementDir)
 	if err := os.Symlink("/tmp", link); err != nil {
 		t.Fatal(err)
 	}
 	some := protocol.Policy{Filter: make([]byte, 8)}
-	if err := Prepare(dir, &protocol.Confinement{Init: some, Workload: some, StepDown: some}, &specs.Spec{Root: &specs.Root{Path: root}}); err != nil {
+	if err := Prepare(fakeLauncher(t), dir, &protocol.Confinement{Init: some, Workload: some, StepDown: some}, &specs.Spec{Root: &specs.Root{Path: root}}); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := os.Lstat(link); err == nil {
@@ -39,8 +77,7 @@ func TestPrepareRemovesTheImagesSymlink(t *testing.T) {
 }
 
 func TestPrepareRefusesAnEmptyFilter(t *testing.T) {
-	fakeLauncher(t)
-	if Prepare(t.TempDir(), &protocol.Confinement{}, &specs.Spec{Root: &specs.Root{Path: t.TempDir()}}) == nil {
+	if Prepare(fakeLauncher(t), t.TempDir(), &protocol.Confinement{}, &specs.Spec{Root: &specs.Root{Path: t.TempDir()}}) == nil {
 		t.Error("no error")
 	}
 }

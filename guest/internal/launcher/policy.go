@@ -30,8 +30,8 @@ const (
 	OwnGroup = 0xfffffffc
 )
 
-// Header is the start of a policy file. The filter's instructions follow it.
-type Header struct {
+// policyHeader is the start of a policy file. The filter's instructions follow it.
+type policyHeader struct {
 	// Rlimits has a ceiling for every resource, infinite where none is wanted.
 	Rlimits [16]unix.Rlimit
 	// MayTrace and MayFork say what the filter allows.

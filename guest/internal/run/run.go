@@ -142,12 +142,18 @@ func (r *Run) checkCPU() {
 	}
 }
 
-// ExceedOutput stops the run at its limit on output. That may show only after
-// the end, when the last of the output is read.
-func (r *Run) ExceedOutput() {
+// allowOutput counts some output, and returns how much of it is within the limit.
+// The first byte beyond stops the run. That may show only after the end, when the
+// last of the output is read.
+func (r *Run) allowOutput(size int) int {
+	left := r.outputLeft.Add(-int64(size))
+	if left >= 0 || r.Limits.Output == 0 {
+		return size
+	}
 	r.control.Lock()
 	defer r.control.Unlock()
 	r.stop(protocol.EventOutput, protocol.LimitOutput)
+	return int(max(0, int64(size)+left))
 }
 
 // stop kills the run for the first limit that it meets. The caller holds control.
@@ -204,13 +210,11 @@ type limitedOutput struct {
 }
 
 func (o limitedOutput) Write(data []byte) (int, error) {
-	left := o.run.outputLeft.Add(-int64(len(data)))
-	if left >= 0 {
-		return o.to.Write(data)
+	n, err := o.to.Write(data[:o.run.allowOutput(len(data))])
+	if err == nil && n < len(data) {
+		err = errOutputLimit
 	}
-	o.run.ExceedOutput()
-	n, _ := o.to.Write(data[:max(0, int64(len(data))+left)])
-	return n, errOutputLimit
+	return n, err
 }
 
 // End stops the clocks when the first process has ended, and leaves no process

@@ -45,10 +45,10 @@ func TestARequestOfAnyShapeIsReadOrRefused(t *testing.T) {
 		scratch, valid bool
 	}{
 		{[]string{""}, false, true},
-		{[]string{"a.out", "memory", "8m", "scratch", ""}, true, true},
-		{[]string{"a.out", "memory"}, false, true},
-		{[]string{"a.out", "memory", "max"}, false, false},
-		{[]string{"a.out", "../cgroup.procs", "1"}, false, false},
+		{[]string{"memory", "8m", "scratch", "", "a.out"}, true, true},
+		{[]string{"memory", "a.out"}, false, true},
+		{[]string{"memory", "max", "a.out"}, false, false},
+		{[]string{"../cgroup.procs", "1", "a.out"}, false, false},
 	} {
 		request, scratch, err := parseRequest(tc.words)
 		if (err == nil) != tc.valid || scratch != tc.scratch || !request.Contained {

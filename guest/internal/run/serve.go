@@ -87,7 +87,7 @@ func (d *Door) Serve(g *Group) {
 			defer v.slot.Release()
 			defer conn.Close()
 			if err := v.serve(); err != nil {
-				v.send(launcher.Reply{Kind: launcher.Refused}, err.Error(), "")
+				v.send(launcher.Refused, 0, err.Error(), "")
 			}
 		}()
 	}
@@ -144,7 +144,7 @@ func (v visit) serve() error {
 		return err
 	}
 	r.Start(request.Caller)
-	v.send(launcher.Reply{Kind: launcher.Granted, Output: request.Limits.Output}, scratch, "")
+	v.send(launcher.Granted, 0, scratch, "")
 	drained := make(chan struct{})
 	go v.listen(r, drained)
 
@@ -153,7 +153,7 @@ func (v visit) serve() error {
 	// The program may have stopped its waiter, which has the same user.
 	_ = waiter.Signal(unix.SIGCONT)
 	if request.Limits.Output > 0 {
-		v.send(launcher.Reply{Kind: launcher.Ended}, "", "")
+		v.send(launcher.Ended, 0, "", "")
 		// This takes as long as the caller likes.
 		defer v.draining.Admit(v.conn).Release()
 		v.slot.Release()
@@ -165,7 +165,7 @@ func (v visit) serve() error {
 			logrus.Warnf("remove the scratch folder of run %d: %v", result.Number, err)
 		}
 	}
-	v.send(launcher.Reply{Kind: launcher.Concluded, Status: int32(result.Exit.Status)}, receipt.Line, receipt.Report)
+	v.send(launcher.Concluded, result.Exit.Status, receipt.Line, receipt.Report)
 	return nil
 }
 
@@ -182,13 +182,13 @@ func (v visit) receiveRequest() ([]string, *unix.Ucred, error) {
 		return nil, nil, errors.New("the request has no sender")
 	}
 	sender, err := unix.ParseUnixCredentials(&messages[0])
-	return strings.Split(string(data[:size]), "\x00"), sender, err
+	return strings.Split(strings.TrimSuffix(string(data[:size]), "\x00"), "\x00"), sender, err
 }
 
-// parseRequest reads a program's name, and then a name and a value for each option.
+// parseRequest reads a name and a value for each option, and then a program's name.
 func parseRequest(words []string) (request Request, wantsScratch bool, err error) {
-	request = Request{Command: words[0], Contained: true}
-	for words = words[1:]; len(words) >= 2 && err == nil; words = words[2:] {
+	request = Request{Command: words[len(words)-1], Contained: true}
+	for ; len(words) > 2 && err == nil; words = words[2:] {
 		if words[0] == launcher.ScratchOption {
 			wantsScratch = true
 		} else {
@@ -202,19 +202,18 @@ func parseRequest(words []string) (request Request, wantsScratch bool, err error
 // its stand-in.
 func (v visit) listen(r *Run, drained chan<- struct{}) {
 	defer close(drained)
-	for message := make([]byte, 1); ; {
-		if _, err := v.conn.Read(message); err != nil || message[0] != launcher.Overflowed || r.Limits.Output == 0 {
-			r.killUnlessEnded()
+	defer r.killUnlessEnded()
+	for {
+		var size uint32
+		if binary.Read(v.conn, binary.NativeEndian, &size) != nil || size == 0 {
 			return
 		}
-		r.ExceedOutput()
+		v.send(launcher.Allowed, r.allowOutput(int(size)), "", "")
 	}
 }
 
-func (v visit) send(reply launcher.Reply, text, report string) {
-	reply.TextLength = int64(len(text))
-	header, _ := binary.Append(nil, binary.NativeEndian, reply)     // It has a fixed size.
-	_, _ = v.conn.Write(append(append(header, text...), report...)) // The waiter may be gone.
+func (v visit) send(kind launcher.ReplyKind, value int, text, report string) {
+	_, _ = v.conn.Write(launcher.Message(kind, value, text, report)) // The waiter may be gone.
 }
 
 // openProcess returns a file that becomes readable when the process has ended.

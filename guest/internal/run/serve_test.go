@@ -32,7 +32,7 @@ func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
 	}
 	// This is answered without a cgroup.
 	_ = last.SetDeadline(time.Now().Add(time.Minute))
-	if _, err := io.WriteString(last, "a.out\x00memory\x00plenty"); err != nil {
+	if _, err := io.WriteString(last, "memory\x00plenty\x00a.out"); err != nil {
 		t.Fatal(err)
 	}
 	if answer, err := io.ReadAll(last); !strings.Contains(string(answer), "plenty") {

@@ -1,0 +1,5 @@
+# usage: make -C guest/launcher OUTPUT=FILE
+# The launcher links no library and has no thread pointer, so nothing may need either.
+$(OUTPUT): $(wildcard *.c *.h) Makefile
+	@gcc -std=gnu17 -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -ffreestanding -fno-stack-protector \
+		-fno-pie -no-pie -nostdlib -static -s -o $@ *.c
