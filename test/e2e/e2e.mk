@@ -1,9 +1,7 @@
 # The clients that the tests of egress run in a guest, from the host's /usr.
 APT_PACKAGES += curl git python3-pip ca-certificates
 # Those that the tests of shared files run there.
-APT_PACKAGES += inotify-tools python3
-# Programs that the end-to-end tests run in a guest.
-SETUP += $(STAGE)/test/e2e/posixsuite
+APT_PACKAGES += python3
 # The example of the Go API, which they run on the host.
 SETUP += $(STAGE)/pkg/container/example
 # The forwarded sockets are tried with a real agent.

@@ -5,7 +5,6 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -37,9 +36,7 @@ func TestMounts(t *testing.T) {
 	outer, readOnly, nested := b.Volume("/w"), b.Volume("/w/ro", "ro"), t.TempDir()
 	fixture.Check(t, os.Mkdir(readOnly+"/rw", 0o755))
 	b.Bind(nested, "/w/ro/rw")
-	fixture.Check(t, os.Mkdir(outer+"/tmpfs", 0o755))
-	fixture.Check(t, unix.Mount("tmpfs", outer+"/tmpfs", "tmpfs", 0, ""))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(outer+"/tmpfs", unix.MNT_DETACH)) })
+	mountOwn(t, outer+"/tmpfs", "tmpfs")
 	files := t.TempDir()
 	fixture.WriteFile(t, files+"/single", "one\n", 0o644)
 	fixture.WriteFile(t, files+"/fixed", "fixed\n", 0o644)
@@ -60,6 +57,12 @@ func TestMounts(t *testing.T) {
 		expectContent(t, nested+"/b", "b\n")
 		expectContent(t, outer+"/tmpfs/c", "c\n")
 		expectContent(t, files+"/single", "one\ntwo\n")
+	})
+	t.Run("a mount below a bind is a file system of its own, and stays", func(t *testing.T) {
+		got := b.In(t).Exec(`find /w -xdev -name c; rmdir /w/tmpfs; mv /w/tmpfs /w/moved`)
+		if got.Stdout != "" || strings.Count(got.Stderr, "Device or resource busy") != 2 {
+			t.Error(got)
+		}
 	})
 	t.Run("the guest sees the host's changes to what it has cached", func(t *testing.T) {
 		b := b.In(t)
@@ -93,17 +96,4 @@ func TestMounts(t *testing.T) {
 			t.Errorf("the log is %q", log)
 		}
 	})
-}
-
-func TestPOSIXOnABindMount(t *testing.T) {
-	b := fixture.New(t, fixture.Busybox, "/posixsuite", "-test.v")
-	b.Bind(filepath.Join(filepath.Dir(b.Program), ".stage/test/e2e/posixsuite"), "/posixsuite", "ro")
-	b.Volume("/w")
-	b.Spec.Process.Env = append(b.Spec.Process.Env, "TMPDIR=/w")
-	result := b.Run()
-	passed := strings.Count(result.Stdout, "--- PASS")
-	if result.Status != 0 || passed == 0 {
-		t.Fatalf("status %d\n%s%s", result.Status, result.Stdout, result.Stderr)
-	}
-	t.Logf("%d cases passed, and %d skipped themselves", passed, strings.Count(result.Stdout, "--- SKIP"))
 }

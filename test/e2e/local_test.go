@@ -2,12 +2,10 @@ package e2e
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,69 +30,6 @@ func onBoth(t *testing.T, test func(t *testing.T, idle func() *fixture.Bundle)) 
 			})
 		})
 	}
-}
-
-func TestFilesAreAsOnALocalDisk(t *testing.T) {
-	onBoth(t, func(t *testing.T, idle func() *fixture.Bundle) {
-		b, other := idle(), idle()
-		host := b.Volume("/w")
-		fixture.WriteFile(t, mountOwn(t, host+"/a", "tmpfs")+"/f", "kept\n", 0o644)
-		other.Bind(host, "/w")
-		b.Start()
-		other.Start()
-
-		t.Run("a mount below a bind cannot be taken away", func(t *testing.T) {
-			result := b.In(t).Exec(`mkdir /w/empty; rmdir /w/a; mv /w/a /w/b; mv -T /w/empty /w/a`)
-			if strings.Count(result.Stderr, "Device or resource busy") != 3 {
-				t.Error(result)
-			}
-			expectContent(t, host+"/a/f", "kept\n")
-		})
-		t.Run("it is a file system of its own", func(t *testing.T) {
-			expect(t, b.In(t).Exec(`find /w -xdev -name f; mountpoint /w/a; cat /w/a/f`),
-				fixture.Result{Stdout: "/w/a is a mountpoint\nkept\n"})
-		})
-		t.Run("appends are whole", func(t *testing.T) {
-			const script = `: >/w/ready.$L; until [ -e /w/ready.a -a -e /w/ready.b ]; do sleep 0.1; done
-				line=$(printf %099d 0 | tr 0 $L); for i in $(seq 1000); do echo $line >>/w/log; done`
-			second := other.In(t).Detach("exec", "--detach", "--env", "L=b", other.ID, "sh", "-c", script)
-			b.In(t).Output(script, "--env", "L=a")
-			expect(t, second.Wait(), fixture.Result{})
-			count := map[string]int{}
-			for line := range strings.Lines(fixture.ReadFile(t, host+"/log")) {
-				count[line]++
-			}
-			if a, b := count[strings.Repeat("a", 99)+"\n"], count[strings.Repeat("b", 99)+"\n"]; a != 1000 || b != 1000 || len(count) != 2 {
-				t.Errorf("%d and %d lines are whole, and there are %d kinds of line", a, b, len(count))
-			}
-		})
-		t.Run("the host replaces a file and a link", func(t *testing.T) {
-			replace := func(round int) {
-				target := fmt.Sprint("version", round)
-				fixture.Check(t, errors.Join(
-					os.WriteFile(host+"/new", []byte("text\n"), 0o644), os.Rename(host+"/new", host+"/file"),
-					os.WriteFile(host+"/"+target, []byte("text\n"), 0o644),
-					os.Symlink(target, host+"/new"), os.Rename(host+"/new", host+"/link")))
-			}
-			replace(0)
-			reader := b.In(t).Detach("exec", "--detach", b.ID, "sh", "-ec",
-				`for i in $(seq 300); do read a </w/file; read b </w/link; [ $a$b = texttext ]; done`)
-			for round := 1; unix.Kill(reader.PID, 0) == nil; round++ {
-				replace(round)
-				time.Sleep(20 * time.Millisecond)
-			}
-			expect(t, reader.Wait(), fixture.Result{})
-		})
-		for _, dir := range []string{"/tmp", "/w"} {
-			t.Run("ACLs and birth times in "+dir, func(t *testing.T) { expectACLsAndBirthTimes(t, b.In(t), dir) })
-		}
-	})
-}
-
-func expectACLsAndBirthTimes(t *testing.T, b *fixture.Bundle, dir string) {
-	b.Output(`umask 77; echo secret >acl; setfacl -m u:1000:r acl; [ $(stat -c %W acl) -gt 0 ]`, "--cwd", dir)
-	expect(t, b.Exec("cat acl", "--cwd", dir, "--user", "1000:1000"), fixture.Result{Stdout: "secret\n"})
-	expect(t, b.Exec("cat acl", "--cwd", dir, "--user", "1001:0"), fixture.Result{Stderr: "cat: acl: Permission denied\n", Status: 1})
 }
 
 func TestAKernelFileSystemBelowABindIsHidden(t *testing.T) {

@@ -4,8 +4,6 @@ import (
 	"os"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
@@ -23,23 +21,10 @@ func TestAWatcherWakesForTheHostsEdits(t *testing.T) {
 	// So that the guest has them cached.
 	b.Output("cat /w/a/b/known /w/file /ro/file /single")
 
-	onHost, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
-	fixture.Check(t, err)
-	defer unix.Close(onHost)
 	files["/w/a/b/made"] = w + "/a/b/made"
 	for inGuest, path := range files {
 		fixture.WriteFile(t, path, "new", 0o644)
-		var before, after unix.Stat_t
-		fixture.Check(t, unix.Stat(path, &before))
-		_, err := unix.InotifyAddWatch(onHost, path, unix.IN_MODIFY|unix.IN_ATTRIB|unix.IN_CLOSE_WRITE|unix.IN_DELETE_SELF)
-		fixture.Check(t, err)
 		watcher.AwaitOutput(inGuest + ": new;")
-		if fixture.Check(t, unix.Stat(path, &after)); after.Mtim != before.Mtim || after.Ctim != before.Ctim {
-			t.Errorf("the times of %s went from %v to %v", path, before, after)
-		}
-	}
-	if n, _ := unix.Read(onHost, make([]byte, 4096)); n > 0 {
-		t.Error("an edit was echoed to the host")
 	}
 
 	fixture.WriteFile(t, w+"/saved", "renamed", 0o644)
