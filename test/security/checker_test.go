@@ -11,7 +11,7 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-const checker role = `^csbx-checker`
+const checker role = `^csbx-egress-proxy`
 
 func TestConfinementOfTheChecker(t *testing.T) {
 	b := shell(t, "echo up; "+idle)

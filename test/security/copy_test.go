@@ -15,7 +15,7 @@ import (
 
 const (
 	copier role = `^csbx-copy`
-	writer role = `^csbx-copy .*"(content|folder)"`
+	writer role = `^csbx-copy\S* (content|directory)`
 )
 
 // hugeFile takes far longer to copy than a test takes to interrupt that.

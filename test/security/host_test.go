@@ -23,7 +23,7 @@ type role string
 const (
 	monitor    role = `^csbx-monitor`
 	standIn    role = `^csbx-standin`
-	fileServer role = `^/proc/self/exe csbx-fileserver`
+	fileServer role = `^csbx-fileserver`
 	vmm        role = `^\S*(qemu-system|firecracker)`
 )
 

@@ -2,37 +2,27 @@
 // sends. Its parent moves the stream's bytes to it, and reads none of them.
 //
 // Each step of a [transfer.Decoder] is a process, since each needs other rights:
-// none for the first message, one descriptor for a file, and a root for a folder.
+// none for the first message, one descriptor for a file, and a root for a directory.
 package copier
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"os/exec"
 	"sync/atomic"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/pkg/internal/confine"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
 const (
-	programName = "csbx-copy"
-	// targetFD is the file or folder that a process writes to. Its stdin is the
-	// stream, and its stdout takes a [result].
-	targetFD = 3
-
 	// cleanUpPatience is how long a process has to end after a cancellation.
 	cleanUpPatience = 10 * time.Second
 	maxTextLength   = 16 << 10
@@ -41,25 +31,24 @@ const (
 type step string
 
 const (
-	stepFirst   step = "first"
-	stepContent step = "content"
-	stepFolder  step = "folder"
-	stepEnd     step = "end"
-	// stepGuard reads no stream. It removes a draft when its stdin ends.
-	stepGuard step = "guard"
+	stepFirst     step = "first"
+	stepContent   step = "content"
+	stepDirectory step = "directory"
+	stepEnd       step = "end"
 )
 
-// order is a process's argument.
+// order configures a process that decodes.
 type order struct {
-	Step step
+	Step     step
+	Identity helper.Identity
+	Size     int64
+	Job      transfer.Job
+}
+
+// draft configures the process that removes one.
+type draft struct {
+	Name string
 	User int
-	// Owner is who it acts as in a folder. With Override, that has parts which
-	// the owner may not change.
-	Owner    confine.IDs  `json:",omitzero"`
-	Override bool         `json:",omitempty"`
-	Size     int64        `json:",omitempty"`
-	Job      transfer.Job `json:",omitzero"`
-	Draft    string       `json:",omitempty"`
 }
 
 type result struct {
@@ -68,8 +57,7 @@ type result struct {
 	Failure protocol.Error  `json:",omitzero"`
 }
 
-// Decoder is a [transfer.Decoder] whose steps are confined processes. The program
-// must begin with [RunIfCopier].
+// Decoder is a [transfer.Decoder] whose steps are confined processes.
 type Decoder struct {
 	ctx  context.Context
 	user int
@@ -102,76 +90,54 @@ func (d *Decoder) Close() { d.pipe.Close() }
 
 // First implements [transfer.Decoder].
 func (d *Decoder) First() (protocol.Change, error) {
-	got, err := d.run(order{Step: stepFirst}, nil)
+	got, err := d.run(fileProgram, order{Step: stepFirst}, nil)
 	return got.First, err
 }
 
 // Content implements [transfer.Decoder].
 func (d *Decoder) Content(file *os.File, size int64) error {
-	_, err := d.run(order{Step: stepContent, Size: size}, file)
+	_, err := d.run(fileProgram, order{Step: stepContent, Size: size}, file)
 	return err
 }
 
 // Rest implements [transfer.Decoder].
-func (d *Decoder) Rest(folder *os.File, job transfer.Job) (leftOut string, err error) {
-	wanted := order{Step: stepEnd, Job: job}
-	if folder != nil {
-		wanted.Step, wanted.Owner = stepFolder, confine.IDs{UID: job.Rules.UID, GID: job.Rules.GID}
-		wanted.Override = !isAllOwnedBy(folder, wanted.Owner.UID)
+func (d *Decoder) Rest(dir *os.File, job transfer.Job) (leftOut string, err error) {
+	program, wanted := fileProgram, order{Step: stepEnd, Job: job}
+	if dir != nil {
+		owner := helper.IDs{UID: job.Rules.UID, GID: job.Rules.GID}
+		program, wanted.Step = directoryProgram, stepDirectory
+		wanted.Identity = helper.Identity{Owner: owner, NoCapabilities: isAllOwnedBy(dir, owner.UID)}
 	}
-	got, err := d.run(wanted, folder)
+	got, err := d.run(program, wanted, dir)
 	return protocol.Printable(got.LeftOut, maxTextLength), err
 }
 
 // Guard implements [transfer.Decoder].
-func (d *Decoder) Guard(dir *os.File, draft string) (release func(), err error) {
-	cmd, err := d.command(context.Background(), order{Step: stepGuard, Draft: draft, Override: true}, dir)
-	if err == nil {
-		_, err = cmd.StdinPipe()
-	}
-	if err == nil {
-		err = cmd.Start()
-	}
+func (d *Decoder) Guard(dir *os.File, name string) (release func(), err error) {
+	process, err := cleanupProgram.Start(helper.Options{}, draft{name, d.user}, helper.Files{helper.Target: {dir}})
 	if err != nil {
-		return nil, fmt.Errorf("start %s: %w", programName, err)
+		return nil, err
 	}
-	return func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait() // It says that it was killed.
-	}, nil
-}
-
-func (d *Decoder) command(ctx context.Context, wanted order, target *os.File) (*exec.Cmd, error) {
-	wanted.User = d.user
-	encoded, err := json.Marshal(wanted)
-	cmd := exec.CommandContext(ctx, "/proc/self/exe")
-	cmd.Args, cmd.Dir = []string{programName, string(encoded)}, "/"
-	// With these, neither Go nor the C library opens a file of its own accord.
-	cmd.Env = []string{"GOMAXPROCS=1", "MALLOC_ARENA_MAX=1", "GODEBUG=containermaxprocs=0", "TZ="}
-	if target != nil {
-		cmd.ExtraFiles = []*os.File{target}
-	}
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		// In a session of its own, it outlives a signal to the whole process group.
-		// It keeps the caller's mounts, so that the kernel lets it replace no mount point.
-		Setsid: true, Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
-	}
-	cmd.Cancel, cmd.WaitDelay = nil, cleanUpPatience
-	return cmd, err
+	return process.Kill, nil
 }
 
 // run takes all that the process says for the guest's word.
-func (d *Decoder) run(wanted order, target *os.File) (got result, err error) {
-	cmd, err := d.command(d.ctx, wanted, target)
+func (d *Decoder) run(program helper.Program[order], wanted order, target *os.File) (result, error) {
+	if d.ctx.Err() != nil {
+		return result{}, context.Cause(d.ctx)
+	}
+	wanted.Identity.Sandbox = d.user
+	process, err := program.Start(helper.Options{Args: []string{string(wanted.Step)}}, wanted, helper.Files{helper.Stream: {d.pipe}, helper.Target: {target}})
 	if err != nil {
-		return got, err
+		return result{}, err
 	}
-	var output, lastWords boundedBuffer
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = d.pipe, &output, &lastWords
-	if err := cmd.Run(); err != nil {
-		return got, fmt.Errorf("%s failed (%w): %s", programName, err, protocol.Printable(lastWords.kept.String(), protocol.MaxWarningLength))
+	defer context.AfterFunc(d.ctx, func() { time.AfterFunc(cleanUpPatience, process.Kill) })()
+	got, err := protocol.Read[result](process.Link)
+	process.Close()
+	if err := process.Wait(); err != nil {
+		return result{}, fmt.Errorf("the process that writes the copy %w", err)
 	}
-	if got, err = protocol.Read[result](&output.kept); err != nil || got.Failure.Message == "" {
+	if err != nil || got.Failure.Message == "" {
 		return got, err
 	}
 	if broken := d.broken.Load(); broken != nil {
@@ -181,19 +147,11 @@ func (d *Decoder) run(wanted order, target *os.File) (got result, err error) {
 	return got, got.Failure
 }
 
-// boundedBuffer drops what no message could hold.
-type boundedBuffer struct{ kept bytes.Buffer }
-
-func (b *boundedBuffer) Write(data []byte) (int, error) {
-	b.kept.Write(data[:min(len(data), 2*protocol.MaxMessageSize-b.kept.Len())])
-	return len(data), nil
-}
-
-// isAllOwnedBy reports whether a user can write in a folder and in each below it
+// isAllOwnedBy reports whether a user can write in a directory and in each below it
 // by owning them. It does not search a large tree, and says no.
-func isAllOwnedBy(folder *os.File, uid int) bool {
+func isAllOwnedBy(dir *os.File, uid int) bool {
 	const maxEntries = 20000
-	entries, tree := 0, os.DirFS(fmt.Sprintf("/proc/self/fd/%d", folder.Fd()))
+	entries, tree := 0, os.DirFS(fmt.Sprintf("/proc/self/fd/%d", dir.Fd()))
 	return fs.WalkDir(tree, ".", func(_ string, entry fs.DirEntry, err error) error {
 		if entries++; err != nil || entries > maxEntries {
 			return cmp.Or(err, errors.ErrUnsupported)

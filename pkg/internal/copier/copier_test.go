@@ -25,6 +25,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
@@ -39,14 +40,12 @@ var rules = transfer.Rules{Fidelity: transfer.Faithful, UID: uid, GID: gid}
 
 // TestMain runs the tests in a mount namespace of their own, and plays their children.
 func TestMain(m *testing.M) {
-	RunIfCopier()
+	helper.Dispatch()
 	switch role := os.Getenv(roleVariable); {
 	case role == "cp":
 		_, _ = receive(os.Stdin, os.Args[1])
 	case role == "fuse":
 		serveFUSE(os.Args[1], os.Args[2])
-	case role == "probe":
-		probe()
 	case role == "" && os.Geteuid() == 0:
 		tests := child("tests", os.Args[1:]...)
 		tests.Stdout, tests.Stderr = os.Stdout, os.Stderr
@@ -300,7 +299,7 @@ func TestTheLiveHelperIsConfined(t *testing.T) {
 					t.Errorf("it shares the namespace %s", links[0])
 				}
 			}
-			expected := regexp.MustCompile(`^(pipe:.*|anon_inode:.*|/|` + dir + `/(name|(name/)?#\d+ \(deleted\)))$`)
+			expected := regexp.MustCompile(`^(pipe:.*|socket:.*|anon_inode:.*|/|` + dir + `/(name|(name/)?#\d+ \(deleted\)))$`)
 			for target := range strings.Lines(shell(t, helper, "readlink fd/*")) {
 				if !expected.MatchString(strings.TrimSpace(target)) {
 					t.Errorf("it has %s open", target)
@@ -310,13 +309,18 @@ func TestTheLiveHelperIsConfined(t *testing.T) {
 	}
 }
 
-// probe confines itself as for a folder of root's, and prints each misdeed that works.
-func probe() {
-	descriptors, err := order{Step: stepFolder, User: sandbox, Override: true}.confine()
-	if err != nil {
-		fmt.Println(err)
-		return
+// probe is confined as for a directory of root's, and names each misdeed that works.
+var probe = func() helper.Program[helper.Identity] {
+	policy := helper.CopyDirectory
+	policy.Name = "probe"
+	return helper.Register(policy, tryMisdeeds)
+}()
+
+func tryMisdeeds(self *helper.Self, id helper.Identity) (worked error) {
+	if err := self.Confine(id); err != nil {
+		return err
 	}
+	targetFD := int(self.Files.One(helper.Target).Fd())
 	open := func(dir int, name string, flags int, mode uint32) error {
 		_, err := unix.Openat(dir, name, flags, mode)
 		return err
@@ -324,7 +328,7 @@ func probe() {
 	const create = unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL
 	made, err := unix.Openat(targetFD, "new", create, 0o755)
 	if err != nil {
-		fmt.Println("nothing, not even make a file:", err)
+		return fmt.Errorf("nothing, not even make a file: %w", err)
 	}
 	_, socketErr := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 	_, openat2Err := unix.Openat2(targetFD, "old", &unix.OpenHow{})
@@ -333,7 +337,7 @@ func probe() {
 		"write":          open(targetFD, "old", unix.O_WRONLY|unix.O_CREAT, 0),
 		"openat2":        openat2Err,
 		"climb":          open(targetFD, "../beside", unix.O_DIRECTORY, 0),
-		"climb in /proc": open(int(descriptors.Fd()), "../root", unix.O_DIRECTORY, 0),
+		"climb in /proc": open(int(self.Descriptors.Fd()), "../root", unix.O_DIRECTORY, 0),
 		"create setuid":  open(targetFD, "setuid", create, 0o4755),
 		"chmod setgid":   unix.Fchmod(made, 0o2755),
 		"chown":          unix.Fchown(made, uid, gid),
@@ -341,9 +345,10 @@ func probe() {
 		"socket":         socketErr,
 	} {
 		if err == nil {
-			fmt.Println(name)
+			worked = errors.Join(worked, errors.New(name))
 		}
 	}
+	return worked
 }
 
 func TestAHelperCanOnlyMakeFilesInItsFolder(t *testing.T) {
@@ -352,9 +357,8 @@ func TestAHelperCanOnlyMakeFilesInItsFolder(t *testing.T) {
 	folder, err := os.Open(dir + "/name")
 	check(t, err)
 	defer folder.Close()
-	cmd := child("probe")
-	cmd.ExtraFiles = []*os.File{folder}
-	if output, err := cmd.CombinedOutput(); len(output) > 0 || err != nil {
-		t.Errorf("it could do this (%v):\n%s", err, output)
-	}
+	process, err := probe.Start(helper.Options{}, helper.Identity{Sandbox: sandbox}, helper.Files{helper.Target: {folder}})
+	check(t, err)
+	defer process.Close()
+	check(t, process.Wait())
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -182,9 +183,9 @@ func (c *Client) call(ctx context.Context, req request, fds ...int) (response, e
 	// A call that is cut short leaves the connection out of step.
 	defer context.AfterFunc(ctx, func() { _ = c.conn.Close() })()
 	var resp response
-	err := send(c.conn, req, fds...)
+	err := helper.Send(c.conn, req, fds...)
 	if err == nil {
-		resp, fds, err = receive[response](c.conn)
+		resp, fds, err = helper.Receive[response](c.conn, maxControlMessage)
 		closeAll(fds...)
 	}
 	switch {

@@ -10,6 +10,9 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/helper"
 )
 
 func TestConfinement(t *testing.T) {
@@ -54,8 +57,16 @@ func TestConfinement(t *testing.T) {
 		equal(t, "above "+path, stat(t, path+"/..").Ino, st.Ino)
 	}
 	for fd := range 3 {
-		equal(t, "stdio", must(os.Readlink(d.proc(fmt.Sprint("fd/", fd))))(t), must(os.Readlink(d.proc(fmt.Sprint("fd/", parentFD))))(t))
+		equal(t, "stdio is a pipe", strings.HasPrefix(must(os.Readlink(d.proc(fmt.Sprint("fd/", fd))))(t), "pipe:"), true)
 	}
+}
+
+// These two are going away.
+var systemCalls = helper.FileServer.Seccomp
+
+func serve(limits func() (passthrough.Limits, error)) error {
+	hostLimits = limits
+	return Main()
 }
 
 // filterProbes each make one harmless call under the server's filter.

@@ -1,17 +1,15 @@
 package fileserver
 
 import (
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -54,8 +52,8 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 		go func() {
 			defer conn.Close()
 			for {
-				req, fds, err := receive[request](conn)
-				if err != nil || send(conn, answer(server, req, fds)) != nil {
+				req, fds, err := helper.Receive[request](conn, maxControlMessage)
+				if err != nil || helper.Send(conn, answer(server, req, fds)) != nil {
 					return
 				}
 			}
@@ -92,58 +90,4 @@ func answer(server *passthrough.Server, req request, fds []int) (resp response) 
 		resp.Error = err.Error()
 	}
 	return resp
-}
-
-// send writes a length and JSON, with any descriptors.
-func send[T request | response](conn *net.UnixConn, message T, fds ...int) error {
-	body, err := json.Marshal(message)
-	if err != nil {
-		return err
-	}
-	var rights []byte
-	if len(fds) > 0 {
-		rights = unix.UnixRights(fds...)
-	}
-	b := append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)
-	n, _, err := conn.WriteMsgUnix(b, rights, nil)
-	if err == nil && n < len(b) {
-		_, err = conn.Write(b[n:])
-	}
-	return err
-}
-
-func receive[T request | response](conn *net.UnixConn) (message T, fds []int, err error) {
-	header, oob := make([]byte, 4), make([]byte, unix.CmsgLen(2*4))
-	n, oobn, _, _, err := conn.ReadMsgUnix(header, oob)
-	if err != nil {
-		return message, nil, err
-	}
-	fds = receivedFDs(oob[:oobn])
-	defer func() {
-		if err != nil {
-			closeAll(fds...)
-			fds = nil
-		}
-	}()
-	if _, err := io.ReadFull(conn, header[n:]); err != nil {
-		return message, fds, err
-	}
-	size := binary.LittleEndian.Uint32(header)
-	if size > maxControlMessage {
-		return message, fds, errors.New("oversized control message")
-	}
-	body := make([]byte, size)
-	if _, err := io.ReadFull(conn, body); err != nil {
-		return message, fds, err
-	}
-	err = json.Unmarshal(body, &message)
-	return message, fds, err
-}
-
-// receivedFDs returns the descriptors in an SCM_RIGHTS message, if there is one.
-func receivedFDs(oob []byte) (fds []int) {
-	if messages, _ := unix.ParseSocketControlMessage(oob); len(messages) > 0 {
-		fds, _ = unix.ParseUnixRights(&messages[0])
-	}
-	return fds
 }

@@ -2,79 +2,66 @@ package fileserver
 
 import (
 	"errors"
-	"fmt"
 	"net"
-	"os"
-	"strconv"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// Main is the body of the process that Start runs. It returns nil when the
-// guest or the parent has gone. The caller prints any error to stderr and exits.
-func Main() error { return serve(passthrough.HostLimits) }
+var program = helper.Register(helper.FileServer, run)
 
-func serve(chooseLimits func() (passthrough.Limits, error)) error {
-	if os.Getpid() != 1 {
-		return errors.New("the file server is internal to the runtime and cannot be run by hand")
-	}
-	limits, err := chooseLimits()
+// hostLimits is a variable so that tests can reach the limits.
+var hostLimits = passthrough.HostLimits
+
+// run returns nil when the guest or the parent has gone.
+func run(self *helper.Self, user int) error {
+	limits, err := hostLimits()
 	if err != nil {
 		return err
 	}
-	if limits.WatchUser, err = strconv.Atoi(os.Getenv(userVariable)); err != nil {
-		return fmt.Errorf("read %s: %w", userVariable, err)
-	}
-	control := os.NewFile(controlFD, "control")
-	listener, err := net.FileListener(control)
+	limits.WatchUser = user
+	listeners, err := self.Listeners()
 	if err != nil {
-		return fmt.Errorf("take over the control socket: %w", err)
+		return err
 	}
-	_ = control.Close()
-	if err := confineServer(); err != nil {
-		return fmt.Errorf("confine the file server: %w", err)
+	if err := self.Confine(helper.Identity{}); err != nil {
+		return err
 	}
-	server := passthrough.New(".", limits, func(line string) { fmt.Println(notePrefix + line) })
+	server := passthrough.New(".", limits, func(note string) {
+		_ = protocol.Write(self.Link, note) // A parent that is gone shows below.
+	})
 
 	result := make(chan error, 3)
-	go func() { result <- serveControl(listener.(*net.UnixListener), server) }()
+	go func() { result <- serveControl(listeners[0].(*net.UnixListener), server) }()
 	go func() {
 		var serving sync.Mutex
-		for stream, ok := receiveStream(); ok; stream, ok = receiveStream() {
+		for {
+			_, streams, _ := helper.Receive[protocol.Empty](self.Link, protocol.MaxMessageSize)
+			if len(streams) == 0 {
+				result <- nil
+				return
+			}
 			go func() {
 				serving.Lock()
 				defer serving.Unlock()
-				if err := server.Serve(stream); !errors.Is(err, passthrough.ErrDetached) {
+				if err := server.Serve(streams[0]); !errors.Is(err, passthrough.ErrDetached) {
 					result <- err
 				}
 			}()
 		}
-		result <- nil
 	}()
 	go growDescriptorTable()
 	return <-result
 }
 
-func receiveStream() (fd int, ok bool) {
-	oob := make([]byte, unix.CmsgSpace(4))
-	for {
-		_, oobn, _, _, err := unix.Recvmsg(parentFD, make([]byte, 1), oob, unix.MSG_CMSG_CLOEXEC)
-		if err != unix.EINTR {
-			if fds := receivedFDs(oob[:max(oobn, 0)]); len(fds) > 0 {
-				return fds[0], true
-			}
-			return -1, false
-		}
-	}
-}
-
 // growDescriptorTable pays once, while the guest starts, for what would stall a
 // request at every doubling: a threaded process waits for an RCU grace period.
 func growDescriptorTable() {
-	if fd, err := unix.FcntlInt(parentFD, unix.F_DUPFD_CLOEXEC, 8191); err == nil {
+	if fd, err := unix.FcntlInt(uintptr(unix.Stderr), unix.F_DUPFD_CLOEXEC, 8191); err == nil {
 		_ = unix.Close(fd)
 	}
 }

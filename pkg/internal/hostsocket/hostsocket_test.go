@@ -13,13 +13,19 @@ import (
 	"time"
 
 	"github.com/hashicorp/yamux"
-	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 const patience = time.Minute
+
+func TestMain(m *testing.M) {
+	helper.Dispatch()
+	m.Run()
+}
 
 func check(t *testing.T, err error) {
 	t.Helper()
@@ -33,27 +39,41 @@ type rig struct {
 	*testing.T
 	server *net.UnixListener
 	guest  *yamux.Session
-	ended  chan error
 }
 
 func newRig(t *testing.T) *rig {
-	r, path := &rig{T: t, ended: make(chan error, 1)}, t.TempDir()+"/s"
+	if os.Geteuid() != 0 {
+		t.Skip("confining a process takes root")
+	}
+	r, path := &rig{T: t}, t.TempDir()+"/s"
 	var err error
 	r.server, err = net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
 	check(t, err)
 	near, far := r.pair()
 	r.guest, err = protocol.GuestSession(near)
 	check(t, err)
-	go func() { r.ended <- serve(far, path, logrus.NewEntry(&logrus.Logger{})) }()
-	t.Cleanup(func() { r.guest.Close(); r.server.Close(); check(t, <-r.ended) })
+	socket, err := Open(path)
+	check(t, err)
+	defer socket.Close()
+	var pid int
+	check(t, Start(helper.Options{Adopt: func(started int) error { pid = started; return nil }}, Config{Path: path, User: 1 << 30}, socket, far))
+	forwarder, err := hostproc.Identify(pid)
+	check(t, errors.Join(err, far.Close()))
+	t.Cleanup(func() {
+		r.guest.Close()
+		r.server.Close()
+		if !forwarder.AwaitExit(patience) {
+			t.Error("the forwarder has outlived its stream")
+		}
+	})
 	return r
 }
 
 func (r *rig) pair() (near, far *net.UnixConn) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	check(r.T, err)
-	near, nearErr := adopt(fds[0])
-	far, farErr := adopt(fds[1])
+	near, nearErr := helper.UnixConn(os.NewFile(uintptr(fds[0]), "near"))
+	far, farErr := helper.UnixConn(os.NewFile(uintptr(fds[1]), "far"))
 	check(r.T, errors.Join(nearErr, farErr, near.SetDeadline(time.Now().Add(patience))))
 	r.Cleanup(func() { near.Close() })
 	return near, far
@@ -165,8 +185,8 @@ func TestOpenTakesOnlyTheSocketThatWasChecked(t *testing.T) {
 func TestTheServerSeesTheLeastThatItsModeAdmits(t *testing.T) {
 	const sandbox, owner, group = 9, 1, 2
 	for mode, want := range map[uint32][2]int{0o600: {owner, sandbox}, 0o755: {owner, sandbox}, 0o660: {sandbox, group}, 0o666: {sandbox, sandbox}} {
-		if uid, gid := identity(unix.Stat_t{Mode: mode, Uid: owner, Gid: group}, sandbox); [2]int{uid, gid} != want {
-			t.Errorf("%o: got %d:%d, want %v", mode, uid, gid, want)
+		if got := identity(unix.Stat_t{Mode: mode, Uid: owner, Gid: group}, sandbox); [2]int{got.UID, got.GID} != want {
+			t.Errorf("%o: got %v, want %v", mode, got, want)
 		}
 	}
 }

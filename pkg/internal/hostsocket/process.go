@@ -1,47 +1,29 @@
-// Package hostsocket is the helper that leads a guest's connections to one Unix
-// socket of the host. Its root holds that socket, so it can reach no other.
+// Package hostsocket is the helper that forwards a guest's connections to one Unix
+// socket of the host. It has that socket as a descriptor, and can reach no other.
 package hostsocket
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"net"
 	"os"
-	"os/exec"
-	"syscall"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// ProgramName is the name under which the runtime must call [Main].
-const ProgramName = "csbx-socket"
-
-// The descriptors that the process inherits, in the order of [Files].
-const (
-	mountFD = 3 + iota
-	streamFD
-	statusFD
-)
-
-// Files are what the helper needs beside its log, which is its stderr.
-type Files struct {
-	// Mount is from [Open].
-	Mount *os.File
-	// Stream leads to the guest.
-	Stream *os.File
-	// Status is a pipe, for [AwaitConfined].
-	Status *os.File
-}
+var program = helper.Register(helper.SocketForwarder, run)
 
 // Config is what the helper is told.
 type Config struct {
 	// Path is the socket's, for the log.
-	Path string `json:"path"`
+	Path string
 	// User is the sandbox's uid.
-	User    int  `json:"user"`
-	LogJSON bool `json:"logJSON,omitempty"`
+	User    int
+	LogJSON bool
 }
 
 // Open returns a detached mount of the socket at path. It follows no link, so a
@@ -68,60 +50,57 @@ func Open(path string) (*os.File, error) {
 	return os.NewFile(uintptr(mount), path), nil
 }
 
-// Command returns a helper that confines itself before it reads a byte, and ends
-// when its stream does.
-func Command(config Config, files Files) (*exec.Cmd, error) {
-	encoded, err := json.Marshal(config)
-	return &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
-		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
-		ExtraFiles: []*os.File{files.Mount, files.Stream, files.Status},
-		SysProcAttr: &syscall.SysProcAttr{
-			// A network of its own keeps it from the host's abstract sockets.
-			Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
-			Setsid:     true,
-		},
-	}, err
-}
-
-const confined = "confined"
-
-// AwaitConfined reads the other end of Files.Status.
-func AwaitConfined(status io.Reader) error {
-	switch said, err := io.ReadAll(status); {
-	case err != nil || string(said) == confined:
+// Start returns when a forwarder has confined itself. It ends when guest, its stream, does.
+// socket is from [Open]. Both stay the caller's to close.
+func Start(options helper.Options, config Config, socket *os.File, guest *net.UnixConn) error {
+	stream, err := guest.File()
+	if err != nil {
 		return err
-	case len(said) == 0:
-		return errors.New("its helper died; see the host's kernel log for an OOM kill")
-	default:
-		return fmt.Errorf("confine its helper: %s", said)
 	}
+	defer stream.Close()
+	options.Args = []string{config.Path}
+	process, err := program.Start(options, config, helper.Files{helper.Target: {socket}, helper.Stream: {stream}})
+	if err != nil {
+		return err
+	}
+	defer process.Close()
+	go func() { _ = process.Wait() }() // For a caller that outlives it.
+	answer, err := protocol.Read[protocol.Error](process.Link)
+	if err != nil {
+		return errors.New("its forwarder died; see the host's kernel log for an OOM kill")
+	}
+	return answer.Failure()
 }
 
-// Main is the process that [Command] starts. It returns its exit status.
-func Main() int {
-	var config Config
-	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &config) != nil || os.Getpid() != 1 {
-		fmt.Fprintln(os.Stderr, ProgramName+" is started only by csbx-runtime")
-		return 1
-	}
+func run(self *helper.Self, config Config) error {
 	if config.LogJSON {
 		logrus.SetFormatter(&logrus.JSONFormatter{})
 	}
-	status := os.NewFile(statusFD, "status")
-	stream, err := adopt(streamFD)
-	if err == nil {
-		err = confine(config.User)
+	socket := int(self.Files.One(helper.Target).Fd())
+	var stat unix.Stat_t
+	stream, err := helper.UnixConn(self.Files.One(helper.Stream))
+	if err = errors.Join(err, os.NewSyscallError("fstat", unix.Fstat(socket, &stat))); err == nil {
+		err = self.Confine(helper.Identity{Sandbox: config.User, Owner: identity(stat, config.User)})
 	}
-	if err != nil {
-		fmt.Fprint(status, err)
-		return 1
+	_ = protocol.Write(self.Link, protocol.Answer(err)) // If the parent is gone, so is the stream soon.
+	if self.Link.Close(); err != nil {
+		return helper.Status(helper.StatusFailed)
 	}
-	fmt.Fprint(status, confined)
-	status.Close()
-	if err := serve(stream, socketPath, logrus.WithField("socket", config.Path)); err != nil {
+	// The working directory is that of its descriptors.
+	if err := serve(stream, fmt.Sprint(socket), logrus.WithField("socket", config.Path)); err != nil {
 		logrus.Warnf("stop forwarding %s: %v", config.Path, err)
-		return 1
 	}
-	return 0
+	return nil
+}
+
+// identity returns the least that a socket's mode lets connect, which is who the
+// server sees. So a server that anyone may ask does not take the guest for root.
+func identity(socket unix.Stat_t, sandbox int) helper.IDs {
+	switch {
+	case socket.Mode&unix.S_IWOTH != 0:
+		return helper.IDs{UID: sandbox, GID: sandbox}
+	case socket.Mode&unix.S_IWGRP != 0:
+		return helper.IDs{UID: sandbox, GID: int(socket.Gid)}
+	}
+	return helper.IDs{UID: int(socket.Uid), GID: sandbox}
 }

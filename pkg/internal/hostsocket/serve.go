@@ -10,6 +10,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -60,16 +61,5 @@ func dial(path string) (*net.UnixConn, error) {
 		unix.Close(fd)
 		return nil, err
 	}
-	return adopt(fd)
-}
-
-// adopt takes over the descriptor of a Unix socket.
-func adopt(fd int) (*net.UnixConn, error) {
-	file := os.NewFile(uintptr(fd), "socket")
-	defer file.Close()
-	conn, err := net.FileConn(file)
-	if err != nil {
-		return nil, err
-	}
-	return conn.(*net.UnixConn), nil
+	return helper.UnixConn(os.NewFile(uintptr(fd), "socket"))
 }

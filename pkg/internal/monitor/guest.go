@@ -164,7 +164,7 @@ func (m *monitor) greet(ctx context.Context, vm vmm.Connector) error {
 		return fmt.Errorf("%w: the initramfs %s speaks protocol %d and this runtime speaks %d; install both from one build",
 			protocol.ErrVersion, m.config.Machine.Initramfs, guest.Version, protocol.Version)
 	}
-	m.guest.Revision = max(guest.Revision, protocol.FirstRevision)
+	m.revision = max(guest.Revision, protocol.FirstRevision)
 	return nil
 }
 

@@ -9,7 +9,6 @@ package monitor
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"sync/atomic"
@@ -19,6 +18,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/standin"
@@ -40,13 +40,13 @@ type monitor struct {
 	disk    *os.File
 	standIn *standin.StandIn
 	// link is replaced for each checkpoint, while the gate is closed.
-	link  atomic.Pointer[link]
-	gate  gate
-	guest Guest
+	link     atomic.Pointer[link]
+	gate     gate
+	revision protocol.Revision
 	// lost takes the first reason for which the sandbox cannot go on.
 	lost chan error
 	// committed is closed when the container has been created.
-	committed chan struct{}
+	committed <-chan struct{}
 	// saved takes the exit of a container that a checkpoint has ended.
 	saved     chan protocol.Exit
 	wallClock *wallClock
@@ -58,32 +58,33 @@ type link struct {
 	session *yamux.Session
 }
 
-// Main is the process that [Prepare] describes. It returns its exit status.
-func Main() int {
-	inherited, err := inherit()
+func run(self *helper.Self, config Config) error {
+	listeners, err := self.Listeners()
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "%s is started only by csbx-runtime: %v\n", ProgramName, err)
-		return standin.StatusLost
+		return err
 	}
+	stdio, err := standin.TakeStdio()
+	if err != nil {
+		return err
+	}
+	config.logTo(self.Files.One(helper.Log))
 	m := &monitor{
-		config:    inherited.config,
-		recorder:  report.NewRecorder(inherited.journal),
+		config:    config,
+		recorder:  report.NewRecorder(self.Files.One(helper.Journal)),
 		lost:      make(chan error, 1),
-		committed: make(chan struct{}),
+		committed: self.Committed,
 		saved:     make(chan protocol.Exit, 1),
-		wallClock: newWallClock(inherited.config.WallClock),
+		wallClock: newWallClock(config.WallClock),
 	}
-	m.standIn = standin.New(m.config.StandIn, inherited.stdio, m.recorder)
-	go func() {
-		inherited.exitUnlessCommitted()
-		close(m.committed)
-	}()
-	err = m.setUp(inherited)
-	inherited.reportSetUp(m.guest, err)
+	m.standIn = standin.New(config.StandIn, stdio, m.recorder)
+	err = m.setUp(self)
+	answer := resultOf(err)
+	answer.Revision = m.revision
+	_ = protocol.Write(self.Link, answer) // The end of the creator ends the monitor.
 	if err != nil {
-		return standin.StatusLost
+		return helper.Status(standin.StatusLost)
 	}
-	go m.serveHost(inherited.listener)
+	go m.serveHost(listeners[0])
 	go m.serveGuest(m.link.Load().session)
 	go func() { m.lose(m.vm.Process().Err()) }()
 	go func() { m.lose(m.awaitFileServer()) }()
@@ -94,19 +95,19 @@ func Main() int {
 	}
 	logrus.Debug("phase: container exited")
 	m.network.Flush()
-	return m.standIn.Conclude(exit, err)
+	return helper.Status(m.standIn.Conclude(exit, err))
 }
 
 // await returns how the first container ended.
 func (m *monitor) await() (protocol.Exit, error) {
-	type result struct {
+	type outcome struct {
 		exit protocol.Exit
 		err  error
 	}
-	ended := make(chan result, 1)
+	ended := make(chan outcome, 1)
 	go func() {
 		exit, err := m.standIn.Run(m.link.Load().session.Open)
-		ended <- result{exit, err}
+		ended <- outcome{exit, err}
 	}()
 	select {
 	case err := <-m.lost:

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -27,23 +28,23 @@ func Narrow(conn *net.UnixConn, pid int, allow []string) error {
 	if err := protocol.Write(conn, protocol.Header{Kind: streamNarrow}); err != nil {
 		return err
 	}
-	if err := sendFiles(conn, refusals); err != nil {
+	if err := helper.SendFiles(conn, refusals); err != nil {
 		return err
 	}
 	// A full list is too long for a message of the protocol.
 	if err := json.NewEncoder(conn).Encode(allow); err != nil {
 		return err
 	}
-	result, err := protocol.Read[setUpResult](conn)
+	answer, err := protocol.Read[result](conn)
 	if err != nil {
 		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
 	}
-	return result.err()
+	return answer.err()
 }
 
 // narrow is the monitor's side of [Narrow].
 func (m *monitor) narrow(conn *net.UnixConn) error {
-	files, err := receiveFiles(conn)
+	files, err := helper.ReceiveFiles(conn)
 	if err != nil {
 		return err
 	}

@@ -10,26 +10,29 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 func TestTheCreatorGetsTheRevisionAndCodes(t *testing.T) {
-	reader, writer, err := os.Pipe()
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	check(t, err)
-	defer reader.Close()
-	defer writer.Close()
-	pending, inherited := &Pending{setUp: reader}, &inheritance{setUp: writer}
+	monitor := os.NewFile(uintptr(pair[0]), "monitor")
+	defer monitor.Close()
+	link, err := helper.UnixConn(os.NewFile(uintptr(pair[1]), "creator"))
+	check(t, err)
+	process := Process{&helper.Process{Link: link}}
+	defer process.Close()
 
-	guest := Guest{Revision: protocol.CurrentRevision}
-	inherited.reportSetUp(guest, nil)
-	if err := pending.AwaitGuest(); err != nil || pending.Guest != guest {
-		t.Errorf("got %v, %v", pending.Guest, err)
+	check(t, protocol.Write(monitor, result{Revision: protocol.CurrentRevision}))
+	if revision, err := process.AwaitGuest(); err != nil || revision != protocol.CurrentRevision {
+		t.Errorf("got %v, %v", revision, err)
 	}
 	for _, cause := range []error{unix.ENOSPC, protocol.ErrNoBoot, protocol.ErrVersion} {
 		sent := fmt.Errorf("set up: %w", cause)
-		inherited.reportSetUp(Guest{}, sent)
-		if err := pending.AwaitGuest(); !errors.Is(err, cause) || err.Error() != sent.Error() {
+		check(t, protocol.Write(monitor, resultOf(sent)))
+		if _, err := process.AwaitGuest(); !errors.Is(err, cause) || err.Error() != sent.Error() {
 			t.Errorf("sent %v, and got %#v", sent, err)
 		}
 	}

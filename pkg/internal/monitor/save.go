@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -28,7 +29,7 @@ const guestPatience = 3 * time.Minute
 func (m *monitor) serveSave(conn *net.UnixConn) {
 	// A verb that is gone gets no answers, and gives no further orders.
 	answer := func(err error) { _ = protocol.Write(conn, resultOf(err)) }
-	files, err := receiveFiles(conn)
+	files, err := helper.ReceiveFiles(conn)
 	if err != nil {
 		return
 	}
@@ -114,7 +115,7 @@ func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio fu
 	}
 	// If the verb is gone, the next read says so.
 	if err != nil {
-		_ = protocol.Write(conn, snapshotResult{setUpResult: resultOf(err)})
+		_ = protocol.Write(conn, snapshotResult{result: resultOf(err)})
 		return func() {}
 	}
 	var encoded []byte
@@ -127,7 +128,7 @@ func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio fu
 	}
 	_ = protocol.Write(conn, snapshotResult{WallClock: left, BacklogSize: int64(len(encoded))})
 	_, _ = conn.Write(encoded)
-	_ = sendFiles(conn, files...)
+	_ = helper.SendFiles(conn, files...)
 	return releaseStdio
 }
 

@@ -10,6 +10,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
@@ -26,7 +27,7 @@ const (
 )
 
 type snapshotResult struct {
-	setUpResult
+	result
 	WallClock time.Duration `json:"wallClock,omitempty"`
 	// BacklogSize counts the bytes that follow, ahead of the files.
 	BacklogSize int64 `json:"backlogSize,omitempty"`
@@ -47,18 +48,18 @@ func NewSaving(conn *net.UnixConn) Saving { return Saving{conn} }
 // Begin freezes the container and detaches its guest. The files are from
 // [vmm.Driver.OpenSaverFiles].
 func (s Saving) Begin(files vmm.SaverFiles) error {
-	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), sendFiles(s.conn, files...)); err != nil {
+	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), helper.SendFiles(s.conn, files...)); err != nil {
 		return err
 	}
 	return s.await()
 }
 
 func (s Saving) await() error {
-	result, err := protocol.Read[setUpResult](s.conn)
+	answer, err := protocol.Read[result](s.conn)
 	if err != nil {
 		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
 	}
-	return result.err()
+	return answer.err()
 }
 
 // Snapshot is a VM at rest. Its files hold until the saving ends.
@@ -90,7 +91,7 @@ func (s Saving) Snapshot() (Snapshot, error) {
 	if err != nil {
 		return Snapshot{}, err
 	}
-	files, err := receiveFiles(s.conn)
+	files, err := helper.ReceiveFiles(s.conn)
 	if len(files) < 2 || len(files) > 3 {
 		vmm.SaverFiles(files).Close()
 		return Snapshot{}, errors.Join(errors.New("the sandbox's monitor did not hand the snapshot over"), err)

@@ -35,11 +35,11 @@ func Start(conn io.ReadWriter, options network.JoinOptions) error {
 	if err := errors.Join(protocol.Write(conn, protocol.Header{Kind: streamStart}), protocol.Write(conn, options)); err != nil {
 		return err
 	}
-	result, err := protocol.Read[setUpResult](conn)
+	answer, err := protocol.Read[result](conn)
 	if err != nil {
 		return err
 	}
-	return result.err()
+	return answer.err()
 }
 
 func (m *monitor) serveHost(listener net.Listener) {

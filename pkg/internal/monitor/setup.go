@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -16,17 +17,18 @@ import (
 )
 
 // setUp starts the helpers and the guest, and then gives up root.
-func (m *monitor) setUp(inherited *inheritance) (err error) {
+func (m *monitor) setUp(self *helper.Self) (err error) {
 	// Files get the modes that this package asks for, whatever the engine's mask.
 	unix.Umask(0o022)
 	config := vmm.Config{Machine: m.config.Machine, User: m.config.User + 1, DiskPath: m.config.DiskPath, WorkDir: m.config.Dir}
 	if err := mountWorkDir(config.WorkDir); err != nil {
 		return err
 	}
-	if m.files, err = fileserver.Start([]string{"/proc/self/exe", FileServerProgramName}, inherited.fileListener, m.config.User); err != nil {
+	control := self.Files.One(helper.FileListener)
+	m.files, err = fileserver.Launch(helper.Options{}, control, m.config.User)
+	if control.Close(); err != nil {
 		return err
 	}
-	inherited.fileListener.Close()
 	if err := m.openNetwork(config.User); err != nil {
 		return err
 	}
@@ -61,10 +63,7 @@ func (m *monitor) setUp(inherited *inheritance) (err error) {
 			return err
 		}
 	}
-	if err := dropPrivilege(config.WorkDir, m.config.User); err != nil {
-		return fmt.Errorf("drop the monitor's privilege: %w", err)
-	}
-	return nil
+	return self.Confine(helper.Identity{Sandbox: m.config.User})
 }
 
 // mountWorkDir covers the state folder with a tmpfs that only this mount

@@ -26,10 +26,7 @@ func (n *Network) startChecker() (err error) {
 		return err
 	}
 	n.held, n.rules.front = append(n.held, n.front), n.front.device
-	err = Enter(n.config.Uplink, func() (err error) {
-		n.checker, err = checker.Start(checker.Config{Listeners: n.front.listeners, User: n.config.CheckerUser, Judge: n.judge, Held: n.heldByGuest})
-		return err
-	})
+	n.checker, err = checker.Start(checker.Config{Listeners: n.front.listeners, User: n.config.CheckerUser, Judge: n.judge, Held: n.heldByGuest}, n.config.Uplink)
 	if err != nil {
 		return err
 	}

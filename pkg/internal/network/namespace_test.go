@@ -14,14 +14,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/network/checker"
+	"github.com/csbx/csbx/pkg/internal/helper"
 )
 
 // patience bounds every wait. Nothing should come near it.
 const patience = 30 * time.Second
 
 func TestMain(m *testing.M) {
-	checker.RunIfChecker()
+	helper.Dispatch()
 	os.Exit(m.Run())
 }
 

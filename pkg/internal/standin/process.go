@@ -1,28 +1,23 @@
 package standin
 
 import (
-	"encoding/json"
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
-	"syscall"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// ProgramName is the name under which the runtime must call [Main].
-const ProgramName = "csbx-standin"
-
-// The descriptors that the process inherits: each of [Files], or none in its place,
-// a socket to its creator, and a connection to the monitor for each of [Kinds].
-const (
-	journalFD = 3 + iota
-	reportFD
-	creatorFD
-	firstStreamFD
-)
+// ErrEnded is for a stand-in that ended while its guest process was being started.
+var ErrEnded = errors.New("the process's stand-in on the host has ended")
 
 // Files are those that some stand-ins have beside their streams.
 type Files struct {
@@ -32,64 +27,111 @@ type Files struct {
 	Report *os.File
 }
 
+// Launch describes a stand-in that is a process of its own.
+type Launch struct {
+	Config Config
+	// User is the sandbox's uid.
+	User  int
+	Files Files
+	// Dial connects to the monitor's socket.
+	Dial func() (*net.UnixConn, error)
+	// Beside is set for a sidecar, and is the monitor whose network it joins.
+	Beside hostproc.Process
+}
+
 type arguments struct {
-	Config
-	User    int  `json:"user"`
-	Journal bool `json:"journal,omitempty"`
-	Report  bool `json:"report,omitempty"`
+	Config Config
+	User   int
 }
 
-// Prepare returns a stand-in process that becomes user before it reads a byte, for
-// the caller to start. It needs no privilege, since it inherits all that it uses.
-func Prepare(config Config, user int, files Files, streams []*os.File) (*Pending, error) {
-	encoded, err := json.Marshal(arguments{Config: config, User: user, Journal: files.Journal != nil, Report: files.Report != nil})
+var program = helper.Register(helper.StandIn, run)
+
+// Pending is a stand-in whose guest process is still being started. It ends by
+// itself if its creator dies before Commit, since nothing else would ever start that
+// process or end the wait for it.
+type Pending struct{ *helper.Process }
+
+// Start starts a stand-in. The caller commits it once the guest has started the
+// process, and closes it.
+func Start(options helper.Options, launch Launch) (_ *Pending, err error) {
+	files := helper.Files{helper.Journal: {launch.Files.Journal}, helper.Report: {launch.Files.Report}}
+	for range Kinds {
+		conn, err := launch.Dial()
+		if err != nil {
+			return nil, err
+		}
+		stream, err := conn.File()
+		if conn.Close(); err != nil {
+			return nil, err
+		}
+		defer stream.Close()
+		files[helper.Stream] = append(files[helper.Stream], stream)
+	}
+	if launch.Beside.PID != 0 {
+		// Engines take a sidecar's namespaces for the container's, and may hand them to one
+		// on runc, so none may be the host's.
+		options.Namespaces = unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+		if options.Network, err = os.Open(fmt.Sprintf("/proc/%d/ns/net", launch.Beside.PID)); err != nil {
+			return nil, protocol.ErrNotRunning
+		}
+		defer options.Network.Close()
+		if ended, err := launch.Beside.Ended(0); ended || err != nil {
+			return nil, cmp.Or(err, protocol.ErrNotRunning) // The pid may be another's by now.
+		}
+	}
+	process, err := program.Start(options, arguments{launch.Config, launch.User}, files)
 	if err != nil {
 		return nil, err
 	}
-	p, err := newPending()
-	if err != nil {
-		return nil, err
-	}
-	p.Cmd = &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{ProgramName, string(encoded)},
-		Env: []string{"GOMAXPROCS=1"}, Dir: "/",
-		ExtraFiles:  append([]*os.File{files.Journal, files.Report, p.theirs}, streams...),
-		SysProcAttr: &syscall.SysProcAttr{},
-	}
-	return p, nil
+	return &Pending{process}, nil
 }
 
-// Main is the process that [Prepare] describes. It returns its exit status.
-func Main() int {
-	var args arguments
-	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &args) != nil {
-		fmt.Fprintln(os.Stderr, ProgramName+" is started only by csbx-runtime")
-		return StatusLost
+// Watch returns a context that ends with [ErrEnded] when the stand-in does. Before it
+// is committed, only a failure ends one.
+func (p *Pending) Watch(ctx context.Context) (context.Context, context.CancelFunc) {
+	p.Cmd.ExtraFiles[0].Close() // For Prepare.
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		_, _ = p.Link.Read(make([]byte, 1)) // It sends nothing, and Close ends this too.
+		cancel(ErrEnded)
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// Close ends a stand-in that was not committed, and the process of one that has
+// [Config.EndsWithCaller]. A nil one is closed already.
+func (p *Pending) Close() {
+	if p != nil {
+		p.Process.Close()
 	}
+}
+
+func run(self *helper.Self, args arguments) error {
 	var recorder *report.Recorder
-	if args.Journal {
-		recorder = report.NewRecorder(os.NewFile(journalFD, "journal"))
+	if journal := self.Files.One(helper.Journal); journal != nil {
+		recorder = report.NewRecorder(journal)
 	}
 	s := New(args.Config, Stdio{In: os.Stdin, Out: os.Stdout, Err: os.Stderr}, recorder)
-	if args.Report {
-		s.files.Report = os.NewFile(reportFD, "report")
+	s.files.Report = self.Files.One(helper.Report)
+	if err := self.Confine(helper.Identity{Sandbox: args.User}); err != nil {
+		return helper.Status(s.Conclude(protocol.Exit{}, err))
 	}
-	creator := os.NewFile(creatorFD, "creator")
-	if err := giveUpRights(args.User); err != nil {
-		return s.Conclude(protocol.Exit{}, fmt.Errorf("confine the stand-in: %w", err))
+	if s.config.EndsWithCaller {
+		go func() {
+			self.AwaitParentExit()
+			<-s.connected
+			s.send(protocol.Command{Signal: int(unix.SIGKILL)})
+		}()
 	}
-	committed := make(chan struct{})
-	go s.followCreator(creator, committed)
-	next := uintptr(firstStreamFD)
+	streams := self.Files[helper.Stream]
 	exit, lost := s.Run(func() (net.Conn, error) {
-		file := os.NewFile(next, "stream")
-		next++
-		defer file.Close()
-		return net.FileConn(file)
+		next := streams[0]
+		streams = streams[1:]
+		return helper.UnixConn(next)
 	})
 	if lost == nil {
 		// Or the creator would take a quick process's end for a failure to start it.
-		<-committed
+		<-self.Committed
 	}
-	return s.Conclude(exit, lost)
+	return helper.Status(s.Conclude(exit, lost))
 }

@@ -14,12 +14,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // StatusLost is the exit status for a process whose sandbox failed.
-const StatusLost = 255
+const StatusLost = helper.StatusFailed
 
 const (
 	signalBacklog = 128

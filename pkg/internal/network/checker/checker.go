@@ -10,25 +10,15 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"os/exec"
-	"strconv"
-	"strings"
-	"sync"
-	"syscall"
 	"time"
 
 	"github.com/hashicorp/yamux"
-	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 const (
-	programName = "csbx-checker"
-	// The listeners follow the link among a checker's descriptors.
-	linkFD = 3
-
-	maxLastWords = 2048
 	// maxQuestions bounds those that are being answered; further ones wait.
 	maxQuestions = 64
 	linkPatience = 2 * time.Minute
@@ -73,47 +63,27 @@ type Config struct {
 
 // Checker is a checker's process, as its parent sees it.
 type Checker struct {
-	link *yamux.Session
-	wait func() error
+	link    *yamux.Session
+	process *helper.Process
 }
 
-// Start starts a checker, which dials from the calling thread's network
-// namespace. The program must begin with [RunIfChecker].
-func Start(config Config) (*Checker, error) {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("socketpair", err)
-	}
-	ours, theirs := os.NewFile(uintptr(pair[0]), "checker"), os.NewFile(uintptr(pair[1]), "parent")
-	defer theirs.Close()
-	words, output, err := os.Pipe()
-	if err != nil {
-		return nil, errors.Join(err, ours.Close())
-	}
-	defer output.Close()
-	cmd := &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{programName, strconv.Itoa(config.User), strconv.Itoa(len(config.Listeners))},
-		// Without the last, Go keeps the host's cgroup files open.
-		Env:   []string{"GOMAXPROCS=2", "GOMEMLIMIT=96MiB", "MALLOC_ARENA_MAX=1", "GODEBUG=containermaxprocs=0"},
-		Stdin: output, Stdout: output, Stderr: output, ExtraFiles: append([]*os.File{theirs}, config.Listeners...),
-		SysProcAttr: &syscall.SysProcAttr{
-			Setsid: true, Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
-		},
-	}
-	c := &Checker{wait: sync.OnceValue(func() error {
-		defer words.Close()
-		last, _ := io.ReadAll(io.LimitReader(words, maxLastWords))
-		_, _ = io.Copy(io.Discard, words)
-		if err := cmd.Wait(); err != nil {
-			return fmt.Errorf("the egress checker died (%w): %q", err, strings.TrimSpace(string(last)))
+// Start starts a checker, which dials from the network namespace at the path uplink,
+// or with "" from the caller's.
+func Start(config Config, uplink string) (c *Checker, err error) {
+	var options helper.Options
+	if uplink != "" {
+		if options.Network, err = os.Open(uplink); err != nil {
+			return nil, fmt.Errorf("open the network namespace: %w", err)
 		}
-		return errors.New("the egress checker has ended")
-	})}
-	if c.link, err = protocol.HostSession(ours); err == nil {
-		err = cmd.Start()
+		defer options.Network.Close()
 	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("start the egress checker: %w", err), ours.Close(), words.Close())
+	c = &Checker{}
+	if c.process, err = program.Start(options, config.User, helper.Files{helper.Listener: config.Listeners}); err != nil {
+		return nil, err
+	}
+	if c.link, err = protocol.HostSession(c.process.Link); err != nil {
+		c.process.Kill()
+		return nil, err
 	}
 	go c.answer(config)
 	return c, nil
@@ -190,7 +160,12 @@ func (c *Checker) Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byt
 }
 
 // Wait returns why the checker has ended.
-func (c *Checker) Wait() error { return c.wait() }
+func (c *Checker) Wait() error {
+	if err := c.process.Wait(); err != nil {
+		return fmt.Errorf("the egress checker %w", err)
+	}
+	return errors.New("the egress checker has ended")
+}
 
 // Close ends the checker, and its connections.
 func (c *Checker) Close() error { return c.link.Close() }

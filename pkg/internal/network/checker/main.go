@@ -2,68 +2,36 @@ package checker
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"strconv"
 	"time"
 
 	"github.com/hashicorp/yamux"
-	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/allowlist"
-	"github.com/csbx/csbx/pkg/internal/confine"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/network/resolver"
 	"github.com/csbx/csbx/pkg/internal/network/slots"
-	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // maxConnections bounds those that are carried; further ones wait.
 const maxConnections = 1024
 
-// systemCalls let it connect, but neither listen nor reach a Unix socket.
-var systemCalls = allowlist.List{
-	Calls:    "accept4 connect getpeername getsockname getsockopt setsockopt shutdown",
-	Families: []uint64{unix.AF_INET, unix.AF_INET6},
-}
+var program = helper.Register(helper.EgressProxy, run)
 
-// RunIfChecker does a checker's work and exits, if [Start] made this process.
-func RunIfChecker() {
-	if os.Args[0] != programName {
-		return
-	}
-	if err := run(os.Args[1:]); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	os.Exit(0)
-}
+// RunIfChecker is going away.
+func RunIfChecker() { helper.Dispatch() }
 
 // run returns nil when the parent has gone.
-func run(args []string) error {
-	if os.Getpid() != 1 || len(args) != 2 {
-		return errors.New(programName + " is started only by csbx-runtime")
-	}
-	user, userErr := strconv.Atoi(args[0])
-	count, countErr := strconv.Atoi(args[1])
-	if err := errors.Join(userErr, countErr, unix.SetNonblock(linkFD, true)); err != nil {
+func run(self *helper.Self, user int) error {
+	listeners, err := self.Listeners()
+	if err != nil {
 		return err
 	}
-	var listeners []net.Listener
-	for i := range count {
-		file := os.NewFile(uintptr(linkFD+1+i), "listener")
-		listener, err := net.FileListener(file)
-		if err := errors.Join(err, file.Close()); err != nil {
-			return err
-		}
-		listeners = append(listeners, listener)
-	}
-	if err := confineTo(user); err != nil {
+	if err := self.Confine(helper.Identity{Sandbox: user}); err != nil {
 		return err
 	}
-	link, err := protocol.GuestSession(os.NewFile(linkFD, "parent"))
+	link, err := protocol.GuestSession(self.Link)
 	if err != nil {
 		return err
 	}
@@ -80,19 +48,6 @@ func run(args []string) error {
 		}
 		go s.obey(stream)
 	}
-}
-
-// confineTo leaves the process with no mount but an empty root, with a user, and with systemCalls.
-func confineTo(user int) error {
-	const stage = "/proc" // any folder that is sure to exist
-	return steps.InOrder(
-		steps.To("make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }),
-		steps.To("mount an empty root", func() error { return unix.Mount("empty", stage, "tmpfs", unix.MS_RDONLY, "mode=555") }),
-		steps.To("enter it", func() error { return unix.Chdir(stage) }),
-		steps.To("pivot", func() error { return unix.PivotRoot(".", ".") }),
-		steps.To("detach the old root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }),
-		steps.To("give up root", func() error { return confine.Become(user) }),
-		steps.To("load the seccomp filter", systemCalls.Load))
 }
 
 // ask takes any failure for a denial.

@@ -1,9 +1,8 @@
-package allowlist
+package helper
 
 import (
 	"errors"
-	"os"
-	"os/exec"
+	"fmt"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +24,7 @@ var probes = map[string]struct {
 	"another call":     {false, func() error { return unix.Chdir("/") }},
 	"another family":   {false, func() error { return socket(unix.AF_UNIX) }},
 	"another request":  {false, func() error { return unix.IoctlSetInt(-1, unix.TIOCSTI, 0) }},
+	"another user":     {false, func() error { _, _, errno := unix.RawSyscall(unix.SYS_SETUID, 0, 0, 0); return errno }},
 	"another program":  {false, func() error { return unix.Exec("", nil, nil) }},
 	"executable memory": {false, func() error {
 		_, err := unix.Mmap(-1, 0, 1, unix.PROT_EXEC, unix.MAP_PRIVATE|unix.MAP_ANON)
@@ -34,33 +34,40 @@ var probes = map[string]struct {
 	"another process": {false, func() error { _, _, errno := unix.RawSyscall(unix.SYS_CLONE, unix.CLONE_SIGHAND, 0, 0); return errno }},
 }
 
-const probeVariable, statusRefused = "ALLOWLIST_PROBE", 38
+type probeOrder struct {
+	Name string
+	List AllowList
+}
 
-func TestMain(m *testing.M) {
-	probe, isProbe := probes[os.Getenv(probeVariable)]
-	if !isProbe {
-		os.Exit(m.Run())
+var prober = Register(Policy{Name: "prober"}, func(_ *Self, order probeOrder) error {
+	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), order.List.Load()); err != nil {
+		return err
 	}
-	if err := (List{Calls: "uname", Families: []uint64{unix.AF_INET}, Ioctls: []uint64{unix.TIOCGWINSZ}}).Load(); err != nil {
-		panic(err)
+	if errors.Is(probes[order.Name].call(), unix.ENOSYS) {
+		return Status(unix.ENOSYS)
 	}
-	if errors.Is(probe.call(), unix.ENOSYS) {
-		unix.Exit(statusRefused)
+	return nil
+})
+
+func expectProbe(t *testing.T, name string, list AllowList, want string) {
+	t.Helper()
+	process, err := prober.Start(Options{}, probeOrder{name, list}, nil)
+	check(t, err)
+	defer process.Close()
+	if err := process.Wait(); fmt.Sprint(process.Cmd.ProcessState) != want {
+		t.Errorf("%s: got %v, want %s", name, err, want)
 	}
-	unix.Exit(0)
 }
 
 func TestOnlyWhatIsListedGoesThrough(t *testing.T) {
+	list := AllowList{Calls: "uname", Families: []uint64{unix.AF_INET}, Ioctls: []uint64{unix.TIOCGWINSZ}}
 	for name, probe := range probes {
-		cmd := exec.Command("/proc/self/exe")
-		cmd.Env = append(os.Environ(), probeVariable+"="+name)
-		output, _ := cmd.CombinedOutput() // The status says it all.
-		want := statusRefused
-		if probe.allowed {
-			want = 0
-		}
-		if cmd.ProcessState.ExitCode() != want {
-			t.Errorf("%s: %v, want status %d: %s", name, cmd.ProcessState, want, output)
-		}
+		expectProbe(t, name, list, map[bool]string{true: "exit status 0", false: "exit status 38"}[probe.allowed])
+	}
+}
+
+func TestTheFileServerIsKilledForOtherCalls(t *testing.T) {
+	for _, name := range []string{"another family", "another user", "another program", "executable memory", "another process"} {
+		expectProbe(t, name, FileServer.Seccomp, "signal: bad system call")
 	}
 }

@@ -1,6 +1,4 @@
-// Package allowlist binds a host process of csbx to the system calls that it
-// needs. No list lets it start a process, or make memory executable.
-package allowlist
+package helper
 
 import (
 	"fmt"
@@ -18,8 +16,9 @@ const runtimeCalls = `
 	nanosleep read restart_syscall rseq rt_sigaction rt_sigprocmask rt_sigreturn
 	sched_getaffinity sched_yield set_robust_list sigaltstack tgkill write`
 
-// List is what a process needs beyond Go's runtime.
-type List struct {
+// AllowList has the system calls that a helper needs beyond Go's runtime. None lets it
+// start a process, or make memory executable.
+type AllowList struct {
 	// Calls may have any arguments. White space separates their names.
 	Calls string
 	// Families are those that socket may be asked for, and Ioctls the requests of ioctl.
@@ -51,7 +50,7 @@ type rule struct {
 
 var absent = seccomp.ActErrno.SetReturnCode(int16(unix.ENOSYS))
 
-func (l List) rules() (rules []rule) {
+func (l AllowList) rules() (rules []rule) {
 	allowIf := func(call string, all ...Bits) {
 		allowed := rule{call: call, action: seccomp.ActAllow}
 		for _, bits := range all {
@@ -90,7 +89,7 @@ func (l List) rules() (rules []rule) {
 }
 
 // Load sets no_new_privs, and binds every thread to the list.
-func (l List) Load() error {
+func (l AllowList) Load() error {
 	otherwise := absent
 	if l.Fatal {
 		otherwise = seccomp.ActKillProcess
