@@ -5,14 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
-	"slices"
-	"strings"
-	"syscall"
 
 	"github.com/urfave/cli/v2"
 
 	"github.com/csbx/csbx/pkg/container"
+	"github.com/csbx/csbx/pkg/oneshot"
 )
 
 var doCommand = &cli.Command{
@@ -30,138 +27,49 @@ var doCommand = &cli.Command{
 		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: who called sudo)"},
 		&cli.StringFlag{Name: "keep", Usage: "copy what it made or changed in /work to `DIR`"},
 		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "print the id once it runs, and leave it, with no stdio, for exec and delete"},
-		&cli.StringFlag{Name: "entered", Hidden: true},
 	}, runFlags()...),
 	Action: func(c *cli.Context) error {
-		if c.NArg() == 0 {
-			return errUsage(c)
-		}
-		options := globalOptions(c)
-		pinned := options.Profile
-		options.Profile = cmp.Or(c.String("profile"), pinned)
-		options.AllowEgress, options.HostEgress = append(options.AllowEgress, c.StringSlice("allow-egress")...), true
-		runtime, err := newRuntimeWith(options)
-		switch {
-		case err != nil:
+		job, err := readJob(c)
+		if err != nil {
 			return err
-		case c.IsSet("entered"):
-			return runBundle(c, runtime)
-		case pinned != "" && pinned != options.Profile:
-			return fmt.Errorf("--profile is %s before the verb and %s after it; give one", pinned, options.Profile)
 		}
-		return enterBundle(c, runtime)
+		status, err := oneshot.Run(c.Context, job)
+		if status == 0 {
+			return err
+		}
+		if err != nil {
+			printFailure(err)
+		}
+		return exitStatus(status)
 	},
 }
 
-// enterBundle makes the bundle, and starts this verb anew in its mount namespace.
-func enterBundle(c *cli.Context, runtime *container.Runtime) error {
+func readJob(c *cli.Context) (job oneshot.Job, err error) {
+	job = oneshot.Job{
+		Command: container.Command{
+			Args: c.Args().Slice(), Env: c.StringSlice("env"), Volumes: c.StringSlice("volume"), User: c.String("user"),
+			Terminal: !c.Bool("detach") && isTerminal(os.Stdin) && isTerminal(os.Stdout),
+		},
+		Options: globalOptions(c), ID: c.String("name"), Detach: c.Bool("detach"), KeepDir: c.String("keep"),
+		OpenReport: func() (*os.File, error) { return createReport(c) }, Await: awaitStatus,
+	}
+	pinned := job.Options.Profile
+	job.Options.Profile = cmp.Or(c.String("profile"), pinned)
+	job.Options.AllowEgress = append(job.Options.AllowEgress, c.StringSlice("allow-egress")...)
+	switch {
+	case c.NArg() == 0:
+		return job, errUsage(c)
+	case pinned != "" && pinned != job.Options.Profile:
+		return job, fmt.Errorf("--profile is %s before the verb and %s after it; give one", pinned, job.Options.Profile)
+	case job.Detach && (c.IsSet("keep") || c.IsSet("report")):
+		return job, errors.New("--keep and --report wait for the command's end, and --detach does not; use a volume, or the verb report")
+	}
 	for _, name := range []string{"profile", "user", "keep"} {
 		// As from a variable that a script forgot to set.
 		if c.IsSet(name) && c.String(name) == "" {
-			return fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
+			return job, fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
 		}
 	}
-	if c.Bool("detach") && (c.IsSet("keep") || c.IsSet("report")) {
-		return errors.New("--keep and --report wait for the command's end, and --detach does not; use a volume, or the verb report")
-	}
-	bundle, err := runtime.EnterCommandBundle(container.Command{
-		Args: c.Args().Slice(), Env: c.StringSlice("env"), Volumes: c.StringSlice("volume"), User: c.String("user"),
-		Terminal: !c.Bool("detach") && isTerminal(os.Stdin) && isTerminal(os.Stdout),
-	})
-	if err != nil {
-		return err
-	}
-	if bundle.Withheld != "" {
-		fmt.Fprintf(os.Stderr, "csbx-runtime: %s is not shared, so /work is empty; start in a project's folder, or use -v\n", bundle.Withheld)
-	}
-	// Only this thread sees the bundle, and exec makes it the whole process.
-	afterVerb := len(os.Args) - c.Lineage()[1].NArg() + 1
-	args := slices.Insert(os.Args, afterVerb, "--entered", bundle.ID+":"+bundle.Dir, "--profile", bundle.Profile)
-	return os.NewSyscallError("exec", syscall.Exec("/proc/self/exe", args, os.Environ()))
-}
-
-// runBundle is the verb run, for a container that goes with its caller.
-func runBundle(c *cli.Context, runtime *container.Runtime) error {
-	id, dir, _ := strings.Cut(c.String("entered"), ":")
-	id = cmp.Or(c.String("name"), id)
-	options, err := commandOptions(c, dir)
-	if err != nil {
-		return err
-	}
-	result, err := createResultFile(c)
-	if err != nil {
-		return err
-	}
-	endWithCaller()
-	untie, err := runtime.Tie(id)
-	if err != nil {
-		return err
-	}
-	defer untie()
-	// An interrupted creation is undone.
-	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
-	created, process, err := runtime.Create(ctx, id, options)
-	stop()
-	if err != nil {
-		return err
-	}
-	defer created.Close()
-	if c.Bool("detach") {
-		if err := created.Start(c.Context); err != nil {
-			return errors.Join(err, created.Delete(c.Context))
-		}
-		fmt.Println(id)
-		return nil
-	}
-	err = runCreated(c, created, process)
-	if result != nil {
-		// Before the deletion, which frees the id for another container's report.
-		report, reportErr := runtime.Report(id)
-		if reportErr == nil {
-			reportErr = result.write(report)
-		}
-		if reportErr != nil {
-			err = alsoFailed(err, fmt.Errorf("--report: %w", reportErr))
-		}
-	}
-	return cmp.Or(created.Delete(c.Context), err)
-}
-
-func commandOptions(c *cli.Context, dir string) (container.CreateOptions, error) {
-	limits, err := runLimits(c)
-	if err != nil || !c.Bool("detach") {
-		return container.CreateOptions{Bundle: dir, Limits: limits, IO: container.IO{Foreground: true}, ShellStatus: true}, err
-	}
-	// A script that reads the id must see the end of the output.
-	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
-	return container.CreateOptions{Bundle: dir, Limits: limits, IO: container.IO{Stdin: null, Stdout: null, Stderr: null}}, err
-}
-
-func runCreated(c *cli.Context, created *container.Container, process *container.Process) (err error) {
-	kept := func() (string, error) { return "", nil }
-	if c.IsSet("keep") {
-		if kept, err = created.Keep(c.Context, c.String("keep")); err != nil {
-			return err
-		}
-	}
-	if err := created.Start(c.Context); err != nil {
-		return err
-	}
-	status := await(process)
-	if _, ended := errors.AsType[exitStatus](status); status != nil && !ended {
-		return status
-	}
-	leftOut, err := kept()
-	if leftOut != "" {
-		fmt.Fprintln(os.Stderr, "csbx-runtime: special files, and links that lead out of the folder, are not kept:", leftOut)
-	}
-	return alsoFailed(status, err)
-}
-
-// alsoFailed tells of a second failure, and leaves the status to the first.
-func alsoFailed(first, second error) error {
-	if first != nil && second != nil {
-		printFailure(second)
-	}
-	return cmp.Or(first, second)
+	job.Limits, err = runLimits(c)
+	return job, err
 }

@@ -35,6 +35,14 @@ func processIO(c *cli.Context, foreground bool) (container.IO, error) {
 
 // await waits for a process in the foreground, and makes its status the program's.
 func await(process *container.Process) error {
+	status, err := awaitStatus(process)
+	if err == nil && status != 0 {
+		return exitStatus(status)
+	}
+	return err
+}
+
+func awaitStatus(process *container.Process) (int, error) {
 	// The process has borrowed the other signals. One that comes too late for it
 	// must not cost its status, or the clean-up.
 	signal.Notify(make(chan os.Signal, 1))
@@ -45,11 +53,7 @@ func await(process *container.Process) error {
 			_ = process.Signal(received) // It may just have ended.
 		}
 	}()
-	status, err := process.Wait()
-	if err == nil && status != 0 {
-		return exitStatus(status)
-	}
-	return err
+	return process.Wait()
 }
 
 func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }

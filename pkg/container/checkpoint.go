@@ -4,16 +4,17 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/hostbundle"
 )
 
 // CheckpointOptions describe a checkpoint. [CreateOptions] restore one.
 type CheckpointOptions struct {
-	// ImagePath is a folder, which is made if need be. A checkpoint in it is replaced.
+	// ImagePath is a directory, which is made if need be. A checkpoint in it is replaced.
 	ImagePath string
 	// LeaveRunning keeps the container. Without it, the container ends as if it had
 	// been killed, and is deleted.
@@ -21,19 +22,21 @@ type CheckpointOptions struct {
 }
 
 // Checkpoint saves a running or paused container. If it fails, or this process
-// dies, the container goes on, and the folder keeps the checkpoint that it had.
+// dies, the container goes on, and the directory keeps the checkpoint that it had.
 func (c *Container) Checkpoint(ctx context.Context, options CheckpointOptions) error {
-	if err := c.entry.LockContext(ctx); err != nil {
-		return err
-	}
-	defer c.entry.Unlock()
-	if err := c.settle(ctx); err != nil {
-		return err
-	}
+	return c.locked(ctx, func() error { return c.checkpoint(ctx, options) })
+}
+
+func (c *Container) checkpoint(ctx context.Context, options CheckpointOptions) error {
 	if status := c.entry.CurrentStatus(); status != specs.StateRunning && status != StatePaused {
 		return fmt.Errorf("%w: it cannot be checkpointed in %s state", ErrNotRunning, status)
 	}
-	if err := c.save(ctx, options); err != nil {
+	// The reports are in the data directory that the container was made with.
+	if c.entry.Bundle == hostbundle.Dir(filepath.Dir(c.entry.ReportDir)) {
+		return fmt.Errorf("cannot checkpoint container %s: it was started by `do`, whose bundle ends with it, so nothing could restore it; "+
+			"start it from a bundle with `run --detach`", c.entry.ID)
+	}
+	if err := c.member.Checkpoint(ctx, options.ImagePath, !options.LeaveRunning); err != nil {
 		return fmt.Errorf("cannot checkpoint container %s: %w", c.entry.ID, cmp.Or(context.Cause(ctx), err))
 	}
 	if options.LeaveRunning {
@@ -55,16 +58,4 @@ func (c *Container) awaitStandIn(ctx context.Context) bool {
 		}
 	}
 	return true
-}
-
-func (c *Container) save(ctx context.Context, options CheckpointOptions) error {
-	if err := c.sandbox.CheckSavable(); err != nil {
-		return err
-	}
-	draft, err := checkpoint.NewDraft(options.ImagePath)
-	if err != nil {
-		return err
-	}
-	defer draft.Close()
-	return c.sandbox.Save(ctx, draft, !options.LeaveRunning)
 }

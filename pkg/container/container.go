@@ -15,12 +15,12 @@ const StatePaused specs.ContainerState = "paused"
 // Container is a handle on a container, for one goroutine at a time.
 type Container struct {
 	runtime *Runtime
-	entry   *state.Entry
-	sandbox *sandbox.Sandbox
+	entry   *state.ContainerEntry
+	member  *sandbox.Member
 }
 
-func (r *Runtime) container(entry *state.Entry) *Container {
-	return &Container{runtime: r, entry: entry, sandbox: sandbox.Of(entry, r.log)}
+func (r *Runtime) container(entry *state.ContainerEntry) *Container {
+	return &Container{runtime: r, entry: entry, member: sandbox.MemberOf(entry, r.log)}
 }
 
 // State is a container's state, as `runc state` prints it.
@@ -33,19 +33,19 @@ type State struct {
 	ReportDir string `json:"reportDir"`
 }
 
-func stateOf(r *state.Record) State {
+func stateOf(r *state.Container) State {
 	return State{State: r.OCI(r.CurrentStatus()), Rootfs: r.Rootfs, Created: r.Created, Owner: "root", ReportDir: r.ReportDir}
 }
 
 // State returns the container's state.
-func (c *Container) State() State { return stateOf(&c.entry.Record) }
+func (c *Container) State() State { return stateOf(&c.entry.Container) }
 
 // Process returns a copy of the first process's spec.
 func (c *Container) Process() specs.Process { return *c.entry.Process }
 
 // PIDs returns the container's processes on the host: its stand-ins, VMM and
 // helpers. A pid of the guest would mean nothing here.
-func (c *Container) PIDs() ([]int, error) { return c.sandbox.PIDs() }
+func (c *Container) PIDs() ([]int, error) { return c.member.PIDs() }
 
 // Close releases the handle. The container stays.
 func (c *Container) Close() { c.entry.Close() }

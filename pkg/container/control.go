@@ -8,9 +8,6 @@ import (
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
-
-	"github.com/csbx/csbx/pkg/internal/sandbox"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // killPatience is how long a guest has to take a signal, or to obey SIGKILL.
@@ -26,12 +23,12 @@ func (c *Container) Kill(ctx context.Context, signal syscall.Signal, all bool) e
 		return ErrNotRunning
 	}
 	if signal == syscall.SIGKILL {
-		return c.sandbox.Stop(ctx, all, killPatience)
+		return c.member.Stop(ctx, all, killPatience)
 	}
 	callCtx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
-	_, err := sandbox.Call(callCtx, c.sandbox, protocol.Kill, protocol.KillRequest{Container: c.sandbox.ID(), Signal: int(signal), All: all})
-	if err != nil && c.sandbox.Ended(callCtx) {
+	err := c.member.Signal(callCtx, signal, all)
+	if err != nil && c.member.Ended(callCtx) {
 		return nil
 	}
 	return err
@@ -44,7 +41,7 @@ func (c *Container) Pause(ctx context.Context) error {
 		if status := c.entry.CurrentStatus(); status != specs.StateRunning {
 			return fmt.Errorf("%w: it is %s", ErrNotRunning, status)
 		}
-		return c.setStatus(ctx, StatePaused, protocol.Pause)
+		return c.setStatus(ctx, StatePaused, c.member.Pause)
 	})
 }
 
@@ -54,12 +51,9 @@ func (c *Container) Resume(ctx context.Context) error {
 		if status := c.entry.CurrentStatus(); status != StatePaused {
 			return fmt.Errorf("container not paused: it is %s", status)
 		}
-		return c.setStatus(ctx, specs.StateRunning, protocol.Resume)
+		return c.setStatus(ctx, specs.StateRunning, c.member.Resume)
 	})
 }
 
 // Stats reads the container's cgroup in the guest.
-func (c *Container) Stats(ctx context.Context) (*cgroups.Stats, error) {
-	stats, err := sandbox.Call(ctx, c.sandbox, protocol.Stats, c.sandbox.ID())
-	return &stats.Cgroup, err
-}
+func (c *Container) Stats(ctx context.Context) (*cgroups.Stats, error) { return c.member.Stats(ctx) }

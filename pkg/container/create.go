@@ -13,6 +13,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/plan"
 	"github.com/csbx/csbx/pkg/internal/sandbox"
@@ -21,7 +22,7 @@ import (
 
 // CreateOptions describe a new container.
 type CreateOptions struct {
-	// Bundle is the folder that holds config.json.
+	// Bundle is the directory that holds config.json.
 	Bundle       string
 	IO           IO
 	NoNewKeyring bool
@@ -30,7 +31,7 @@ type CreateOptions struct {
 	// ShellStatus, under a profile, lets a command that cannot be run end with
 	// 126 or 127, as in a shell. Without it, Create fails.
 	ShellStatus bool
-	// Checkpoint, if set, is the folder of one from [Container.Checkpoint]. The
+	// Checkpoint, if set, is the directory of one from [Container.Checkpoint]. The
 	// container is then a clone of the saved one, and goes on from there at Start.
 	Checkpoint string
 }
@@ -64,14 +65,13 @@ type creation struct {
 	id      string
 	cancel  context.CancelCauseFunc
 
-	plan    *plan.Plan
-	place   *sandbox.Place
-	record  state.Record
-	process *Process
-	image   *checkpoint.Image
+	placement *sandbox.Placement
+	record    state.Container
+	process   *Process
+	image     *checkpoint.Image
 
 	container *Container
-	arrival   *sandbox.Arrival
+	pending   *sandbox.Pending
 	// unwatch keeps the end of Create's context from killing the stand-in.
 	unwatch func() bool
 	// ignoreEviction keeps a deletion of the container from ending that context.
@@ -99,8 +99,8 @@ func (n *creation) decide(context.Context) (err error) {
 	if err := state.CheckID(n.id); err != nil {
 		return err
 	}
-	if !helperReady.Load() {
-		return errNoHelper
+	if err := helper.Check(); err != nil {
+		return err
 	}
 	if os.Geteuid() != 0 || userns.RunningInUserNS() {
 		return errors.New("a rootless engine or user cannot start a VM's jail; run as the host's root")
@@ -109,40 +109,23 @@ func (n *creation) decide(context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	annotations := in.Spec.Annotations // The plan takes the spec over.
-	if n.place, err = sandbox.Find(n.runtime.root, in.Spec, in.Settings); err != nil {
+	if n.placement, err = sandbox.Place(n.runtime.root, n.id, in); err != nil {
 		return err
 	}
-	in.Pod, in.Limits = n.place.Pod, n.Limits
-	if n.plan, err = plan.New(in); err != nil {
-		return err
-	}
-	p := n.plan
-	if n.Checkpoint != "" {
-		if n.image, err = checkpoint.Open(n.Checkpoint); err != nil {
-			return err
-		}
-		if err := n.place.Restore(n.image, p, in.Settings); err != nil {
-			return err
-		}
-	}
-	if p.Confinement != nil {
-		p.Confinement.ShellStatus = n.ShellStatus
-	}
+	p := n.placement.Plan
 	if n.process, err = newProcess(p.Guest.Process, n.IO); err != nil {
 		return err
 	}
-	n.record = state.Record{
-		ID: n.id, Status: specs.StateCreating, Created: time.Now().UTC(), Bundle: in.Dir, Rootfs: p.Root, Annotations: annotations,
+	n.record = state.Container{
+		ID: n.id, Status: specs.StateCreating, Created: time.Now().UTC(), Bundle: in.Dir, Rootfs: p.Root, Annotations: in.Spec.Annotations,
 		Hooks:   specs.Hooks{Poststart: p.Hooks.Poststart, Poststop: p.Hooks.Poststop},
 		Process: p.Guest.Process, ProcessID: n.process.id,
 		Cgroup:    state.Cgroup{Path: p.CgroupsPath, Systemd: n.runtime.options.SystemdCgroup},
-		Resources: p.Resources, Ceiling: p.Ceiling, Profile: p.Profile, Verdict: p.Verdict, ReportDir: in.Settings.ReportDir(),
+		Resources: p.Resources, Ceiling: p.Ceiling, Profile: p.Profile, ReportDir: in.Settings.ReportDir(),
 	}
-	if n.record.Creator, err = hostproc.Identify(os.Getpid()); err != nil {
-		return err
-	}
-	return n.place.Admit(p, in.Settings, &n.record)
+	n.placement.Assign(&n.record)
+	n.record.Creator, err = hostproc.Identify(os.Getpid())
+	return err
 }
 
 func (n *creation) read() (in plan.Input, err error) {
@@ -155,7 +138,12 @@ func (n *creation) read() (in plan.Input, err error) {
 	if in.Spec, err = bundle.Load(in.Dir); err != nil {
 		return in, err
 	}
-	in.FilterDir = in.Settings.FilterDir()
+	if n.Checkpoint != "" {
+		if n.image, err = checkpoint.Open(n.Checkpoint); err != nil {
+			return in, err
+		}
+	}
+	in.Limits, in.ShellStatus, in.Checkpoint = n.Limits, n.ShellStatus, n.image
 	in.Host, err = plan.LocalHost()
 	return in, err
 }
@@ -179,14 +167,14 @@ func (n *creation) claimID(context.Context) error {
 		return err
 	}
 	n.container, n.ignoreEviction = r.container(entry), entry.OnEviction(n.cancel)
-	for _, note := range n.plan.Notes {
-		n.container.sandbox.Note(note)
+	for _, note := range n.placement.Plan.Notes {
+		n.container.member.Note(note)
 	}
 	return nil
 }
 
 func (n *creation) enterSandbox(ctx context.Context) (err error) {
-	if n.arrival, err = n.container.sandbox.Arrive(ctx, n.place, n.process.standIn(n.plan.Verdict, n.plan.Profile)); err != nil {
+	if n.pending, err = n.container.member.Begin(ctx, n.placement, n.process.standIn(n.placement.Plan.Verdict, n.record.Profile)); err != nil {
 		return err
 	}
 	// Every later wait is on the stand-in, or on something that dies with it.
@@ -196,14 +184,11 @@ func (n *creation) enterSandbox(ctx context.Context) (err error) {
 
 // runHooks runs while the guest starts.
 func (n *creation) runHooks(ctx context.Context) error {
-	return runCreateHooks(ctx, n.plan.Hooks, n.plan.Root, n.container.entry.OCI(specs.StateCreating))
+	return runCreateHooks(ctx, n.placement.Plan.Hooks, n.placement.Plan.Root, n.container.entry.OCI(specs.StateCreating))
 }
 
 func (n *creation) createInGuest(ctx context.Context) error {
-	if err := n.arrival.AwaitGuest(ctx); err != nil {
-		return err
-	}
-	return n.arrival.CreateInGuest(ctx, n.process.attachment(), n.NoNewKeyring)
+	return n.pending.CreateInGuest(ctx, n.NoNewKeyring)
 }
 
 func (n *creation) commit(context.Context) error {
@@ -215,7 +200,7 @@ func (n *creation) commit(context.Context) error {
 	if err := entry.Save(); err != nil {
 		return err
 	}
-	if err := n.arrival.Commit(); err != nil {
+	if err := n.pending.Commit(); err != nil {
 		return err
 	}
 	entry.Unlock()
@@ -242,9 +227,9 @@ func (n *creation) close() {
 	if n.image != nil {
 		n.image.Close()
 	}
-	if n.arrival != nil {
+	if n.pending != nil {
 		n.unwatch()
-		n.arrival.Close()
+		n.pending.Close()
 	}
 }
 
@@ -256,18 +241,19 @@ func blame(err error) error {
 	return runtimeFault{err}
 }
 
-// runtimeFault is a failure that the user's command had no part in. Engines pick
-// their exit code from an error's text, and these phrases would blame the command.
+// runtimeFault is a failure that the user's command had no part in. Docker and Podman
+// exit with 126 or 127, which blame the command, for an error that has one of these
+// phrases. So it names the errno instead.
 type runtimeFault struct{ error }
 
 func (f runtimeFault) Unwrap() error { return f.error }
 
 func (f runtimeFault) Error() string {
 	return strings.NewReplacer(
-		"no such file or directory", "it is missing",
+		"no such file or directory", "not found (ENOENT)",
 		"executable file not found", "program not found",
-		"permission denied", "access is refused",
-		"is a directory", "it is a folder",
+		"permission denied", "access is refused (EACCES)",
+		"is a directory", "not a regular file (EISDIR)",
 		"\n", "; ",
 	).Replace(f.error.Error())
 }

@@ -38,7 +38,7 @@ func (c *Container) Delete(ctx context.Context) error {
 
 func (c *Container) delete(ctx context.Context, force bool) error {
 	load, patience := c.entry.Load, killPatience
-	lock := func() error { return c.entry.LockContext(ctx) }
+	lock := func() error { return c.entry.Lock(ctx) }
 	if force {
 		load, lock, patience = c.entry.Salvage, c.entry.Seize, forcePatience
 	}
@@ -48,7 +48,7 @@ func (c *Container) delete(ctx context.Context, force bool) error {
 	// By force it stops before the lock, whose holder may be waiting for this very guest.
 	if !force {
 		c.settleIfAbandoned()
-	} else if err := c.sandbox.Stop(ctx, true, patience); err != nil {
+	} else if err := c.member.Stop(ctx, true, patience); err != nil {
 		return err
 	}
 	if err := lock(); err != nil {
@@ -61,7 +61,7 @@ func (c *Container) delete(ctx context.Context, force bool) error {
 	if status := c.entry.CurrentStatus(); !force && status != specs.StateStopped && status != specs.StateCreated {
 		return fmt.Errorf("cannot delete container %s that is not stopped: %s; kill it, or use --force", c.entry.ID, status)
 	}
-	if err := c.sandbox.Stop(ctx, true, patience); err != nil {
+	if err := c.member.Stop(ctx, true, patience); err != nil {
 		return err
 	}
 	return c.destroy()
@@ -88,7 +88,7 @@ func (r *Runtime) removeAbandoned(id string) (removed bool) {
 // destroy removes whatever there is of a container. It serves both a failed
 // creation and deletion. The state goes last, so that it can be tried again.
 func (c *Container) destroy() error {
-	if err := c.sandbox.Leave(); err != nil {
+	if err := c.member.Leave(); err != nil {
 		return fmt.Errorf("remove container %s: %w", c.entry.ID, err)
 	}
 	if err := c.entry.Remove(); errors.Is(err, ErrNotExist) {
@@ -96,7 +96,7 @@ func (c *Container) destroy() error {
 	} else if err != nil {
 		return err
 	}
-	if err := runPoststop(&c.entry.Record); err != nil {
+	if err := runPoststop(&c.entry.Container); err != nil {
 		c.runtime.log.Warn(err)
 	}
 	return nil

@@ -10,7 +10,6 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
-	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -81,37 +80,25 @@ func (c *Container) Exec(ctx context.Context, options ExecOptions) (*Process, er
 }
 
 func (c *Container) exec(ctx context.Context, process *Process, options ExecOptions) error {
-	if !helperReady.Load() {
-		return errNoHelper
+	standIn := process.standIn(c.entry.Profile != "" || options.Limits != Limits{}, c.entry.Profile)
+	standIn.Files.Report, standIn.EndsWithCaller = options.Report, options.endsWithCaller()
+	var limits *Limits
+	if options.isRun() {
+		limits = &options.Limits
 	}
-	standIn := process.standIn(c.entry.Verdict || options.Limits != Limits{}, c.entry.Profile)
-	standIn.Files.Report = options.Report
-	standIn.EndsWithCaller = options.endsWithCaller()
-	pending, err := c.sandbox.AddStandIn(ctx, standIn)
+	started, err := c.member.Exec(ctx, standIn, options.Process, options.Cgroup, limits)
 	if err != nil {
-		return runtimeFault{err}
+		return blame(err)
 	}
 	if standIn.EndsWithCaller {
-		process.lifeline = pending
+		process.lifeline = started
 	} else {
-		defer pending.Close()
+		defer started.Close()
 	}
-	ctx, stop := pending.Watch(ctx)
-	defer stop()
-	request := protocol.ExecRequest{Container: c.sandbox.ID(), Attachment: process.attachment(), Process: options.Process, Cgroup: options.Cgroup}
-	if options.isRun() {
-		request.Limits = &options.Limits
+	if err = process.announce(); err == nil {
+		started.Commit()
 	}
-	warnings, err := sandbox.Call(ctx, c.sandbox, protocol.Exec, request)
-	if err != nil {
-		return err
-	}
-	c.runtime.log.FromGuest(warnings)
-	if err := process.announce(); err != nil {
-		return err
-	}
-	pending.Commit()
-	return nil
+	return err
 }
 
 // ReadProcess parses the process of an exec. An error names the place in name.

@@ -22,7 +22,7 @@ func Version() string {
 		version.Release, version.Commit, specs.Version, protocol.Version, major, minor, micro)
 }
 
-// ExampleSpec returns a spec that runs a shell in the folder rootfs.
+// ExampleSpec returns a spec that runs a shell in the directory rootfs.
 func ExampleSpec() *specs.Spec {
 	spec := specconv.Example()
 	spec.Hostname = "csbx"

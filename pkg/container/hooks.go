@@ -32,7 +32,7 @@ func runCreateHooks(ctx context.Context, hooks specs.Hooks, rootfs string, state
 	return network.Enter(fmt.Sprintf("/proc/%d/ns/net", state.Pid), func() error {
 		// It starts in the root, as under runc. Only this thread, which then ends, moves there.
 		if err := steps.InOrder(
-			steps.To("leave the program's folder", func() error { return unix.Unshare(unix.CLONE_FS) }),
+			steps.To("leave the program's directory", func() error { return unix.Unshare(unix.CLONE_FS) }),
 			steps.To("enter the container's root", func() error { return unix.Chdir(rootfs) }),
 		); err != nil {
 			return err
@@ -43,7 +43,7 @@ func runCreateHooks(ctx context.Context, hooks specs.Hooks, rootfs string, state
 
 // runPoststop cannot be interrupted, and its hooks outlive this process. The state
 // has gone by then, so nothing would run them again.
-func runPoststop(record *state.Record) error {
+func runPoststop(record *state.Container) error {
 	return runHooks(context.Background(), poststop, record.Hooks.Poststop, record.OCI(specs.StateStopped))
 }
 

@@ -46,13 +46,10 @@ func newProcess(spec *specs.Process, io IO) (*Process, error) {
 // if the output goes to one, that adds the CR.
 func (p *Process) lendsTerminal() bool { return p.terminal && p.io.Foreground }
 
-func (p *Process) attachment() protocol.Attachment {
-	return protocol.Attachment{Process: p.id, MergedOutput: sameFile(p.io.Stdout, p.io.Stderr), BareNewlines: p.lendsTerminal()}
-}
-
 func (p *Process) standIn(verdict bool, profile string) sandbox.StandIn {
 	return sandbox.StandIn{
-		Config: standin.Config{Process: p.id, Terminal: p.terminal, BareNewlines: p.lendsTerminal(), Verdict: verdict, Profile: profile},
+		Config:       standin.Config{Process: p.id, Terminal: p.terminal, BareNewlines: p.lendsTerminal(), Verdict: verdict, Profile: profile},
+		MergedOutput: sameFile(p.io.Stdout, p.io.Stderr),
 		Start: func(cmd *exec.Cmd) error {
 			err := p.io.start(cmd)
 			if err == nil {

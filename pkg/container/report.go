@@ -8,7 +8,6 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/internal/report"
-	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -61,11 +60,7 @@ func (r *Runtime) addUsage(to *Report, root state.Root) error {
 	defer c.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	soFar, err := sandbox.Call(ctx, c.sandbox, protocol.Usage, c.sandbox.ID())
-	if err == nil {
-		report.AddUsage(to, soFar)
-	}
-	return err
+	return c.member.AddUsage(ctx, to)
 }
 
 // FollowOOM calls each for every OOM kill since the container's creation, and
@@ -73,16 +68,12 @@ func (r *Runtime) addUsage(to *Report, root state.Root) error {
 func (c *Container) FollowOOM(ctx context.Context, each func()) error {
 	// Until the container is created, the report of that id is an earlier one's.
 	if c.entry.Status == specs.StateCreating {
-		if err := c.entry.LockContext(ctx); err != nil {
-			return err
-		}
-		err := c.entry.Load()
-		if c.entry.Unlock(); err != nil || c.entry.Status == specs.StateCreating {
+		if err := c.entry.Locked(ctx, func() error { return nil }); err != nil || c.entry.Status == specs.StateCreating {
 			return err
 		}
 	}
 	kills := 0
-	return report.Follow(ctx, c.sandbox.ReportKey(), func(event protocol.Event) {
+	return report.Follow(ctx, c.member.ReportKey(), func(event protocol.Event) {
 		if event.Kind != protocol.EventOOM {
 			return
 		}

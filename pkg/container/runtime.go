@@ -11,13 +11,10 @@ package container
 
 import (
 	"cmp"
-	"errors"
 	"os"
 	"path/filepath"
-	"sync/atomic"
 
-	"github.com/csbx/csbx/pkg/internal/copier"
-	"github.com/csbx/csbx/pkg/internal/network/checker"
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/state"
@@ -101,7 +98,7 @@ func (r *Runtime) List() ([]State, error) {
 	for _, record := range records {
 		if !record.Settled() {
 			if c, err := r.Load(record.ID); err == nil {
-				record = c.entry.Record
+				record = c.entry.Container
 				c.Close()
 			}
 		}
@@ -110,18 +107,6 @@ func (r *Runtime) List() ([]State, error) {
 	return states, err
 }
 
-// helperReady says that the program calls RunHelper. In one that does not, a
-// stand-in would run the program's own main function, as root.
-var helperReady atomic.Bool
-
-var errNoHelper = errors.New("this program cannot act as a stand-in; begin its main function with container.RunHelper()")
-
 // RunHelper does the work of a stand-in or a helper and exits, if this process
 // was started as one. Otherwise it returns at once.
-func RunHelper() {
-	sandbox.RunHelper()
-	checker.RunIfChecker()
-	copier.RunIfCopier()
-	runWarden()
-	helperReady.Store(true)
-}
+func RunHelper() { helper.Dispatch() }

@@ -13,7 +13,7 @@ func TestStateOfALaterFormatIsLeftAlone(t *testing.T) {
 	root := t.TempDir()
 	dir := filepath.Join(root, "job")
 	runtime, err := NewRuntime(Options{Root: root})
-	if err := errors.Join(err, os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "state.json"), []byte(`{"format":2,"id":"job"}`), 0o600)); err != nil {
+	if err := errors.Join(err, os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "state.json"), []byte(`{"format":3,"id":"job"}`), 0o600)); err != nil {
 		t.Fatal(err)
 	}
 	if err := runtime.Delete(t.Context(), "job", true); err == nil || !strings.Contains(err.Error(), remedy) {
@@ -30,7 +30,7 @@ func TestAProgramWithoutRunHelperIsNotRunAgain(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, _, err := runtime.Create(t.Context(), "job", CreateOptions{}); !errors.Is(err, errNoHelper) {
+	if _, _, err := runtime.Create(t.Context(), "job", CreateOptions{}); err == nil || !strings.Contains(err.Error(), "RunHelper") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/sandbox"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -20,26 +19,29 @@ import (
 // settlePatience bounds what a guest that hangs can add to a mere look at the state.
 const settlePatience = 10 * time.Second
 
-// change runs an action on the settled record under the lock, and saves the result.
+// locked runs an action on the settled record, under the lock.
+func (c *Container) locked(ctx context.Context, action func() error) error {
+	return c.entry.Locked(ctx, func() error {
+		if err := c.settle(ctx); err != nil {
+			return err
+		}
+		return action()
+	})
+}
+
+// change is [Container.locked] that saves the result.
 func (c *Container) change(ctx context.Context, action func() error) error {
-	if err := c.entry.LockContext(ctx); err != nil {
-		return err
-	}
-	defer c.entry.Unlock()
-	if err := c.settle(ctx); err != nil {
-		return err
-	}
-	return c.entry.ChangeLocked(action)
+	return c.locked(ctx, func() error { return c.entry.Change(action) })
 }
 
 // setStatus makes the call that gives the container a status, within [Container.change].
-func (c *Container) setStatus(ctx context.Context, status specs.ContainerState, method protocol.Method[protocol.ContainerID, protocol.Empty]) error {
+func (c *Container) setStatus(ctx context.Context, status specs.ContainerState, call func(context.Context) error) error {
 	e := c.entry
 	e.Unsettled = true
 	if err := e.Save(); err != nil {
 		return err
 	}
-	_, err := sandbox.Call(ctx, c.sandbox, method, c.sandbox.ID())
+	err := call(ctx)
 	if errors.Is(err, protocol.ErrNoAnswer) {
 		return err
 	}
@@ -76,16 +78,16 @@ func (c *Container) settle(ctx context.Context) error {
 	}
 	var err error
 	if e.Unsettled {
-		method := protocol.Resume
+		call := c.member.Resume
 		if e.Status == specs.StateCreated {
-			method = protocol.Start
+			call = c.member.Start
 		}
-		if _, err = sandbox.Call(ctx, c.sandbox, method, c.sandbox.ID()); err == nil {
+		if err = call(ctx); err == nil {
 			e.Status = specs.StateRunning
 		}
 	}
 	if wanted := e.WantedResources; wanted != nil && err == nil {
-		err = c.sandbox.Update(ctx, e.Resources, *wanted)
+		err = c.member.Update(ctx, e.Resources, *wanted)
 	}
 	if ctx.Err() == nil && !errors.Is(err, protocol.ErrNoAnswer) {
 		e.Unsettled, e.WantedResources = false, nil

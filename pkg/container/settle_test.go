@@ -40,10 +40,16 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 	t.Helper()
 	r, runtimeErr := NewRuntime(Options{Root: t.TempDir()})
 	self, selfErr := hostproc.Identify(os.Getpid())
-	entry, err := r.root.Claim(state.Record{ID: "c", Status: status, StandIn: self, VM: &state.VM{}, Process: &specs.Process{}})
+	entry, err := r.root.Claim(state.Container{ID: "c", Status: status, StandIn: self, Process: &specs.Process{}})
 	if err := errors.Join(runtimeErr, selfErr, err); err != nil {
 		t.Fatal(err)
 	}
+	sandbox, err := entry.OpenSandbox()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer sandbox.Close()
+	sandbox.Sandbox = state.Sandbox{Format: state.Format, ID: "c", Revision: protocol.CurrentRevision}
 	entry.Unlock()
 	t.Cleanup(entry.Close)
 	table := map[string]ttrpc.Method{}
@@ -54,7 +60,7 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 	}
 	server, serverErr := ttrpc.NewServer()
 	listener, err := net.Listen("unix", entry.Path(state.MonitorSocket))
-	if err := errors.Join(serverErr, err); err != nil {
+	if err := errors.Join(serverErr, err, sandbox.Save()); err != nil {
 		t.Fatal(err)
 	}
 	server.RegisterService(protocol.Service, &ttrpc.ServiceDesc{Methods: table})

@@ -6,8 +6,6 @@ import (
 	"fmt"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
-
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Start runs the program of a created container.
@@ -16,11 +14,11 @@ func (c *Container) Start(ctx context.Context) error {
 		if status := c.entry.CurrentStatus(); status != specs.StateCreated {
 			return fmt.Errorf("cannot start a container that is %s", status)
 		}
-		if err := c.sandbox.ConnectNetwork(ctx); err != nil {
+		if err := c.member.ConnectNetwork(ctx); err != nil {
 			return runtimeFault{fmt.Errorf("connect the guest to its network: %w", err)}
 		}
-		err := c.setStatus(ctx, specs.StateRunning, protocol.Start)
-		if err != nil && c.sandbox.Ended(ctx) {
+		err := c.setStatus(ctx, specs.StateRunning, c.member.Start)
+		if err != nil && c.member.Ended(ctx) {
 			// A quick program's exit can take the VM away before the answer.
 			c.entry.Status, c.entry.Unsettled = specs.StateRunning, false
 			return nil
@@ -38,7 +36,7 @@ func (c *Container) Start(ctx context.Context) error {
 	defer cancel(nil)
 	defer c.entry.OnEviction(cancel)()
 	if err := runHooks(ctx, "poststart", c.entry.Hooks.Poststart, c.entry.OCI(specs.StateRunning)); err != nil {
-		return errors.Join(err, c.sandbox.Stop(ctx, true, killPatience))
+		return errors.Join(err, c.member.Stop(ctx, true, killPatience))
 	}
 	return nil
 }

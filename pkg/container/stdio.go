@@ -43,7 +43,7 @@ func (io IO) withDefaults() IO {
 	return io
 }
 
-// start gives a stand-in its stdio, and starts it in a session of its own.
+// start gives a stand-in its stdio, and starts it.
 func (io IO) start(cmd *exec.Cmd) error {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
@@ -51,7 +51,6 @@ func (io IO) start(cmd *exec.Cmd) error {
 	}
 	defer null.Close()
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = reopened(io.Stdin, null), reopened(io.Stdout, null), reopened(io.Stderr, null)
-	cmd.SysProcAttr.Setsid = true
 	if io.ConsoleSocket != "" {
 		terminal, err := sendTerminal(io.ConsoleSocket)
 		if err != nil {

@@ -13,7 +13,7 @@ import (
 // Update changes the limits that are set in update, and not zero. It refuses
 // limits that the VM has no room for.
 func (c *Container) Update(ctx context.Context, update specs.LinuxResources) error {
-	return c.entry.Change(func() error {
+	return c.change(ctx, func() error {
 		if c.entry.CurrentStatus() == specs.StateStopped {
 			return ErrNotRunning
 		}
@@ -21,14 +21,14 @@ func (c *Container) Update(ctx context.Context, update specs.LinuxResources) err
 		if err != nil {
 			return err
 		}
-		return c.sandbox.Update(ctx, before, after)
+		return c.member.Update(ctx, before, after)
 	})
 }
 
 // NarrowEgress replaces the egress list of the container's sandbox with one that
 // allows no more, and cuts the connections that it denies. No entries deny all.
 func (c *Container) NarrowEgress(ctx context.Context, allow []string) error {
-	return c.sandbox.NarrowEgress(ctx, allow)
+	return c.member.NarrowEgress(ctx, allow)
 }
 
 // ReadResources parses the limits of an update.

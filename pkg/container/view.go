@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -12,7 +13,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/sandbox"
+	"github.com/csbx/csbx/pkg/internal/hostbundle"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
@@ -36,7 +37,7 @@ func (c *Container) GuestProcesses(ctx context.Context) ([]GuestProcess, error) 
 	if err := c.requireGuest(); err != nil {
 		return nil, err
 	}
-	listed, err := sandbox.List[protocol.GuestProcess](ctx, c.sandbox, protocol.StreamProcesses)
+	listed, err := c.member.Processes(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +77,7 @@ func (c *Container) Diff(ctx context.Context) ([]Difference, error) {
 	if err := c.requireGuest(); err != nil {
 		return nil, err
 	}
-	listed, err := sandbox.List[protocol.Difference](ctx, c.sandbox, protocol.StreamDiff)
+	listed, err := c.member.Differences(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -107,22 +108,19 @@ type CopyOptions struct {
 	MaxBytes int64
 }
 
-// CopyOut copies a file or folder of the container to the host, by the rules of
+// CopyOut copies a file or directory of the container to the host, by the rules of
 // `docker cp`. Whatever the guest sends, it writes only at dest. The copy belongs
 // to the user who called sudo. It names the files that cannot be copied.
 func (c *Container) CopyOut(ctx context.Context, source, dest string, options CopyOptions) (leftOut string, err error) {
 	if err := c.requireGuest(); err != nil {
 		return "", err
 	}
-	if !helperReady.Load() {
-		return "", errNoHelper
-	}
-	owner := invokingUser()
+	owner := hostbundle.InvokingUser()
 	rules := transfer.Rules{Fidelity: transfer.Faithful, UID: int(owner.UID), GID: int(owner.GID), Limit: options.MaxBytes, LimitOrigin: "--max-size"}
 	if options.MaxBytes == 0 {
 		rules.LimitOrigin = "half of the room on that disk; set another with --max-size"
 	}
-	return c.sandbox.CopyOut(ctx, source, dest, options.FollowLink, rules)
+	return c.member.CopyOut(ctx, source, dest, options.FollowLink, rules)
 }
 
 // CopyIn is [Container.CopyOut] the other way. The copy belongs to the container's root.
@@ -130,7 +128,15 @@ func (c *Container) CopyIn(ctx context.Context, source, dest string, options Cop
 	if err := c.requireGuest(); err != nil {
 		return "", err
 	}
-	return c.sandbox.CopyIn(ctx, source, dest, options.FollowLink)
+	return c.member.CopyIn(ctx, source, dest, options.FollowLink)
+}
+
+// CopyChanges copies to dest, which it takes over, what a container under a profile makes
+// or changes in the directory source. It comes before [Container.Start], and the copy
+// is made when the command has ended, before its status comes. Then wait names the
+// files that cannot be copied.
+func (c *Container) CopyChanges(ctx context.Context, source string, dest *os.File, rules transfer.Rules) (wait func() (leftOut string, err error), err error) {
+	return c.member.CopyChanges(ctx, source, dest, rules)
 }
 
 // requireGuest passes a container that is created, running or paused.

@@ -12,7 +12,7 @@ import (
 
 func TestAWardenLeavesAnothersContainer(t *testing.T) {
 	root, creator := state.Root(t.TempDir()), hostproc.Process{PID: 7, StartTime: 1}
-	entry, err := root.Claim(state.Record{ID: "c", Creator: creator, Process: &specs.Process{}})
+	entry, err := root.Claim(state.Container{ID: "c", Creator: creator, Process: &specs.Process{}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -23,8 +23,8 @@ func TestAWardenLeavesAnothersContainer(t *testing.T) {
 	}
 	for _, dead := range []hostproc.Process{{PID: 7, StartTime: 2}, creator} {
 		err := ward{Root: string(root), ID: "c", Creator: dead}.delete()
-		if _, gone := os.Stat(entry.Dir()); err != nil || (gone != nil) != (dead == creator) {
-			t.Errorf("for %+v: got %v, and the folder: %v", dead, err, gone)
+		if _, gone := os.Stat(entry.Name()); err != nil || (gone != nil) != (dead == creator) {
+			t.Errorf("for %+v: got %v, and the directory: %v", dead, err, gone)
 		}
 	}
 }

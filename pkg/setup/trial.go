@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/container"
-	"github.com/csbx/csbx/pkg/internal/adhoc"
 	"github.com/csbx/csbx/pkg/internal/failure"
+	"github.com/csbx/csbx/pkg/internal/hostbundle"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/thread"
@@ -52,7 +52,7 @@ func (t trial) warmStart(ctx context.Context, name string) Result {
 	var run trialRun
 	err := thread.Dispose(func() (err error) {
 		id, bundle := trialID(), filepath.Join(t.settings.DataDir, "do")
-		if err = (&adhoc.Command{Args: []string{"true"}}).Enter(bundle); err == nil {
+		if err = hostbundle.EnterEmpty(bundle); err == nil {
 			run, err = t.run(ctx, id, time.Duration(t.settings.BootTimeout), "--warm-start=true", "run", "--bundle", bundle, id)
 		}
 		return err

@@ -46,7 +46,7 @@ func TestAnInterruptedUpdateStillNarrowsClones(t *testing.T) {
 
 	// This is what an update leaves that dies between saving a list and sending it.
 	saveOnly := func(old, next string) {
-		path := b.StateRoot + "/" + b.ID + "/state.json"
+		path := b.StateRoot + "/" + b.ID + "/sandbox.json"
 		saved, list := fixture.ReadFile(t, path), `"egress":{"filtered":true,"allow":[%s]}`
 		if !strings.Contains(saved, fmt.Sprintf(list, old)) {
 			t.Fatalf("the saved state lacks %s: %s", old, saved)

@@ -47,7 +47,7 @@ func TestANarrowerListHoldsForAPodsLaterContainers(t *testing.T) {
 	early.Start().AwaitOutput("hello\nhello\n")
 	early.Must("update", "--allow-egress", "203.0.113.1:80", early.ID)
 	expect(t, member(tryBoth).Run(), fixture.Result{Stdout: "hello\nrefused\n"})
-	if saved := fixture.ReadFile(t, pod.StateRoot+"/"+pod.ID+"/state.json"); !strings.Contains(saved, `"egress":{"filtered":true,"allow":["203.0.113.1:80"]}`) {
+	if saved := fixture.ReadFile(t, pod.StateRoot+"/"+pod.ID+"/sandbox.json"); !strings.Contains(saved, `"egress":{"filtered":true,"allow":["203.0.113.1:80"]}`) {
 		t.Errorf("the saved state lacks the list: %s", saved)
 	}
 }

@@ -1,6 +1,8 @@
 package upgrade
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -97,12 +99,20 @@ func useFiles(t *testing.T, b *fixture.Bundle, volume string) {
 	}
 }
 
-func TestTheReleasesSandboxOfDoIsNotSaved(t *testing.T) {
+// The release's own process still waits for the command, and must be able to delete it.
+func TestTheReleasesDo(t *testing.T) {
 	csbx := installRelease(t)
 	b := fixture.Idle(t)
 	b.Program = csbx.runtime()
-	b.Must("do", "--detach", "--name", b.ID, "--", "sleep", "86400")
+	do := b.Command("do", "--name", b.ID, "--", "sh", "-c", "echo ready; until [ -e /tmp/go ]; do sleep 0.2; done; exit 7")
+	output, err := do.StdoutPipe()
+	fixture.Check(t, errors.Join(err, do.Start()))
+	_, err = output.Read(make([]byte, 1))
+	fixture.Check(t, err)
 	csbx.upgrade(t)
 	expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by `do`")
-	expect(t, "an exec", b.Exec("echo runs"), fixture.Result{Stdout: "runs\n"})
+	b.Must("update", "--pids-limit", "50", b.ID)
+	b.Exec("touch /tmp/go")
+	expect(t, "its end", fmt.Sprint(do.Wait()), "exit status 7")
+	expect(t, "what is left", b.Must("list", "--quiet"), "")
 }

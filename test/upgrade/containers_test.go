@@ -117,6 +117,11 @@ func TestRunningContainers(t *testing.T) {
 		expect(t, "the result", b.Run(), fixture.Result{Stdout: member.In(t).Output(bootID), Status: 5})
 		expect(t, "its file", fixture.ReadFile(t, volume+"/file"), "new\n")
 	})
+	t.Run("a new sidecar", func(t *testing.T) {
+		b := bundle(t, bootID)
+		b.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", plain.standIn.PID))
+		expect(t, "the result", b.Run(), fixture.Result{Stdout: plain.In(t).Output(bootID)})
+	})
 	t.Run("a new sandbox beside the release's templates", func(t *testing.T) {
 		expect(t, "the result", bundle(t, "echo hello").Run(), fixture.Result{Stdout: "hello\n"})
 	})

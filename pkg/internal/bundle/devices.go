@@ -22,7 +22,7 @@ var guestDevices = map[deviceNumber]string{
 }
 
 // ownDevice returns the guest's node that stands for a bound device of the host's.
-func (p *planner) ownDevice(number deviceNumber) (path string, ok bool) {
+func (p *splitter) ownDevice(number deviceNumber) (path string, ok bool) {
 	if number == (deviceNumber{false, 1, 11}) && p.isPrivileged() {
 		return "/dev/kmsg", true // A kubelet in a container wants it.
 	}
@@ -34,7 +34,7 @@ func refuseDevice(path string) error {
 	return refuse("the host device "+path, "remove it, or "+useRunc)
 }
 
-func (p *planner) planDevices() error {
+func (p *splitter) splitDevices() error {
 	linux := p.Guest.Linux
 	privileged := p.isPrivileged()
 	var kept []specs.LinuxDevice
@@ -88,7 +88,7 @@ func privilegedDevices() []specs.LinuxDevice {
 }
 
 // isPrivileged recognises the device rule that engines add for --privileged.
-func (p *Plan) isPrivileged() bool {
+func (p *Split) isPrivileged() bool {
 	rules := p.Guest.Linux.Resources.Devices
 	wildcard := func(number *int64) bool { return number == nil || *number == -1 }
 	for _, rule := range slices.Backward(rules) {

@@ -28,7 +28,7 @@ func rootFlags(root Source) protocol.RootFlags {
 // source. Under runc one that names a flag has only those that it names, and
 // those that the kernel locks in a user namespace. Unlike there, a read-only
 // source always stays so.
-func (p *planner) inheritedOptions(source Source, bind *specs.Mount) (options []string) {
+func (p *splitter) inheritedOptions(source Source, bind *specs.Mount) (options []string) {
 	all := !hasOption(bind, flagOptions...)
 	locked := slices.ContainsFunc(p.Guest.Linux.Namespaces, func(n specs.LinuxNamespace) bool { return n.Type == specs.UserNamespace })
 	for _, flag := range []struct {

@@ -15,9 +15,9 @@ const (
 	leastHostSharedMemory = 2 << 30
 )
 
-// planIPC gives a container that asks for the host's IPC namespace one of its
-// own. Most who ask want only a large /dev/shm, which planBind sees to.
-func (p *planner) planIPC() error {
+// splitIPC gives a container that asks for the host's IPC namespace one of its
+// own. Most who ask want only a large /dev/shm, which splitBind sees to.
+func (p *splitter) splitIPC() error {
 	linux := p.Guest.Linux
 	path, joins := p.Namespaces[specs.IPCNamespace]
 	lacks := !slices.ContainsFunc(linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == specs.IPCNamespace })

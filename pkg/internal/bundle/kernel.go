@@ -45,14 +45,14 @@ func isCgroupTree(bind specs.Mount, host Host) bool {
 }
 
 // may tells whether the container has a capability, or all that its engine could give.
-func (p *Plan) may(capability string) bool {
+func (p *Split) may(capability string) bool {
 	caps := p.Guest.Process.Capabilities
 	return p.isPrivileged() || caps != nil && slices.Contains(caps.Bounding, capability)
 }
 
-// planOwnKernel takes the host's devices and modules back out of the shares,
+// splitOwnKernel takes the host's devices and modules back out of the shares,
 // for a container that could use the guest's.
-func (p *planner) planOwnKernel() error {
+func (p *splitter) splitOwnKernel() error {
 	for i := range p.Guest.Mounts {
 		mount := &p.Guest.Mounts[i]
 		switch source := filepath.Clean(p.Shares[i].Source); {
@@ -69,7 +69,7 @@ func (p *planner) planOwnKernel() error {
 }
 
 // furnishDevices adds the mounts that would have come with the host's /dev.
-func (p *planner) furnishDevices(dir string, later []specs.Mount) {
+func (p *splitter) furnishDevices(dir string, later []specs.Mount) {
 	for _, below := range []specs.Mount{
 		{Destination: "pts", Type: "devpts", Source: "devpts", Options: []string{"nosuid", "noexec", "ptmxmode=0666", "mode=0620", "gid=5"}},
 		{Destination: "shm", Type: "tmpfs", Source: "shm", Options: []string{"nosuid", "nodev", "mode=1777"}},
@@ -83,7 +83,7 @@ func (p *planner) furnishDevices(dir string, later []specs.Mount) {
 
 // DiskMounts returns the shares that are to hold a file system of the guest's:
 // the writable ones at these paths, in a container that can mount overlays.
-func (p *Plan) DiskMounts(paths []string) (indexes []int) {
+func (p *Split) DiskMounts(paths []string) (indexes []int) {
 	if !p.may("CAP_SYS_ADMIN") {
 		return nil
 	}

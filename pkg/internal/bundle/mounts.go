@@ -21,14 +21,14 @@ const MaxMounts = 512
 // guestFileSystems need nothing of the host.
 var guestFileSystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2", "hugetlbfs", "bpf"}
 
-func (p *planner) absolute(path string) string {
+func (p *splitter) absolute(path string) string {
 	if filepath.IsAbs(path) {
 		return path
 	}
 	return filepath.Join(p.dir, path)
 }
 
-func (p *planner) inspect(role, path string) (string, Source, error) {
+func (p *splitter) inspect(role, path string) (string, Source, error) {
 	path = p.absolute(path)
 	source, err := p.host.Inspect(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -43,7 +43,7 @@ func (p *planner) inspect(role, path string) (string, Source, error) {
 	return path, source, nil
 }
 
-func (p *planner) planRoot() error {
+func (p *splitter) splitRoot() error {
 	path, source, err := p.inspect("the root folder", p.Guest.Root.Path)
 	if err != nil {
 		return err
@@ -55,7 +55,7 @@ func (p *planner) planRoot() error {
 	return nil
 }
 
-func (p *planner) planMounts() error {
+func (p *splitter) splitMounts() error {
 	if count := len(p.Guest.Mounts); count > MaxMounts {
 		return fmt.Errorf("%d mounts are over the limit of %d; mount a folder that holds several of them", count, MaxMounts)
 	}
@@ -70,7 +70,7 @@ func (p *planner) planMounts() error {
 		case len(mount.UIDMappings)+len(mount.GIDMappings) > 0 || hasOption(mount, "idmap", "ridmap"):
 			err = refuse("the id-mapped mount on "+mount.Destination, "change the files' owners instead")
 		case isBind(mount):
-			err = p.planBind(i, mount)
+			err = p.splitBind(i, mount)
 		case !slices.Contains(guestFileSystems, mount.Type):
 			err = refuse(fmt.Sprintf("the %q mount on %s", mount.Type, mount.Destination), "mount it on the host, and bind that folder")
 		}
@@ -83,7 +83,7 @@ func (p *planner) planMounts() error {
 	return nil
 }
 
-func (p *planner) planBind(index int, mount *specs.Mount) error {
+func (p *splitter) splitBind(index int, mount *specs.Mount) error {
 	path, recursive := p.absolute(mount.Source), hasOption(mount, "rbind")
 	mount.Type, mount.Source = "bind", ""
 	if !hasOption(mount, "bind", "rbind") {
@@ -124,7 +124,7 @@ func (p *planner) planBind(index int, mount *specs.Mount) error {
 }
 
 // inRoot returns the container's name for a path of the host that lies in its root.
-func (p *planner) inRoot(path string) (string, bool) {
+func (p *splitter) inRoot(path string) (string, bool) {
 	root := filepath.Clean(p.Root)
 	if root == "/" || !isWithin(path, root) {
 		return "", false

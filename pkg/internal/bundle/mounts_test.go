@@ -22,7 +22,7 @@ func TestWhatABindInherits(t *testing.T) {
 		{"rbind nosuid", specs.PIDNamespace, "ro"},
 		{"rbind nosuid", specs.UserNamespace, "ro nosuid nodev noexec"},
 	} {
-		p := planner{Plan: &Plan{Guest: &specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: c.namespace}}}}}}
+		p := splitter{Split: &Split{Guest: &specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: c.namespace}}}}}}
 		if got := strings.Join(p.inheritedOptions(source, &specs.Mount{Options: strings.Fields(c.options)}), " "); got != c.want {
 			t.Errorf("%q with a %s namespace inherits %q, want %q", c.options, c.namespace, got, c.want)
 		}

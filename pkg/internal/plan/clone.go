@@ -2,7 +2,6 @@ package plan
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
@@ -14,8 +13,8 @@ import (
 	"github.com/csbx/csbx/pkg/internal/network/egress"
 )
 
-// addTerms adds the settings of the guest's that are not the bundle's own.
-func (p *Plan) addTerms() {
+// termsOf adds to the bundle's own settings the others that a guest takes on.
+func (p *Plan) termsOf(spec *specs.Spec) checkpoint.Terms {
 	var flags []string
 	for i := range p.Shares {
 		mount := p.Guest.Mounts[i]
@@ -26,21 +25,32 @@ func (p *Plan) addTerms() {
 		}
 	}
 	slices.Sort(flags)
-	checkpoint.Set(p.Terms, checkpoint.BindFlags, flags)
-	checkpoint.Set(p.Terms, checkpoint.RootFlags, p.RootFlags)
-	checkpoint.Set(p.Terms, checkpoint.CommandLimits, p.Limits)
+	terms := checkpoint.TermsOf(spec)
+	checkpoint.Set(terms, checkpoint.BindFlags, flags)
+	checkpoint.Set(terms, checkpoint.RootFlags, p.RootFlags)
+	checkpoint.Set(terms, checkpoint.CommandLimits, p.Limits)
+	return terms
 }
 
-// copyLimits returns a spec's limits, in a form that later changes to it leave alone.
-func copyLimits(spec *specs.Spec) (limits specs.LinuxResources) {
-	text, _ := json.Marshal(spec.Linux.Resources) // They were JSON before.
-	_ = json.Unmarshal(text, &limits)
-	return limits
+// restore refuses a checkpoint that cannot be this container's, and otherwise cuts the plan to fit.
+func (p *Plan) restore(in Input) error {
+	if in.Pod.Joins || in.Pod.Resources != nil {
+		return errors.New("a checkpoint is a whole VM, and cannot be restored in a pod or as a sidecar")
+	}
+	cpu, err := in.Host.CPU()
+	if err != nil {
+		return err
+	}
+	err = in.Checkpoint.Admit(checkpoint.Request{VMM: in.Settings.VMM, CPU: cpu, Terms: p.Terms, Profile: p.Profile, ProfileOrigin: p.ProfileOrigin})
+	if err != nil {
+		return err
+	}
+	return p.clone(&in.Checkpoint.Manifest, *in.Spec.Linux.Resources)
 }
 
-// Clone turns the plan into that of a container restored from a checkpoint. It
-// has the saved VM, and of each limit the tighter one.
-func (p *Plan) Clone(saved *checkpoint.Manifest) error {
+// clone gives the plan the saved VM, and of each limit the tighter one. own are the
+// bundle's limits, before a profile has narrowed them.
+func (p *Plan) clone(saved *checkpoint.Manifest, own specs.LinuxResources) error {
 	if len(p.Sockets) > 0 {
 		return errors.New("a restored container cannot be given a socket of the host; take it out of forward_sockets")
 	}
@@ -53,7 +63,7 @@ func (p *Plan) Clone(saved *checkpoint.Manifest) error {
 		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")
 	}
 	if saved.Profile != "" {
-		if err := p.undoProfileLimits(saved.Resources); err != nil {
+		if err := p.undoProfileLimits(own, saved.Resources); err != nil {
 			return err
 		}
 	}
@@ -79,14 +89,14 @@ func (p *Plan) Clone(saved *checkpoint.Manifest) error {
 	if !p.Egress.Filtered || !slices.Equal(list, p.Egress.Allow) {
 		p.Notes = append(p.Notes, "the egress list is cut to what the saved container's allowed")
 	}
-	p.Egress = Egress{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0}
+	p.Egress = egress.Config{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0}
 	return nil
 }
 
 // undoProfileLimits leaves memory, pids and CPU to the bundle and the checkpoint. The
 // latter has the profile's limits as they were, and a built-in one's may have changed.
-func (p *Plan) undoProfileLimits(saved specs.LinuxResources) error {
-	own, err := bundle.Fold(p.bundleLimits)
+func (p *Plan) undoProfileLimits(own, saved specs.LinuxResources) error {
+	own, err := bundle.Fold(own)
 	if err != nil {
 		return err
 	}

@@ -99,7 +99,7 @@ func TestACloneHasItsProfileAsItWasSaved(t *testing.T) {
 		in.Spec.Linux.Resources = cmp.Or(c.asked, in.Spec.Linux.Resources)
 		p := mustPlan(t, in)
 		p.WallClock = time.Hour
-		if err := p.Clone(saved); err != nil {
+		if err := p.clone(saved, *in.Spec.Linux.Resources); err != nil {
 			t.Fatal(err)
 		}
 		for _, r := range []specs.LinuxResources{p.Resources, *p.Ceiling} {

@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 )
 
 func TestACloneHasNoWiderEgress(t *testing.T) {
@@ -27,9 +28,9 @@ func TestACloneHasNoWiderEgress(t *testing.T) {
 			saved.Egress = &c.saved
 		}
 		if !slices.Equal(c.asked, none) {
-			p.Egress = Egress{Filtered: true, Allow: c.asked}
+			p.Egress = egress.Config{Filtered: true, Allow: c.asked}
 		}
-		err, got := p.Clone(saved), none
+		err, got := p.clone(saved, p.Resources), none
 		if p.Egress.Filtered {
 			got = p.Egress.Allow
 		}
@@ -57,7 +58,7 @@ func TestACloneHasTheTighterOfEachLimit(t *testing.T) {
 	} {
 		p := &Plan{Ceiling: new(c.asked), WallClock: time.Hour}
 		p.Resources = c.asked
-		err := p.Clone(&checkpoint.Manifest{Resources: c.saved, WallClock: time.Minute})
+		err := p.clone(&checkpoint.Manifest{Resources: c.saved, WallClock: time.Minute}, c.asked)
 		if err != nil || !reflect.DeepEqual(p.Resources, c.want) || !reflect.DeepEqual(*p.Ceiling, c.want) || p.WallClock != time.Minute {
 			t.Errorf("got %+v within %+v for %v: %v", p.Resources, p.Ceiling, p.WallClock, err)
 		}

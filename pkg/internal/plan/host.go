@@ -9,8 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/profile"
-	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
+	"github.com/csbx/csbx/pkg/internal/vmm"
 )
 
 // Host is all that planning asks of the host.
@@ -19,6 +20,8 @@ type Host struct {
 	// Memory and CPUs are the most that one VM can have.
 	Memory int64
 	CPUs   int
+	// CPU is [checkpoint.LocalCPU].
+	CPU func() (checkpoint.CPU, error)
 	// SelectProfile is [profile.Select], which may read the operator's file.
 	SelectProfile func(pinned, annotation string) (*profile.Profile, error)
 	// RealPath is [filepath.EvalSymlinks], and Glob is [filepath.Glob].
@@ -40,7 +43,7 @@ func LocalHost() (Host, error) {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info) // It fails only on a bad pointer.
 	return Host{
-		Host: bundle.LocalHost(), SelectProfile: profile.Select, RealPath: filepath.EvalSymlinks, Glob: filepath.Glob,
-		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: min(cpus.Count(), firecracker.MaxCPUs),
+		Host: bundle.LocalHost(), CPU: checkpoint.LocalCPU, SelectProfile: profile.Select, RealPath: filepath.EvalSymlinks, Glob: filepath.Glob,
+		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: min(cpus.Count(), vmm.MaxCPUs),
 	}, nil
 }

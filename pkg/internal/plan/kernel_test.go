@@ -84,13 +84,13 @@ func TestOnlyWhoCanUseThemGetsTheGuestsModulesAndDevices(t *testing.T) {
 	for _, change := range []func(*Input){func(*Input) {}, func(in *Input) { privileged(in); underProfile(in) }} {
 		for _, source := range []string{"/lib/modules", "/dev"} {
 			if p := withBind(t, source, source, "rw", change); p.Shares[0].Source != source || hasLoop(p) {
-				t.Errorf("%s under %q: got %+v", source, p.Profile, p.Plan)
+				t.Errorf("%s under %q: got %+v", source, p.Profile, p.Split)
 			}
 		}
 	}
 	p := withBind(t, "/usr/lib/modules", "/lib/modules", "ro", capable("CAP_SYS_MODULE"))
 	if len(p.Shares) > 0 || p.Guest.Mounts[0].Source != guestboot.ModulesDir || hasLoop(p) {
-		t.Errorf("with CAP_SYS_MODULE: got %+v", p.Plan)
+		t.Errorf("with CAP_SYS_MODULE: got %+v", p.Split)
 	}
 	p = withBind(t, "/dev", "/dev", "rw", privileged)
 	var types []string

@@ -1,14 +1,16 @@
-// Package plan decides what host and guest must do for a container. It makes
-// nothing, and learns of the host only through its input.
+// Package plan decides what host and guest must do for a container. Making a plan
+// changes nothing, not even its input, and nothing changes a plan once it is made.
 package plan
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -17,7 +19,7 @@ import (
 
 // Input is all that a plan depends on.
 type Input struct {
-	// Dir is the bundle's folder. Its Spec becomes a part of the plan.
+	// Dir is the bundle's directory.
 	Dir      string
 	Spec     *specs.Spec
 	Settings *settings.Settings
@@ -25,12 +27,17 @@ type Input struct {
 	Pod      Pod
 	// Limits are those that the caller asks for the container's command.
 	Limits protocol.Limits
-	// FilterDir, if set, caches compiled filters. It changes nothing in the plan.
-	FilterDir string
+	// ShellStatus is [protocol.Confinement.ShellStatus].
+	ShellStatus bool
+	// Checkpoint, if set, is what the container is restored from.
+	Checkpoint *checkpoint.Image
 }
 
-// Pod is what a container takes from its pod. Outside of one it is zero.
+// Pod is what a container takes from its pod, or a sidecar from the container that
+// it joins. For any other it is zero.
 type Pod struct {
+	// Joins says that the sandbox is there already.
+	Joins bool
 	// Annotations hold where the container has none of its own.
 	Annotations map[string]string
 	// Resources, if set, are those of all containers that are to share a VM
@@ -41,7 +48,7 @@ type Pod struct {
 // Plan lists each policy on its own. A profile is one way of setting them, and
 // no later step asks whether there was one.
 type Plan struct {
-	bundle.Plan
+	bundle.Split
 	// Profile is a name for reports and messages.
 	Profile string
 	// ProfileOrigin is what a sidecar's profile is compared with.
@@ -50,7 +57,7 @@ type Plan struct {
 	// Size, Disk and Egress are what the container needs of its VM.
 	Size   bundle.Size
 	Disk   *vmm.Disk
-	Egress Egress
+	Egress egress.Config
 	// LoadsModules gives the VM its kernel's modules, to load on demand.
 	LoadsModules bool
 	// SpareMiB is how much memory may be added to it later.
@@ -65,8 +72,6 @@ type Plan struct {
 	Sockets []Socket
 	// WriteBudget bounds what is written to the bind mounts.
 	WriteBudget *WriteBudget
-	// Confinement is the guest's part: overlay, init, filters and rlimits.
-	Confinement *protocol.Confinement
 	// Ceiling holds the limits that no update may loosen.
 	Ceiling *specs.LinuxResources
 	// WallClock is how long the container may run. Zero is for ever.
@@ -77,8 +82,10 @@ type Plan struct {
 	Verdict bool
 	// Terms are what a container that is restored from this one must share.
 	Terms checkpoint.Terms
-	// bundleLimits are the bundle's own, before a profile has narrowed them.
-	bundleLimits specs.LinuxResources
+
+	// confining is the profile, if there is one.
+	confining   *profile.Profile
+	shellStatus bool
 }
 
 // WriteBudget is a total and a rate.
@@ -86,28 +93,30 @@ type WriteBudget struct{ Bytes, BytesPerSecond int64 }
 
 // New returns the plan, or refuses by name what cannot work.
 func New(in Input) (*Plan, error) {
-	chosen, egress, err := choosePolicy(in)
+	chosen, allowed, err := choosePolicy(in)
 	if err != nil {
 		return nil, err
 	}
 	if err := in.Limits.Check(); err != nil {
 		return nil, err
 	}
-	p := &Plan{Egress: egress, LoadsModules: true, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{}}
-	p.Terms, p.bundleLimits = checkpoint.TermsOf(in.Spec), copyLimits(in.Spec)
-	bundle.UseOwnCgroups(in.Spec, in.Host.Host)
+	p := &Plan{
+		Egress: allowed, LoadsModules: true, Limits: in.Limits, Verdict: in.Limits != protocol.Limits{},
+		confining: chosen, shellStatus: in.ShellStatus,
+	}
+	spec := deepCopy(in.Spec)
+	bundle.UseOwnCgroups(spec, in.Host.Host)
 	if chosen != nil {
-		chosen.Cache = profile.Cache(in.FilterDir)
-		if p.Confinement, err = chosen.Apply(in.Spec); err != nil {
+		if err := chosen.Narrow(spec); err != nil {
 			return nil, err
 		}
 	}
-	split, err := bundle.NewPlan(in.Dir, in.Spec, in.Host.Host)
+	split, err := bundle.NewSplit(in.Dir, spec, in.Host.Host)
 	if err != nil {
 		return nil, err
 	}
-	p.Plan, p.SealRoot = *split, split.Guest.Root.Readonly
-	p.addTerms()
+	p.Split, p.SealRoot = *split, split.Guest.Root.Readonly
+	p.Terms = p.termsOf(in.Spec)
 	p.Volumes = p.DiskMounts(in.Settings.DiskMountPoints())
 	if in.Pod.Resources == nil {
 		// A kubelet caps a pod as a whole.
@@ -124,15 +133,42 @@ func New(in Input) (*Plan, error) {
 	if chosen != nil {
 		p.confine(chosen, in.Pod)
 	}
+	if in.Checkpoint != nil {
+		return p, p.restore(in)
+	}
 	return p, nil
+}
+
+func deepCopy(spec *specs.Spec) (copied *specs.Spec) {
+	text, _ := json.Marshal(spec) // It was JSON before.
+	_ = json.Unmarshal(text, &copied)
+	return copied
+}
+
+// Request returns the plan's part of what the guest is asked for, with these limits
+// for the container's cgroup. Only now are a profile's filters compiled.
+func (p *Plan) Request(limits *specs.LinuxResources, filters profile.Cache) (r protocol.CreateRequest, err error) {
+	r = protocol.CreateRequest{Spec: new(*p.Guest), SharedMemory: p.SharedMemory, RootFlags: p.RootFlags, Rebinds: p.Rebinds, Limits: p.Limits}
+	r.Spec.Linux = new(*p.Guest.Linux)
+	r.Spec.Linux.Resources = limits
+	for _, socket := range p.Sockets {
+		r.Sockets = append(r.Sockets, socket.Socket)
+	}
+	if p.confining == nil {
+		return r, nil
+	}
+	if r.Confinement, err = p.confining.Confinement(filters); err == nil {
+		r.Confinement.WallClock, r.Confinement.ShellStatus = p.WallClock, p.shellStatus
+	}
+	return r, err
 }
 
 // confine sets the policies that a profile stands for.
 func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	resources, disk := p.Resources, chosen.Disk
-	if pod.Resources != nil {
+	if p.WallClock = chosen.WallClock(); pod.Resources != nil {
 		// Each of the pod's containers has a clock of its own.
-		resources, p.Confinement.WallClock = *pod.Resources, 0
+		resources, p.WallClock = *pod.Resources, 0
 	}
 	if quota := bundle.CPULimit(resources); quota > 0 {
 		// So that `make -j$(nproc)` stays within the profile's limits.
@@ -144,7 +180,6 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	p.ReadOnlyRoot, p.SealRoot = true, false
 	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
 	p.Ceiling = new(p.Resources)
-	p.WallClock = p.Confinement.WallClock
 	p.Verdict = true
 }
 

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -41,14 +43,13 @@ type policies struct {
 
 func policiesOf(p Plan) policies {
 	var brief policies
-	if p.Confinement != nil {
-		brief.confinedAs = p.Confinement.Profile
+	if p.confining != nil {
+		brief.confinedAs = p.confining.Name
 	}
 	if p.Ceiling != nil {
 		brief.memoryCeiling = *p.Ceiling.Memory.Limit
 	}
-	p.Plan, p.Confinement, p.Ceiling, p.Egress.Allow, p.ProfileOrigin = bundle.Plan{}, nil, nil, nil, nil
-	p.Terms, p.bundleLimits = nil, specs.LinuxResources{}
+	p.Split, p.confining, p.Ceiling, p.Egress.Allow, p.ProfileOrigin, p.Terms = bundle.Split{}, nil, nil, nil, nil, nil
 	brief.Plan = p
 	return brief
 }
@@ -69,7 +70,7 @@ func TestEachPolicyIsAField(t *testing.T) {
 	writable.SealRoot, pod.SpareMiB = false, 0
 	confined := func(memoryMiB int64, cpus int, ceiling int64, wallClock time.Duration) policies {
 		return policies{confinedAs: profile.Build, memoryCeiling: ceiling, Plan: Plan{
-			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: Egress{Filtered: true},
+			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: egress.Config{Filtered: true},
 			Disk:         &vmm.Disk{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond, IOPS: build.Disk.IOPS},
 			WriteBudget:  &WriteBudget{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond},
 			ReadOnlyRoot: true, WallClock: wallClock, Verdict: true,
@@ -103,6 +104,23 @@ func TestEachPolicyIsAField(t *testing.T) {
 	}
 }
 
+func TestMakingAndUsingAPlanChangesNothing(t *testing.T) {
+	in := input(settings.Settings{Profile: profile.Build, DataDir: t.TempDir()})
+	in.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "100000000"}
+	given := deepCopy(in.Spec)
+	p, twin := mustPlan(t, in), mustPlan(t, in)
+	if made, _ := os.ReadDir(in.Settings.DataDir); len(made) > 0 || !reflect.DeepEqual(deepCopy(in.Spec), given) {
+		t.Errorf("planning made %v, and left the spec as %+v", made, in.Spec)
+	}
+	request, err := p.Request(limits(1, 1), "")
+	if err != nil || *request.Spec.Linux.Resources.Memory.Limit != 1 || len(request.Confinement.Workload.Filter) == 0 {
+		t.Fatalf("got %+v and %v", request, err)
+	}
+	if !reflect.DeepEqual(p, twin) {
+		t.Error("the request has changed the plan")
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	for want, change := range map[string]func(*Input){
 		"did you mean io.csbx.profile": func(in *Input) { in.Spec.Annotations = map[string]string{"io.csbx.profil": "c-run"} },
@@ -110,6 +128,7 @@ func TestRefusals(t *testing.T) {
 		"startContainer hook": func(in *Input) {
 			in.Settings.Profile, in.Spec.Hooks = profile.Build, &specs.Hooks{StartContainer: []specs.Hook{{}}}
 		},
+		"as a sidecar": func(in *Input) { in.Pod.Joins, in.Checkpoint = true, &checkpoint.Image{} },
 		"host network": func(in *Input) { in.Spec.Linux.Namespaces = nil },
 		"cpuset":       func(in *Input) { in.Spec.Linux.Resources.CPU = &specs.LinuxCPU{Cpus: "x"} },
 	} {

@@ -20,14 +20,6 @@ const (
 	EgressAnnotation = annotationPrefix + "egress.allow"
 )
 
-// Egress restricts a VM's packets to Allow, if it is Filtered.
-type Egress struct {
-	Filtered bool
-	Allow    []string
-	// FromHost has its connections made from the caller's own network.
-	FromHost bool
-}
-
 // annotations returns those that are meant for csbx, the pod's included.
 func (in Input) annotations() (map[string]string, error) {
 	known, ours := []string{annotationProfile, EgressAnnotation}, map[string]string{}
@@ -46,15 +38,15 @@ func (in Input) annotations() (map[string]string, error) {
 
 // choosePolicy returns what the operator and the annotations together ask for.
 // The profile is nil for the bundle's own policy.
-func choosePolicy(in Input) (*profile.Profile, Egress, error) {
+func choosePolicy(in Input) (*profile.Profile, egress.Config, error) {
 	operator := in.Settings
 	annotations, err := in.annotations()
 	if err != nil {
-		return nil, Egress{}, err
+		return nil, egress.Config{}, err
 	}
 	chosen, err := in.Host.SelectProfile(operator.Profile, annotations[annotationProfile])
 	if err != nil {
-		return nil, Egress{}, err
+		return nil, egress.Config{}, err
 	}
 	allowed := operator.AllowEgress
 	if chosen != nil {
@@ -62,7 +54,7 @@ func choosePolicy(in Input) (*profile.Profile, Egress, error) {
 	}
 	rules, err := egress.Parse(allowed)
 	if err != nil {
-		return nil, Egress{}, err
+		return nil, egress.Config{}, err
 	}
 	restricted := operator.AllowEgress != nil || operator.Profile != ""
 	wanted, annotated := annotations[EgressAnnotation]
@@ -73,11 +65,11 @@ func choosePolicy(in Input) (*profile.Profile, Egress, error) {
 	case annotated:
 		rules, err = egress.Parse(entries) // Any list is narrower than none.
 	case !restricted && chosen == nil:
-		return nil, Egress{}, nil
+		return nil, egress.Config{}, nil
 	}
 	if err != nil {
-		return nil, Egress{}, fmt.Errorf("annotation %s: %w", EgressAnnotation, err)
+		return nil, egress.Config{}, fmt.Errorf("annotation %s: %w", EgressAnnotation, err)
 	}
 	allowed = rules.Strings()
-	return chosen, Egress{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil
+	return chosen, egress.Config{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil
 }

@@ -14,18 +14,31 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// Apply narrows spec to the profile, in place, and returns the rest of the
-// policy for the guest. It refuses a spec that it cannot narrow.
-func (p *Profile) Apply(spec *specs.Spec) (*protocol.Confinement, error) {
+// Narrow narrows spec to the profile, in place. It refuses a spec that it cannot narrow.
+func (p *Profile) Narrow(spec *specs.Spec) error {
 	if err := p.narrow(spec); err != nil {
-		return nil, fmt.Errorf("profile %s: %w", p.Name, err)
+		return fmt.Errorf("profile %s: %w", p.Name, err)
 	}
+	return nil
+}
+
+// WallClock is how long a container may run. Zero is for ever.
+func (p *Profile) WallClock() time.Duration {
+	if p.limits.wallClock == unlimited {
+		return 0
+	}
+	return p.limits.wallClock
+}
+
+// Confinement returns the part of the profile that a spec cannot express.
+func (p *Profile) Confinement(cache Cache) (*protocol.Confinement, error) {
 	stepDown, err := builtin(Run)
 	if err != nil {
 		return nil, err
 	}
 	c := &protocol.Confinement{
 		Profile:            p.Name,
+		WallClock:          p.WallClock(),
 		DiskBytesPerSecond: p.Disk.BytesPerSecond,
 		DiskIOPS:           p.Disk.IOPS,
 		Workload:           protocol.Policy{Rlimits: p.limits.rlimits()},
@@ -35,12 +48,9 @@ func (p *Profile) Apply(spec *specs.Spec) (*protocol.Confinement, error) {
 	if limit := p.limits.cpuTime; limit != unlimited && limit%time.Second != 0 {
 		c.CPUTime = limit
 	}
-	if p.limits.wallClock != unlimited {
-		c.WallClock = p.limits.wallClock
-	}
 	for policy, rules := range map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules, &c.StepDown: stepDown.rules} {
 		policy.MayTrace, policy.MayFork = rules.allows("ptrace", rule{}), rules.allows("clone", firstArg(uint64(unix.SIGCHLD)))
-		if policy.Filter, err = p.Cache.compile(rules); err != nil {
+		if policy.Filter, err = cache.compile(rules); err != nil {
 			return nil, fmt.Errorf("profile %s: compile its filter: %w", p.Name, err)
 		}
 	}

@@ -80,7 +80,7 @@ func TestNoFileTurnsDumpingOn(t *testing.T) {
 
 func TestPoliciesSayWhatASanitizerMayDo(t *testing.T) {
 	for name, want := range map[string][2]bool{Run: {false, false}, Build: {false, true}, Debug: {true, true}} {
-		c := must(must(Load(name)).Apply(bareSpec()))
+		c := must(must(Load(name)).Confinement(""))
 		if got := [2]bool{c.Workload.MayTrace, c.Workload.MayFork}; got != want || c.StepDown.MayTrace || c.StepDown.MayFork {
 			t.Errorf("%s: may trace and fork: %v", name, got)
 		}

@@ -49,8 +49,6 @@ type Profile struct {
 	Disk Disk
 	// Egress lists the destinations that the profile opens.
 	Egress []string
-	// Cache is for the caller of Apply to set.
-	Cache Cache
 
 	// builtin is the built-in profile that this one is or extends.
 	builtin string

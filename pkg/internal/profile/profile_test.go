@@ -212,7 +212,7 @@ func FuzzParse(f *testing.F) {
 			}
 			return
 		}
-		if _, err := p.Apply(bareSpec()); err != nil {
+		if _, err := p.Confinement(""); err != nil {
 			t.Skipf("refused when compiled: %v", err)
 		}
 		run := machine(p.rules)
@@ -241,7 +241,7 @@ func TestApplyTakesTheStricterLimit(t *testing.T) {
 	} {
 		spec := bareSpec()
 		spec.Linux.Resources = resources
-		must(must(Load(Build)).Apply(spec))
+		narrow(t, Build, spec)
 		r := spec.Linux.Resources
 		got := fmt.Sprintf("%dMiB %d/%d %d", *r.Memory.Limit>>20, *r.CPU.Quota, *r.CPU.Period, *r.Pids.Limit)
 		if got != want || *r.Memory.Swap != *r.Memory.Limit || len(r.Unified) != 0 {
@@ -256,7 +256,7 @@ func TestApplyUndoesPrivileged(t *testing.T) {
 	spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: caps, Permitted: caps, Effective: caps, Ambient: caps}
 	spec.Mounts = []specs.Mount{{Destination: "/sys/fs/cgroup", Type: "cgroup", Options: []string{"rw"}}}
 	spec.Linux.Resources = &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Allow: true, Access: "rwm"}}}
-	must(must(Load(Debug)).Apply(spec))
+	narrow(t, Debug, spec)
 	want := &specs.LinuxCapabilities{Bounding: caps[:1], Permitted: caps[:1], Effective: caps[:1]}
 	if !reflect.DeepEqual(spec.Process.Capabilities, want) || !spec.Process.NoNewPrivileges {
 		t.Errorf("process keeps %+v", spec.Process.Capabilities)
@@ -278,14 +278,15 @@ func TestApplyRefuses(t *testing.T) {
 	} {
 		spec := bareSpec()
 		change(spec)
-		if _, err := must(Load(Build)).Apply(spec); err == nil || !strings.Contains(err.Error(), want) {
+		if err := must(Load(Build)).Narrow(spec); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 }
 
-func BenchmarkSelectAndApply(b *testing.B) {
-	for b.Loop() {
-		must(must(Select(Build, "")).Apply(bareSpec()))
+func narrow(t *testing.T, name string, spec *specs.Spec) {
+	t.Helper()
+	if err := must(Load(name)).Narrow(spec); err != nil {
+		t.Fatal(err)
 	}
 }

@@ -1,144 +1,307 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
+	"net"
+	"os"
 	"path/filepath"
-	"slices"
-	"strconv"
-	"strings"
+	"time"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/sirupsen/logrus"
+
+	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/standin"
+	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
-	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
+
+// firstUser starts a range above those of logins and user namespaces.
+const firstUser = 0x7000_0000
+
+// userFor returns the first of the two uids of the sandbox whose monitor has
+// this pid. No process of a sandbox outlives its monitor for long, so no other
+// sandbox has them.
+func userFor(monitorPID int) int { return firstUser + 2*monitorPID }
 
 // GuestError is the guest's reason for not running a process, in runc's words.
 type GuestError struct{ error }
 
 func (e GuestError) Unwrap() error { return e.error }
 
-// CreateInGuest shares the container's files, and has the agent set it up or restore it.
-func (a *Arrival) CreateInGuest(ctx context.Context, attachment protocol.Attachment, noNewKeyring bool) error {
-	wanted := a.place.plan
-	vm, err := a.sandbox.vm()
+// Pending is a container that is being created. Its stand-in, and a sandbox that was
+// started for it, end on [Pending.Close], or with this process, unless
+// [Pending.Commit] came first.
+type Pending struct {
+	*Member
+	placement *Placement
+	sandbox   *Sandbox
+	standIn   StandIn
+	// process is the stand-in: monitor for the first container, and otherwise joiner.
+	process *helper.Process
+	monitor *monitor.Process
+	joiner  *standin.Pending
+	// unpacked is the directory of the checkpoint's parts, if there is one.
+	unpacked string
+}
+
+// Begin starts the container's stand-in, in its cgroup on the host, and the VM if
+// the container needs one. It does not wait for the guest. Each thing is in the
+// saved state before it is made, so that [Member.Leave] can undo a creation that
+// was cut off at any point.
+func (m *Member) Begin(ctx context.Context, placement *Placement, standIn StandIn) (_ *Pending, err error) {
+	c, err := m.cgroup()
 	if err != nil {
+		return nil, err
+	}
+	// Before it is recorded, or undoing this would remove another's cgroup.
+	if err := c.checkUnused(); err != nil {
+		return nil, err
+	}
+	m.entry.Cgroup.Dirs = c.GetPaths()
+	if standIn.Files.Journal, err = report.Create(m.ReportKey(), m.entry.Profile); err != nil {
+		return nil, err
+	}
+	defer standIn.Files.Journal.Close()
+	p := &Pending{Member: m, placement: placement, standIn: standIn}
+	begin := p.join
+	if m.isFirst() {
+		begin = p.startSandbox
+	}
+	if err := begin(ctx); err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Pending) join(ctx context.Context) (err error) {
+	if p.sandbox, err = p.open(); err != nil {
 		return err
 	}
-	if wanted.Guest.Linux.Resources, err = a.sandbox.guestResources(vm.Size); err != nil {
-		return err
+	s, launch := p.sandbox, p.sandbox.launch(ctx, p.standIn)
+	if p.placement.sidecar {
+		launch.Beside = s.Monitor
+		// From here on a checkpoint sees this member, and refuses.
+		if err := s.locked(ctx, func() error { return s.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)) }); err != nil {
+			return err
+		}
 	}
-	watched := ctx
-	if a.member != nil {
-		// The guest would wait for a stand-in that was killed before it said a word.
-		var stop context.CancelFunc
-		watched, stop = a.member.Watch(ctx)
-		defer stop()
-	}
-	err = a.create(watched, protocol.CreateRequest{
-		Container: a.sandbox.ID(), Attachment: attachment, Spec: wanted.Guest, SharedMemory: wanted.SharedMemory,
-		Joins: a.place.joins, NoNewKeyring: noNewKeyring, Confinement: wanted.Confinement, Limits: wanted.Limits,
-	})
-	if errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer) || err != nil && watched.Err() != nil {
-		return a.sandbox.explain(ctx, err)
+	if p.joiner, err = standin.Start(p.helperOptions(p.standIn.Start, p.adopt), launch); err == nil {
+		p.process = p.joiner.Process
 	}
 	return err
 }
 
-func (a *Arrival) create(ctx context.Context, request protocol.CreateRequest) error {
-	ctx, cancel := context.WithTimeout(ctx, callPatience)
-	defer cancel()
-	if err := a.sandbox.raiseKernelLimits(ctx); err != nil {
+func (p *Pending) startSandbox(ctx context.Context) error {
+	entry, err := p.entry.OpenSandbox()
+	if err != nil {
 		return err
 	}
-	files, err := a.sandbox.dialFileServer(ctx)
+	entry.Sandbox, p.sandbox = *p.placement.sandbox, &Sandbox{entry, p.log}
+	entry.Cgroup = p.entry.Cgroup
+	listener, listenErr := p.sandbox.listen(state.MonitorSocket)
+	defer listener.Close()
+	fileListener, fileListenErr := p.sandbox.listen(state.FileServerSocket)
+	defer fileListener.Close()
+	log, logErr := p.openLog()
+	defer log.Close()
+	if err := errors.Join(listenErr, fileListenErr, logErr); err != nil {
+		return err
+	}
+	if p.monitor, err = monitor.Spawn(p.helperOptions(p.standIn.Start, p.adopt), entry.NetworkNamespace); err != nil {
+		return err
+	}
+	p.process = p.monitor.Process
+	config, err := p.monitorConfig(ctx)
+	if err != nil {
+		return err
+	}
+	p.log.Debug("phase: monitor started")
+	return p.monitor.Configure(config, monitor.Files{Listener: listener, FileListener: fileListener, Journal: p.standIn.Files.Journal, Log: log})
+}
+
+// listen makes a socket for a helper to inherit, so that callers can connect
+// at once, and wait in its queue instead of polling.
+func (s *Sandbox) listen(name string) (*os.File, error) {
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: s.Path(name)})
+	if err != nil {
+		return nil, err
+	}
+	listener.SetUnlinkOnClose(false)
+	defer listener.Close()
+	return listener.File()
+}
+
+// adopt records the stand-in, and puts it in the container's cgroup.
+func (p *Pending) adopt(pid int) (err error) {
+	if p.entry.StandIn, err = hostproc.Identify(pid); err != nil {
+		return err
+	}
+	if s := p.sandbox; p.isFirst() {
+		s.Monitor, s.User, p.entry.User = p.entry.StandIn, userFor(pid), userFor(pid)
+		if err := s.SaveFirst(); err != nil {
+			return err
+		}
+	}
+	if err := p.entry.SaveFirst(); err != nil {
+		return err
+	}
+	c, err := p.limitedCgroup(p.sandbox)
+	if err != nil {
+		return err
+	}
+	return c.enter(pid)
+}
+
+func (p *Pending) monitorConfig(ctx context.Context) (config monitor.Config, err error) {
+	s, operator := p.sandbox, p.placement.in.Settings
+	config = monitor.Config{
+		Container: s.ID, Dir: s.Name(), User: s.User, StandIn: p.standIn.Config,
+		VMM: operator.VMM, FirecrackerDir: operator.FirecrackerDir, Machine: p.placement.machine, BootTimeout: time.Duration(operator.BootTimeout),
+		DiskPath: s.DiskPath, Egress: s.Egress, WallClock: p.placement.Plan.WallClock,
+		LogLevel: logrus.InfoLevel, LogJSON: p.log.json,
+	}
+	if operator.WarmStart {
+		config.TemplateDir = operator.TemplateDir()
+	}
+	if p.placement.in.Checkpoint != nil {
+		err = p.unpack(ctx, &config)
+	}
+	if err == nil && s.DiskPath != "" {
+		err = prepareScratchDir(operator.ScratchDir())
+	}
+	if err == nil && operator.Debug {
+		config.LogLevel, config.ConsolePath = logrus.DebugLevel, filepath.Join(operator.ConsoleDir(), s.ID+".log")
+		p.log.Debugf("the guest's console is kept in %s", config.ConsolePath)
+		err = prepareConsoleDir(operator.ConsoleDir())
+	}
+	return config, err
+}
+
+// CreateInGuest shares the container's files, and has the agent set it up or restore it.
+func (p *Pending) CreateInGuest(ctx context.Context, noNewKeyring bool) error {
+	limits, err := p.guestResources(p.sandbox.size())
+	if err != nil {
+		return err
+	}
+	request, err := p.placement.Plan.Request(limits, profile.Cache(p.placement.in.Settings.FilterDir()))
+	if err != nil {
+		return err
+	}
+	request.Container, request.Attachment, request.Joins, request.NoNewKeyring = p.id(), p.standIn.attachment(), p.placement.joins, noNewKeyring
+	watched := ctx
+	if p.isFirst() {
+		if err := p.awaitGuest(ctx); err != nil {
+			return cmp.Or(context.Cause(ctx), err)
+		}
+	} else {
+		// The guest would wait for a stand-in that was killed before it said a word.
+		var stop context.CancelFunc
+		watched, stop = p.joiner.Watch(ctx)
+		defer stop()
+	}
+	err = p.create(watched, request)
+	if errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer) || err != nil && watched.Err() != nil {
+		return p.explain(ctx, err)
+	}
+	return err
+}
+
+func (p *Pending) awaitGuest(ctx context.Context) error {
+	revision, err := p.monitor.AwaitGuest()
+	if err != nil {
+		return err
+	}
+	return p.sandbox.Locked(ctx, func() error {
+		p.sandbox.Revision = revision
+		return p.sandbox.Save()
+	})
+}
+
+func (p *Pending) create(ctx context.Context, request protocol.CreateRequest) error {
+	ctx, cancel := context.WithTimeout(ctx, callPatience)
+	defer cancel()
+	if err := p.raiseKernelLimits(ctx); err != nil {
+		return err
+	}
+	files, err := p.sandbox.dialFileServer(ctx)
 	if err != nil {
 		return err
 	}
 	defer files.Close()
-	if a.place.image != nil {
-		return a.restore(ctx, files, request)
+	if p.placement.in.Checkpoint != nil {
+		return p.restore(ctx, files, request)
 	}
-	root, err := a.share(ctx, files, &request)
+	root, err := p.share(ctx, files, &request)
 	if err != nil {
 		return err
 	}
-	a.sandbox.log.Debug("phase: files exported")
-	warnings, err := Call(ctx, a.sandbox, protocol.Create, request)
+	p.log.Debug("phase: files exported")
+	warnings, err := ask(ctx, p.Member, protocol.Create, request)
 	if err != nil {
 		return GuestError{err}
 	}
-	a.sandbox.log.FromGuest(warnings)
-	for i, socket := range a.place.plan.Sockets {
-		if err := a.sandbox.forwardSocket(ctx, i, socket.Path); err != nil {
+	p.log.fromGuest(warnings)
+	for i, socket := range p.placement.Plan.Sockets {
+		if err := p.forwardSocket(ctx, i, socket.Path); err != nil {
 			return fmt.Errorf("forward the host socket %s: %w", socket.Path, err)
 		}
 	}
-	if a.place.plan.SealRoot {
+	if p.placement.Plan.SealRoot {
 		return files.Seal(ctx, root)
 	}
 	return nil
 }
 
-// share hands the file server the root and the binds, and names them in the request.
-func (a *Arrival) share(ctx context.Context, files *fileserver.Client, request *protocol.CreateRequest) (root fileserver.Shared, err error) {
-	wanted := a.place.plan
-	request.RootFlags, request.Rebinds = wanted.RootFlags, wanted.Rebinds
-	if request.Disks, err = a.furnishVolumes(); err != nil {
-		return root, err
+// raiseKernelLimits gives the guest at least the limits that the host's kernel
+// has now. A template or a checkpoint has those of another time, or host.
+func (p *Pending) raiseKernelLimits(ctx context.Context) error {
+	refused, err := call(ctx, p.sandbox, protocol.RaiseKernelLimits, protocol.ReadKernelLimits(protocol.SysctlDir))
+	if errors.Is(err, protocol.ErrUnsupported) {
+		p.Note("the guest is of an older csbx, and keeps its own kernel limits, such as vm.max_map_count")
+		return nil
 	}
-	for _, socket := range wanted.Sockets {
-		request.Sockets = append(request.Sockets, socket.Socket)
+	for _, line := range refused.Lines {
+		p.Note(line)
 	}
-	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
-	add := func(export fileserver.Export) (fileserver.Shared, error) {
-		export.Owner = string(a.sandbox.entry.ProcessID)
-		shared, err := files.Add(ctx, export)
-		if err != nil || len(shared.Below)+len(shared.Hidden) == 0 {
-			return shared, err
-		}
-		if len(shared.Hidden) > 0 {
-			a.sandbox.Note(fmt.Sprintf("these mounts below %s show as empty: %s", export.Source, strings.Join(shared.Hidden, ", ")))
-		}
-		request.Below[shared.ID] = shared.Below
-		return shared, nil
-	}
-	if root, err = add(fileserver.Export{Source: wanted.Root, Path: "/", Name: "root", Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
-		return root, err
-	}
-	request.Root = root.Mount
-	var budget *fileserver.Budget
-	if limit := wanted.WriteBudget; limit != nil {
-		budget = &fileserver.Budget{Bytes: limit.Bytes, BytesPerSecond: limit.BytesPerSecond}
-	}
-	layers := map[string]int{}
-	for _, i := range slices.Sorted(maps.Keys(wanted.Shares)) {
-		// Engines vary the order of mounts, but not of those on one path.
-		share, path := wanted.Shares[i], filepath.Join("/", wanted.Guest.Mounts[i].Destination)
-		layers[path]++
-		bind, err := add(fileserver.Export{
-			Source: share.Source, Path: path, Name: strconv.Itoa(layers[path]) + path,
-			Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget,
-		})
-		if err != nil {
-			return root, err
-		}
-		request.Binds[i] = bind.Mount
-	}
-	return root, nil
+	return err
 }
 
 // explain gives the stand-in's reason for a sandbox that could not be reached.
 // The report that holds it is discarded with a container that was not created.
-func (s *Sandbox) explain(ctx context.Context, err error) error {
-	if !s.Ended(ctx) {
+func (p *Pending) explain(ctx context.Context, err error) error {
+	if !p.Ended(ctx) {
 		return err
 	}
-	if ended, err := report.ReadDraft(s.ReportKey()); err == nil && ended.Outcome == report.Lost {
+	if ended, err := report.ReadDraft(p.ReportKey()); err == nil && ended.Outcome == report.Lost {
 		return errors.New(ended.Verdict)
 	}
 	return errors.New("the container's process on the host died; see the host's kernel log for an OOM kill")
+}
+
+// Commit lets the container outlive this process. Only now does its report
+// replace that of an earlier container of the same id.
+func (p *Pending) Commit() error {
+	err := report.Publish(p.ReportKey())
+	if err == nil {
+		p.process.Commit()
+	}
+	return err
+}
+
+// Close ends a creation, committed or not.
+func (p *Pending) Close() {
+	if p.process != nil {
+		p.process.Close()
+	}
+	if p.sandbox != nil {
+		p.sandbox.Close()
+	}
 }

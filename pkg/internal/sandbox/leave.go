@@ -12,8 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
+	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/report"
+	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -22,86 +24,90 @@ const releasePatience = time.Second
 
 // Stop kills the workload in the guest, so that its output and its writes
 // still arrive. If the guest does not oblige in time, it kills the stand-in.
-func (s *Sandbox) Stop(ctx context.Context, all bool, patience time.Duration) error {
-	if s.entry.Status != specs.StateCreating && s.entry.StandIn.Alive() {
+func (m *Member) Stop(ctx context.Context, all bool, patience time.Duration) error {
+	if m.entry.Status != specs.StateCreating && m.entry.StandIn.Alive() {
 		deadline := time.Now().Add(patience)
 		ctx, cancel := context.WithDeadline(ctx, deadline)
 		defer cancel()
-		if _, err := Call(ctx, s, protocol.Kill, protocol.KillRequest{Container: s.ID(), Signal: int(unix.SIGKILL), All: all}); err != nil {
-			s.log.Debugf("kill %s in its guest: %v", s.entry.ID, err)
+		err := m.Signal(ctx, unix.SIGKILL, all)
+		if err != nil {
+			m.log.Debugf("kill %s in its guest: %v", m.entry.ID, err)
 		}
-		s.entry.StandIn.AwaitExit(time.Until(deadline))
+		if !errors.Is(err, protocol.ErrUnsupported) {
+			m.entry.StandIn.AwaitExit(time.Until(deadline))
+		}
 	}
-	return s.entry.StandIn.Kill()
+	return m.entry.StandIn.Kill()
 }
 
-// Leave removes whatever the container has in its sandbox. If it owns the VM,
-// that destroys the sandbox.
-func (s *Sandbox) Leave() error {
-	if err := s.entry.StandIn.Kill(); err != nil {
+// Leave removes whatever the container has on the host and in its sandbox. For the
+// first container, that destroys the sandbox. It takes no lock of the sandbox's,
+// whose holder may be suspended.
+func (m *Member) Leave() error {
+	if err := m.entry.StandIn.Kill(); err != nil {
 		return err
 	}
-	if s.entry.Removed() {
-		return s.leaveLate()
+	if m.isFirst() {
+		return errors.Join(m.leaveHost(), m.destroySandbox())
 	}
-	err := s.removeCgroup()
-	if s.entry.ReportDir != "" {
-		err = errors.Join(err, report.DiscardDraft(s.ReportKey()))
-	}
-	switch {
-	case s.entry.VM != nil:
-		return errors.Join(err, s.destroy())
-	case s.entry.VMOwner != "":
-		return errors.Join(err, s.releaseExports())
-	}
-	return err
+	return errors.Join(m.leaveHost(), m.releaseExports())
 }
 
-// leaveLate is for a container that was deleted by force while this process was
-// suspended. It removes what this process has made since, and spares what may
-// be a later container's by now.
-func (s *Sandbox) leaveLate() (err error) {
-	if s.entry.VMOwner != "" {
-		err = s.releaseExports()
+// leaveHost removes the cgroup and the draft of the report. If the container was deleted
+// by force while this process was suspended, it spares what may be a later container's.
+func (m *Member) leaveHost() error {
+	late := m.entry.Removed()
+	if _, err := os.Lstat(m.entry.Name()); late && err == nil || m.entry.ReportDir == "" {
+		return nil
 	}
-	if _, idErr := os.Lstat(s.entry.Dir()); idErr == nil || s.entry.Cgroup.Dirs == nil {
+	c, err := m.cgroup()
+	if err == nil && m.entry.Cgroup.Dirs != nil && (!late || c.checkUnused() == nil) {
+		err = c.remove(m.entry.User)
+	}
+	return errors.Join(err, report.DiscardDraft(m.ReportKey()))
+}
+
+// destroySandbox removes what a monitor that was killed could not.
+func (m *Member) destroySandbox() error {
+	s, err := m.entry.OpenSandbox()
+	if err != nil {
 		return err
 	}
-	if pids, pidsErr := s.PIDs(); pidsErr == nil && len(pids) == 0 {
-		err = errors.Join(err, s.removeCgroup())
+	defer s.Close()
+	if err := s.Salvage(); err != nil {
+		return err
 	}
-	return errors.Join(err, report.DiscardDraft(s.ReportKey()))
-}
-
-// destroy removes what a monitor that was killed could not.
-func (s *Sandbox) destroy() error {
-	vm := s.entry.VM
-	for _, path := range []string{vm.DiskPath, vm.SpoolPath} {
+	for _, path := range []string{s.DiskPath, s.SpoolPath} {
 		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
-	if vm.UnpackedDir != "" {
-		checkpoint.Sweep(vm.UnpackedDir)
+	if s.UnpackedDir != "" {
+		checkpoint.Sweep(s.UnpackedDir)
 	}
-	if vm.NetworkNamespace == "" {
+	if s.NetworkNamespace == "" || s.Removed() {
 		return nil
 	}
-	return network.Cleanup(vm.NetworkNamespace)
+	return network.Cleanup(s.NetworkNamespace)
 }
 
 // releaseExports takes a member's files from the sandbox that outlives it.
-func (s *Sandbox) releaseExports() error {
+func (m *Member) releaseExports() error {
 	ctx, cancel := context.WithTimeout(context.Background(), releasePatience)
 	defer cancel()
-	files, err := s.dialFileServer(ctx)
-	if errors.Is(err, protocol.ErrNotRunning) {
-		return nil // The sandbox has ended, and its exports with it.
+	var files *fileserver.Client
+	s, err := m.open()
+	if err == nil {
+		defer s.Close()
+		files, err = s.dialFileServer(ctx)
+	}
+	if errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrUnsupported) || errors.Is(err, state.ErrDamaged) {
+		return nil // The exports end with the sandbox.
 	} else if err != nil {
 		return err
 	}
 	defer files.Close()
-	switch err := files.Release(ctx, string(s.entry.ProcessID)); {
+	switch err := files.Release(ctx, string(m.entry.ProcessID)); {
 	case errors.Is(err, context.DeadlineExceeded):
 		return nil // The request waits in the socket until the server gets to it.
 	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE), errors.Is(err, io.EOF):

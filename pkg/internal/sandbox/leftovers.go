@@ -15,7 +15,7 @@ const maxConsoles = 32
 
 // prepareScratchDir removes the disks that a crash of the host left there.
 func prepareScratchDir(dir string) error {
-	entries, _ := os.ReadDir(dir) // A missing folder is made below.
+	entries, _ := os.ReadDir(dir) // A missing directory is made below.
 	for _, entry := range entries {
 		if !strings.HasPrefix(entry.Name(), hostproc.BootID()) {
 			_ = os.Remove(filepath.Join(dir, entry.Name())) // Another run may be first.
@@ -26,7 +26,7 @@ func prepareScratchDir(dir string) error {
 
 // prepareConsoleDir makes room for one more console log.
 func prepareConsoleDir(dir string) error {
-	entries, _ := os.ReadDir(dir) // A missing folder is made below.
+	entries, _ := os.ReadDir(dir) // A missing directory is made below.
 	var logs []fs.FileInfo
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil {

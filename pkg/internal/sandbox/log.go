@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -33,20 +34,27 @@ func NewLog(file *os.File, json, debug bool) *Log {
 	return l
 }
 
-// FromGuest logs libcontainer's warnings, as runc would.
-func (l *Log) FromGuest(warnings protocol.Warnings) {
+// fromGuest logs libcontainer's warnings, as runc would.
+func (l *Log) fromGuest(warnings protocol.Warnings) {
 	for _, line := range warnings.Lines {
 		l.Warn(line)
 	}
 }
 
-// Note logs what was left out of a spec. Without a log file that would be the
-// container's own stderr, so it goes among the container's state instead.
-func (s *Sandbox) Note(text string) {
-	if s.log.file != nil {
-		s.log.Warn(text)
-	} else if file, err := s.entry.OpenLog(); err == nil {
+// openLog returns the log's file. With none, the log would be the container's own
+// stderr, so it is one among the container's state instead. The caller closes it.
+func (m *Member) openLog() (*os.File, error) {
+	if m.log.file == nil {
+		return m.entry.OpenLog()
+	}
+	fd, err := unix.FcntlInt(m.log.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	return os.NewFile(uintptr(fd), m.log.file.Name()), os.NewSyscallError("dup", err)
+}
+
+// Note logs what was left out of a spec.
+func (m *Member) Note(text string) {
+	if file, err := m.openLog(); err == nil {
 		defer file.Close()
-		NewLog(file, s.log.json, false).Warn(text)
+		NewLog(file, m.log.json, false).Warn(text)
 	}
 }

@@ -15,9 +15,9 @@ const resolvConf = "/etc/resolv.conf"
 
 // resolvers returns the name servers that the container will ask. The file may
 // be the image's, so it is looked up inside the root, and only if it is plain.
-func (s *Sandbox) resolvers() []netip.Addr {
-	root, path := s.entry.Rootfs, resolvConf
-	if mounted := s.entry.VM.ResolvConf; mounted != "" {
+func resolvers(root, mounted string) []netip.Addr {
+	path := resolvConf
+	if mounted != "" {
 		root, path = "/", mounted
 	}
 	dir, err := os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0)

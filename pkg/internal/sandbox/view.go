@@ -11,24 +11,22 @@ import (
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/copier"
-	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
 // view runs an exchange on a stream, which ends with the context.
-func (s *Sandbox) view(ctx context.Context, kind protocol.StreamKind, request protocol.ViewRequest, exchange func(impatient) error) error {
-	conn, err := s.dial(ctx, state.MonitorSocket)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	stream := impatient{conn}
-	request.Container = s.ID()
-	if err = errors.Join(protocol.Write(stream, protocol.Header{Kind: kind}), protocol.Write(stream, request)); err == nil {
-		err = exchange(stream)
-	}
+func (m *Member) view(ctx context.Context, kind protocol.StreamKind, request protocol.ViewRequest, exchange func(impatient) error) error {
+	request.Container = m.id()
+	err := m.with(func(s *Sandbox) error {
+		return s.withMonitor(ctx, func(conn *net.UnixConn) error {
+			stream := impatient{conn}
+			if err := errors.Join(protocol.Write(stream, protocol.Header{Kind: kind}), protocol.Write(stream, request)); err != nil {
+				return err
+			}
+			return exchange(stream)
+		})
+	})
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -50,21 +48,30 @@ func (i impatient) move(transfer func([]byte) (int, error), data []byte) (int, e
 	return n, err
 }
 
-// List returns the list that the guest sends on a kind of stream.
-func List[Item any](ctx context.Context, s *Sandbox, kind protocol.StreamKind) (items []Item, err error) {
+// Processes lists the container's processes in the guest.
+func (m *Member) Processes(ctx context.Context) ([]protocol.GuestProcess, error) {
+	return list[protocol.GuestProcess](ctx, m, protocol.StreamProcesses)
+}
+
+// Differences lists the changes in the container's overlay.
+func (m *Member) Differences(ctx context.Context) ([]protocol.Difference, error) {
+	return list[protocol.Difference](ctx, m, protocol.StreamDiff)
+}
+
+func list[Item any](ctx context.Context, m *Member, kind protocol.StreamKind) (items []Item, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, callPatience, protocol.ErrNoAnswer)
 	defer cancel()
-	err = s.view(ctx, kind, protocol.ViewRequest{}, func(stream impatient) (err error) {
+	err = m.view(ctx, kind, protocol.ViewRequest{}, func(stream impatient) (err error) {
 		items, err = protocol.ReadList[Item](bufio.NewReader(stream))
 		return err
 	})
 	return items, err
 }
 
-// CopyOut copies a file or folder of the container to the host.
-func (s *Sandbox) CopyOut(ctx context.Context, source, dest string, follow bool, rules transfer.Rules) (leftOut string, err error) {
-	err = s.view(ctx, protocol.StreamCopyOut, protocol.ViewRequest{Path: []byte(source), Follow: follow}, func(stream impatient) error {
-		decoder, err := copier.NewDecoder(ctx, stream, s.entry.User)
+// CopyOut copies a file or directory of the container to the host.
+func (m *Member) CopyOut(ctx context.Context, source, dest string, follow bool, rules transfer.Rules) (leftOut string, err error) {
+	err = m.view(ctx, protocol.StreamCopyOut, protocol.ViewRequest{Path: []byte(source), Follow: follow}, func(stream impatient) error {
+		decoder, err := copier.NewDecoder(ctx, stream, m.entry.User)
 		if err != nil {
 			return err
 		}
@@ -75,10 +82,10 @@ func (s *Sandbox) CopyOut(ctx context.Context, source, dest string, follow bool,
 	return leftOut, err
 }
 
-// CopyIn copies a file or folder of the host to the container.
-func (s *Sandbox) CopyIn(ctx context.Context, source, dest string, follow bool) (leftOut string, err error) {
+// CopyIn copies a file or directory of the host to the container.
+func (m *Member) CopyIn(ctx context.Context, source, dest string, follow bool) (leftOut string, err error) {
 	request := protocol.ViewRequest{Path: []byte(dest), Name: []byte(transfer.NameOf(source))}
-	err = s.view(ctx, protocol.StreamCopyIn, request, func(stream impatient) error {
+	err = m.view(ctx, protocol.StreamCopyIn, request, func(stream impatient) error {
 		sent := make(chan error, 1)
 		go func() {
 			sent <- transfer.Root{}.Send(stream, source, follow)

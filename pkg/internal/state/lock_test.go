@@ -19,15 +19,15 @@ func check(t *testing.T, errs ...error) {
 	}
 }
 
-func claimJob(t *testing.T, root Root) *Entry {
+func claimJob(t *testing.T, root Root) *ContainerEntry {
 	t.Helper()
-	e, err := root.Claim(Record{ID: "job", Status: specs.StateRunning, Process: &specs.Process{}})
+	e, err := root.Claim(Container{ID: "job", Status: specs.StateRunning, Process: &specs.Process{}})
 	check(t, err)
 	t.Cleanup(e.Close)
 	return e
 }
 
-func openJob(t *testing.T, root Root) *Entry {
+func openJob(t *testing.T, root Root) *ContainerEntry {
 	t.Helper()
 	e, err := root.Open("job")
 	check(t, err)
@@ -41,7 +41,7 @@ func TestAnEvictedHolderCanTouchNothing(t *testing.T) {
 	ctx, cancel := context.WithCancelCause(t.Context())
 	defer holder.OnEviction(cancel)()
 	waiter, waited := openJob(t, root), make(chan error)
-	go func() { waited <- waiter.Lock() }()
+	go func() { waited <- waiter.Lock(t.Context()) }()
 
 	deleter := openJob(t, root)
 	check(t, deleter.Seize())
@@ -62,8 +62,8 @@ func TestAnEvictedHolderCanTouchNothing(t *testing.T) {
 }
 
 func TestWhatAKillLeavesWithoutARecordCanBeClaimed(t *testing.T) {
-	for file, want := range map[string]error{draftFile: nil, evictedFile: nil, spareFile: ErrExist, "another's": ErrExist} {
-		e, err := stored(t, file, []byte("{")).Claim(Record{ID: "job"})
+	for file, want := range map[string]error{containerFile + draftSuffix: nil, evictedFile: nil, sandboxLock: nil, containerSpare: ErrExist, "another's": ErrExist} {
+		e, err := stored(t, file, []byte("{")).Claim(Container{ID: "job"})
 		if !errors.Is(err, want) {
 			t.Errorf("with %s: got %v, want %v", file, err, want)
 		}
@@ -82,14 +82,14 @@ func TestAFailedChangeLeavesTheSavedRecord(t *testing.T) {
 		return io.EOF
 	})
 	if !errors.Is(err, io.EOF) || e.Status != specs.StateRunning || e.Process.Cwd != "" || e.Bundle != "saved midway" {
-		t.Errorf("got %v and %+v", err, e.Record)
+		t.Errorf("got %v and %+v", err, e.Container)
 	}
 }
 
 func TestASweepSparesWhatAnotherProcessHas(t *testing.T) {
-	root := stored(t, stateFile, format1(t))
+	root := stored(t, containerFile, format1(t))
 	old := openJob(t, root)
-	check(t, old.Load(), old.Lock())
+	check(t, old.Load(), old.Lock(t.Context()))
 	if removed, err := root.Sweep(); err == nil || len(removed) > 0 || old.Removed() {
 		t.Fatalf("under another's lock, it removed %+v (%v)", removed, err)
 	}
@@ -103,7 +103,7 @@ func TestASweepSparesWhatAnotherProcessHas(t *testing.T) {
 }
 
 func TestAWantOfDescriptorsIsNoDamage(t *testing.T) {
-	root := stored(t, stateFile, format1(t))
+	root := stored(t, containerFile, format1(t))
 	e := openJob(t, root)
 	var limit unix.Rlimit
 	check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit), unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
@@ -113,6 +113,6 @@ func TestAWantOfDescriptorsIsNoDamage(t *testing.T) {
 	if !errors.Is(salvageErr, unix.EMFILE) || sweepErr == nil || len(removed) > 0 {
 		t.Errorf("Salvage gave %v, and Sweep %+v and %v", salvageErr, removed, sweepErr)
 	}
-	_, err := os.Stat(filepath.Join(string(root), "job", stateFile))
+	_, err := os.Stat(filepath.Join(string(root), "job", containerFile))
 	check(t, err)
 }

@@ -10,6 +10,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
+
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 )
 
@@ -27,7 +29,7 @@ const (
 
 var idPattern = regexp.MustCompile(`^[\w+.-]+$`)
 
-// CheckID refuses an id that could not name a container's folder.
+// CheckID refuses an id that could not name a container's directory.
 func CheckID(id string) error {
 	if len(id) > maxIDLength || !idPattern.MatchString(id) || id == "." || id == ".." {
 		return fmt.Errorf("invalid container ID %.80q; use up to %d letters, digits and the characters _ + . -", id, maxIDLength)
@@ -35,24 +37,26 @@ func CheckID(id string) error {
 	return nil
 }
 
-// Root is the folder that holds a folder for each container.
+// Root is the directory that holds a directory for each container.
 type Root string
 
-// Claim makes a container's folder, which is what reserves its id, and saves the
+func (r Root) path(id string) string { return filepath.Join(string(r), id) }
+
+// Claim makes a container's directory, which is what reserves its id, and saves the
 // record there. The entry is locked.
-func (r Root) Claim(record Record) (*Entry, error) {
+func (r Root) Claim(record Container) (*ContainerEntry, error) {
 	if err := CheckID(record.ID); err != nil {
 		return nil, err
 	}
 	for {
 		e, err := r.claim(record.ID)
 		if errors.Is(err, ErrNotExist) {
-			continue // Someone has just removed the folder.
+			continue // Someone has just removed the directory.
 		}
 		if err != nil {
 			return nil, err
 		}
-		e.Record, e.Format = record, Format
+		e.Container, e.Format = record, Format
 		if err := e.Save(); err != nil {
 			defer e.Close()
 			_ = e.Remove() // What is left of it can be claimed.
@@ -62,10 +66,10 @@ func (r Root) Claim(record Record) (*Entry, error) {
 	}
 }
 
-// claim locks a folder that has no record. It may be what is left of a process
-// that was killed as it made or removed the folder.
-func (r Root) claim(id string) (_ *Entry, err error) {
-	if err := os.MkdirAll(filepath.Join(string(r), id), 0o700); err != nil {
+// claim locks a directory that has no record. It may be what is left of a process
+// that was killed as it made or removed the directory.
+func (r Root) claim(id string) (_ *ContainerEntry, err error) {
+	if err := os.MkdirAll(r.path(id), 0o700); err != nil {
 		return nil, err
 	}
 	e, err := r.Open(id)
@@ -85,29 +89,41 @@ func (r Root) claim(id string) (_ *Entry, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if !locked || slices.ContainsFunc(names, func(name string) bool { return name != draftFile && name != evictedFile }) {
+	// What follows the record's removal is the work of evicted processes.
+	left := []string{containerFile + draftSuffix, sandboxFile + draftSuffix, sandboxFile, sandboxSpare, sandboxLock, evictedFile}
+	if !locked || slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(left, name) }) {
 		return nil, fmt.Errorf("%w: %s; delete it, or choose another", ErrExist, id)
 	}
-	return e, os.RemoveAll(e.Path(evictedFile))
+	for _, name := range names {
+		err = errors.Join(err, os.RemoveAll(e.Path(name)))
+	}
+	return e, err
 }
 
-// Open finds a container's folder, and reads nothing. The caller closes it.
-func (r Root) Open(id string) (*Entry, error) {
+// Open finds a container's directory, and reads nothing. The caller closes it.
+func (r Root) Open(id string) (*ContainerEntry, error) {
 	if err := CheckID(id); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(filepath.Join(string(r), id))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrNotExist
-	}
+	dir, err := r.open(id, r.path(id))
 	if err != nil {
 		return nil, err
 	}
-	return &Entry{Record: Record{ID: id}, Root: r, dir: dir}, nil
+	e := &ContainerEntry{Container: Container{ID: id}}
+	e.file = file{Dir: dir, record: &e.Container, name: containerFile, spare: containerSpare, lock: dir.open}
+	return e, nil
+}
+
+func (r Root) open(id, path string) (*Dir, error) {
+	dir, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrNotExist
+	}
+	return &Dir{Root: r, id: id, open: dir}, err
 }
 
 // Load is Open with the record read.
-func (r Root) Load(id string) (*Entry, error) {
+func (r Root) Load(id string) (*ContainerEntry, error) {
 	e, err := r.Open(id)
 	if err != nil {
 		return nil, err
@@ -120,18 +136,18 @@ func (r Root) Load(id string) (*Entry, error) {
 }
 
 // List returns every record that can be read, and tells skipped why any other cannot.
-func (r Root) List(skipped func(error)) ([]Record, error) {
+func (r Root) List(skipped func(error)) ([]Container, error) {
 	names, err := os.ReadDir(string(r))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	var records []Record
+	var records []Container
 	for _, name := range names {
 		if !name.IsDir() {
 			continue
 		}
 		if e, err := r.Load(name.Name()); err == nil {
-			records = append(records, e.Record)
+			records = append(records, e.Container)
 			e.Close()
 		} else if !errors.Is(err, ErrNotExist) {
 			skipped(err)
@@ -140,9 +156,15 @@ func (r Root) List(skipped func(error)) ([]Record, error) {
 	return records, nil
 }
 
+// Living returns the containers that have not stopped.
+func (r Root) Living() []Container {
+	records, _ := r.List(func(error) {}) // One that cannot be read holds nothing.
+	return slices.DeleteFunc(records, func(c Container) bool { return c.CurrentStatus() == specs.StateStopped })
+}
+
 // Sweep removes, once for each boot of the host, the containers of earlier
 // boots, and returns them. It matters where the root is not on a tmpfs.
-func (r Root) Sweep() (removed []Record, err error) {
+func (r Root) Sweep() (removed []Container, err error) {
 	self, err := hostproc.Identify(os.Getpid())
 	if err != nil {
 		return nil, err

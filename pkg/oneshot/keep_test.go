@@ -1,4 +1,4 @@
-package adhoc
+package oneshot
 
 import (
 	"bytes"
@@ -23,7 +23,7 @@ func TestWhatIsKeptIsTheCallersAndGivesNoPrivilege(t *testing.T) {
 	defer unix.Umask(unix.Umask(0))
 	const all = fs.ModeSetuid | fs.ModeSetgid | fs.ModeSticky | 0o777
 	dir, stream := t.TempDir()+"/new/kept", new(bytes.Buffer)
-	folder, rules, err := OpenKeepDir(dir, specs.User{UID: 1234, GID: 5678}, 1<<20)
+	folder, rules, err := openKeepDir(dir, specs.User{UID: 1234, GID: 5678}, 1<<20)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,4 +1,4 @@
-package adhoc
+package hostbundle
 
 import (
 	"strings"
@@ -11,7 +11,7 @@ func TestParseVolume(t *testing.T) {
 		"/a": "", ":/b": "", "/a:": "", "/a:/b:z": "", "/a:/b:ro:x": "",
 	} {
 		got := ""
-		if m, err := ParseVolume(text, "/cwd"); err == nil {
+		if m, err := parseVolume(text, "/cwd"); err == nil {
 			got = strings.Join([]string{m.Source, m.Destination, m.Options[1]}, " ")
 		}
 		if got != want {
@@ -22,7 +22,7 @@ func TestParseVolume(t *testing.T) {
 
 func TestIsPrivate(t *testing.T) {
 	for dir, want := range map[string]bool{"/": true, "/etc": true, "/home/a": true, "/srv/me": true, "/home/a/src": false, "/tmp/x": false} {
-		if got := IsPrivate(dir, "/srv/me"); got != want {
+		if got := isPrivate(dir, "/srv/me"); got != want {
 			t.Errorf("%s: got %v", dir, got)
 		}
 	}

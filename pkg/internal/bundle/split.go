@@ -10,8 +10,8 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// Plan is a spec, split at the VM's boundary.
-type Plan struct {
+// Split is a spec, divided at the VM's boundary.
+type Split struct {
 	// Guest is what the guest runs. It holds no path of the host.
 	Guest *specs.Spec
 
@@ -40,10 +40,10 @@ type Share struct {
 	Recursive, ReadOnly bool
 }
 
-// NewPlan splits the spec of the bundle in dir, which it takes over. It
+// NewSplit splits the spec of the bundle in dir, which it takes over. It
 // refuses by name what cannot work in a VM.
-func NewPlan(dir string, spec *specs.Spec, host Host) (*Plan, error) {
-	p := &planner{dir: dir, host: host, Plan: &Plan{
+func NewSplit(dir string, spec *specs.Spec, host Host) (*Split, error) {
+	p := &splitter{dir: dir, host: host, Split: &Split{
 		Guest:        spec,
 		Shares:       map[int]Share{},
 		SharedMemory: map[int]protocol.SharedMemory{},
@@ -51,18 +51,18 @@ func NewPlan(dir string, spec *specs.Spec, host Host) (*Plan, error) {
 		Namespaces:   map[specs.LinuxNamespaceType]string{},
 	}}
 	for _, step := range []func() error{
-		p.refuseHostFeatures, p.planLabels, p.planNamespaces, p.planIPC, p.planRoot, p.planMounts,
-		p.planOwnKernel, p.planDevices, p.planHooks, p.planResources,
+		p.refuseHostFeatures, p.splitLabels, p.splitNamespaces, p.splitIPC, p.splitRoot, p.splitMounts,
+		p.splitOwnKernel, p.splitDevices, p.splitHooks, p.splitResources,
 	} {
 		if err := step(); err != nil {
 			return nil, err
 		}
 	}
-	return p.Plan, nil
+	return p.Split, nil
 }
 
-type planner struct {
-	*Plan
+type splitter struct {
+	*Split
 	dir  string
 	host Host
 	// sharesIPC says that the spec has the host's IPC namespace, or another container's.
@@ -76,7 +76,7 @@ func refuse(what, instead string) error {
 
 const useRunc = "run this container with runc"
 
-func (p *planner) refuseHostFeatures() error {
+func (p *splitter) refuseHostFeatures() error {
 	linux := p.Guest.Linux
 	switch {
 	case linux.IntelRdt != nil:
@@ -89,7 +89,7 @@ func (p *planner) refuseHostFeatures() error {
 	return nil
 }
 
-func (p *planner) planLabels() error {
+func (p *splitter) splitLabels() error {
 	notes, err := StripLabels(p.Guest.Process)
 	p.Notes = append(p.Notes, notes...)
 	if label := p.Guest.Linux.MountLabel; label != "" {
@@ -130,7 +130,7 @@ var hostNamespaceRemedies = []struct {
 	{specs.PIDNamespace, "the host's pid namespace (--pid host, hostPID)", "remove that option, or " + useRunc},
 }
 
-func (p *planner) planNamespaces() error {
+func (p *splitter) splitNamespaces() error {
 	linux := p.Guest.Linux
 	has := func(kind specs.LinuxNamespaceType) bool {
 		return slices.ContainsFunc(linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == kind })
@@ -160,8 +160,8 @@ func (p *planner) planNamespaces() error {
 	return nil
 }
 
-// planHooks keeps on the host all hooks whose programs are the host's.
-func (p *planner) planHooks() error {
+// splitHooks keeps on the host all hooks whose programs are the host's.
+func (p *splitter) splitHooks() error {
 	if hooks := p.Guest.Hooks; hooks != nil {
 		p.Hooks, p.Guest.Hooks = *hooks, &specs.Hooks{StartContainer: hooks.StartContainer}
 		p.Hooks.StartContainer = nil
@@ -173,7 +173,7 @@ func (p *planner) planHooks() error {
 	return nil
 }
 
-func (p *planner) planResources() (err error) {
+func (p *splitter) splitResources() (err error) {
 	linux := p.Guest.Linux
 	p.CgroupsPath, linux.CgroupsPath = linux.CgroupsPath, ""
 	if p.Resources, err = Fold(*linux.Resources); err != nil {

@@ -1,6 +1,6 @@
-// Package adhoc makes a bundle with no image, from the host's own toolchain
-// and one folder.
-package adhoc
+// Package hostbundle makes a bundle with no image, from the host's own toolchain
+// and one directory.
+package hostbundle
 
 import (
 	"fmt"
@@ -10,16 +10,16 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// WorkDir is where the folder appears in the container.
+// WorkDir is where the directory appears in the container.
 const WorkDir = "/work"
 
-// Command is what to run, and what it may see.
-type Command struct {
+// layout is what to run, and what it may see.
+type layout struct {
 	Args []string
 	// Env holds NAME=VALUE. Nothing is taken from the host's environment.
 	Env []string
-	// Folder is put under the overlay at [WorkDir]. Empty leaves that empty.
-	Folder   string
+	// Dir is put under the overlay at [WorkDir]. Empty leaves that empty.
+	Dir      string
 	Volumes  []specs.Mount
 	User     specs.User
 	Terminal bool
@@ -27,8 +27,8 @@ type Command struct {
 	Online bool
 }
 
-// ParseVolume reads HOST:GUEST[:ro|:rw]. A relative HOST starts at cwd.
-func ParseVolume(text, cwd string) (specs.Mount, error) {
+// parseVolume reads HOST:GUEST[:ro|:rw]. A relative HOST starts at cwd.
+func parseVolume(text, cwd string) (specs.Mount, error) {
 	parts := strings.Split(text, ":")
 	if len(parts) == 2 {
 		parts = append(parts, "rw")
@@ -51,12 +51,12 @@ func from(dir, path string) string {
 
 // spec returns the configuration, given the mounts that hold the toolchain.
 // The profile adds the limits, and closes what is left of /proc.
-func (c *Command) spec(toolchain []specs.Mount) *specs.Spec {
+func (c *layout) spec(toolchain []specs.Mount) *specs.Spec {
 	env := []string{"PATH=/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin", "HOME=/tmp"}
 	if c.Terminal {
 		env = append(env, "TERM=xterm")
 	}
-	// Root needs these for a folder that is another user's.
+	// Root needs these for a directory that is another user's.
 	capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"}
 	mounts := []specs.Mount{
 		{Destination: "/proc", Type: "proc", Source: "proc", Options: []string{"nosuid", "noexec", "nodev"}},

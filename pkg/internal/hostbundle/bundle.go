@@ -1,4 +1,4 @@
-package adhoc
+package hostbundle
 
 import (
 	"encoding/json"
@@ -25,7 +25,7 @@ const (
 var toolchainPaths = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc/alternatives", "/etc/ld.so.cache"}
 
 // certificatePaths are where distributions keep the CAs that they trust. The
-// folders above some of them hold private keys too.
+// directories above some of them hold private keys too.
 var certificatePaths = []string{
 	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ca-certificates/extracted", "/var/lib/ca-certificates",
 	"/etc/pki/ca-trust/extracted", "/etc/pki/tls/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt",
@@ -36,20 +36,20 @@ const resolvConf = "/etc/resolv.conf"
 // localSettings is an /etc that lies within the toolchain.
 const localSettings = "/usr/local/etc"
 
-// BundleDir is where every command's bundle lies, each in its own mount namespace.
+// Dir is where every command's bundle lies, each in its own mount namespace.
 // No other container has its bundle there.
-func BundleDir(dataDir string) string { return filepath.Join(dataDir, "do") }
+func Dir(dataDir string) string { return filepath.Join(dataDir, "do") }
 
-// IsPrivate reports whether dir is, or holds, a home folder or the system's
+// isPrivate reports whether dir is, or holds, a home directory or the system's
 // settings. Starting a command there is no sign of a wish to share them.
-func IsPrivate(dir string, homes ...string) bool {
+func isPrivate(dir string, homes ...string) bool {
 	return slices.Contains(append(homes, "/", "/etc", "/home", "/root"), dir) || filepath.Dir(dir) == "/home"
 }
 
-// Enter moves the calling goroutine, for good, to a thread with a mount
+// enter moves the calling goroutine, for good, to a thread with a mount
 // namespace of its own, in which dir holds the command's bundle. The bundle
 // goes with the last process there, so even a killed run leaves nothing.
-func (c *Command) Enter(dir string) error {
+func (c *layout) enter(dir string) error {
 	runtime.LockOSThread()
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return fmt.Errorf("make a mount namespace, which takes root: %w", err)
@@ -89,7 +89,7 @@ func (c *Command) Enter(dir string) error {
 	return os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600)
 }
 
-func (c *Command) makeRoot(root string) error {
+func (c *layout) makeRoot(root string) error {
 	passwd, group := "root:x:0:0::/tmp:/bin/sh\n", "root:x:0:\n"
 	if c.User.UID != 0 {
 		passwd += fmt.Sprintf("user:x:%d:%d::/tmp:/bin/sh\n", c.User.UID, c.User.GID)
@@ -105,13 +105,13 @@ func (c *Command) makeRoot(root string) error {
 		os.Mkdir(work, 0o755),
 		os.Chown(work, int(c.User.UID), int(c.User.GID)),
 	)
-	if err != nil || c.Folder == "" {
+	if err != nil || c.Dir == "" {
 		return err
 	}
-	// As a part of the root, and not a mount of the spec's, the folder is under
+	// As a part of the root, and not a mount of the spec's, the directory is under
 	// the overlay. What is mounted below it stays out.
-	if err := unix.Mount(c.Folder, work, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("bind %s: %w", c.Folder, err)
+	if err := unix.Mount(c.Dir, work, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("bind %s: %w", c.Dir, err)
 	}
 	return nil
 }
@@ -129,7 +129,7 @@ func nameServers(conf string) (kept []byte) {
 }
 
 // linkToolchain copies the symlinks and files among paths into root, and
-// returns read-only mounts for the folders.
+// returns read-only mounts for the directories.
 func linkToolchain(root string, paths []string) (mounts []specs.Mount, err error) {
 	for _, path := range paths {
 		info, err := os.Lstat(path)

@@ -54,15 +54,15 @@ func namespace(kind specs.LinuxNamespaceType, path string) func(*specs.Spec) {
 	}
 }
 
-func plan(changes ...func(*specs.Spec)) (*Plan, error) {
+func plan(changes ...func(*specs.Spec)) (*Split, error) {
 	spec := specconv.Example()
 	for _, change := range changes {
 		change(spec)
 	}
-	return NewPlan("/bundle", spec, testHost)
+	return NewSplit("/bundle", spec, testHost)
 }
 
-func mustPlan(t *testing.T, changes ...func(*specs.Spec)) *Plan {
+func mustPlan(t *testing.T, changes ...func(*specs.Spec)) *Split {
 	t.Helper()
 	p, err := plan(changes...)
 	if err != nil {
@@ -212,7 +212,7 @@ func FuzzConfig(f *testing.F) {
 		if err != nil {
 			return
 		}
-		p, err := NewPlan("/bundle", spec, testHost)
+		p, err := NewSplit("/bundle", spec, testHost)
 		if err != nil {
 			return
 		}

@@ -1,4 +1,4 @@
-package adhoc
+package hostbundle
 
 import (
 	"fmt"
@@ -11,7 +11,7 @@ func TestParseUser(t *testing.T) {
 		"": "", ":": "", "0:": "", ":0": "", "-1": "", "4294967295": "", "0:0:0": "", " 0": "", "no such": "", "0:no such": "",
 	} {
 		got := ""
-		if user, err := ParseUser(text); err == nil {
+		if user, err := parseUser(text); err == nil {
 			got = fmt.Sprintf("%d:%d", user.UID, user.GID)
 		}
 		if got != want {

@@ -1,4 +1,4 @@
-package adhoc
+package hostbundle
 
 import (
 	"fmt"
@@ -10,9 +10,9 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// ParseUser reads USER[:GROUP], each a number or a name on the host. With no
+// parseUser reads USER[:GROUP], each a number or a name on the host. With no
 // group it is the account's own, or the number of a user who has no account.
-func ParseUser(text string) (specs.User, error) {
+func parseUser(text string) (specs.User, error) {
 	uid, gid, hasGroup := strings.Cut(text, ":")
 	account, err := user.Lookup(uid)
 	if _, isNumber := parseID(uid); isNumber {

@@ -1,4 +1,4 @@
-package main
+package oneshot
 
 import (
 	"encoding/json"
@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-
-	"github.com/urfave/cli/v2"
 
 	"github.com/csbx/csbx/pkg/container"
 )
@@ -20,9 +18,9 @@ type resultFile struct {
 	dir *os.Root
 }
 
-// createResultFile returns nil if there is no --report.
-func createResultFile(c *cli.Context) (*resultFile, error) {
-	file, err := createReport(c)
+// newResultFile returns nil if there is no --report.
+func newResultFile(open func() (*os.File, error)) (*resultFile, error) {
+	file, err := open()
 	if file == nil {
 		return nil, err
 	}
@@ -35,7 +33,15 @@ func createResultFile(c *cli.Context) (*resultFile, error) {
 	return r, nil
 }
 
-func (r *resultFile) write(report *container.Report) error {
+// write does nothing for nil.
+func (r *resultFile) write(runtime *container.Runtime, id string) error {
+	if r == nil {
+		return nil
+	}
+	report, err := runtime.Report(id)
+	if err != nil {
+		return err
+	}
 	path := r.file.Name()
 	if r.dir != nil {
 		defer r.dir.Close()
@@ -45,9 +51,9 @@ func (r *resultFile) write(report *container.Report) error {
 	}
 	encoder := json.NewEncoder(r.file)
 	encoder.SetIndent("", "  ")
-	err := encoder.Encode(report)
+	err = encoder.Encode(report)
 	if found, _ := os.Stat(path); r.dir != nil && !r.is(found) {
-		err = fmt.Errorf("a folder above %s was replaced; ask `report %s` instead", path, report.ID)
+		err = fmt.Errorf("a directory above %s was replaced; ask `report %s` instead", path, report.ID)
 	}
 	return errors.Join(err, r.file.Close())
 }

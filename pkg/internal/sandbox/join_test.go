@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"os"
@@ -11,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/plan"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
@@ -25,10 +25,10 @@ func wantRefusal(t *testing.T, name string, err error, want string) {
 }
 
 func TestASidecarKeepsToItsOwner(t *testing.T) {
-	list := func(entries ...string) state.Egress { return state.Egress{Filtered: true, Allow: entries} }
+	list := func(entries ...string) egress.Config { return egress.Config{Filtered: true, Allow: entries} }
 	for name, c := range map[string]struct {
 		ownerProfile, profile string
-		ownerEgress, egress   state.Egress
+		ownerEgress, egress   egress.Config
 		want                  string
 	}{
 		"both plain":                 {},
@@ -46,14 +46,13 @@ func TestASidecarKeepsToItsOwner(t *testing.T) {
 		"a shorter list":             {ownerEgress: list("a.test"), egress: list(), want: "may reach more"},
 		"only its own list":          {egress: list("a.test"), want: "may reach more"},
 	} {
-		owner := &state.Record{ID: "x", Profile: c.ownerProfile, VM: &state.VM{Egress: c.ownerEgress}}
-		owner.VM.ProfileOrigin = strings.Fields(c.ownerProfile)
-		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, ProfileOrigin: strings.Fields(c.profile), Egress: plan.Egress(c.egress)}, owner), c.want)
+		owner := &state.Sandbox{ID: "x", Profile: c.ownerProfile, ProfileOrigin: strings.Fields(c.ownerProfile), Egress: c.ownerEgress}
+		wantRefusal(t, name, checkSidecar(&plan.Plan{Profile: c.profile, ProfileOrigin: strings.Fields(c.profile), Egress: c.egress}, owner), c.want)
 	}
 }
 
 func TestASidecarInheritsWhatNobodyChose(t *testing.T) {
-	owner := &state.Record{Profile: "c-build", VM: &state.VM{Egress: state.Egress{Filtered: true, Allow: []string{"a.test", "b.test"}}}}
+	owner := &state.Sandbox{Profile: "c-build", Egress: egress.Config{Filtered: true, Allow: []string{"a.test", "b.test"}}}
 	onlyProfile := map[string]string{profile.Annotation: "c-build"}
 	for name, c := range map[string]struct {
 		own, want map[string]string
@@ -71,34 +70,18 @@ func TestASidecarInheritsWhatNobodyChose(t *testing.T) {
 }
 
 func TestASidecarFindsItsOwner(t *testing.T) {
-	self, selfErr := hostproc.Identify(os.Getpid())
-	parent, parentErr := hostproc.Identify(os.Getppid())
-	if err := cmp.Or(selfErr, parentErr); err != nil {
-		t.Fatal(err)
-	}
 	root, pinned, left := state.Root(t.TempDir()), t.TempDir(), t.TempDir()
-	for _, record := range []state.Record{
-		{ID: "owner", StandIn: self, Status: "paused", VM: &state.VM{NetworkNamespace: pinned}},
-		{ID: "sidecar", StandIn: parent, Status: specs.StateRunning, VMOwner: "owner"},
-		{ID: "stopped", StandIn: hostproc.Process{PID: 1}, Status: specs.StateRunning, VM: &state.VM{NetworkNamespace: left}},
-	} {
-		record.Process = &specs.Process{}
-		entry, err := root.Claim(record)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer entry.Close()
-		if err := entry.Save(); err != nil {
-			t.Fatal(err)
-		}
-	}
+	self, parent := identify(t, os.Getpid()), identify(t, os.Getppid())
+	add(t, root, state.Container{ID: "owner", StandIn: self, Status: "paused"}, &state.Sandbox{NetworkNamespace: pinned})
+	add(t, root, state.Container{ID: "sidecar", StandIn: parent, Status: specs.StateRunning, Joined: "owner"}, nil)
+	add(t, root, state.Container{ID: "stopped", StandIn: hostproc.Process{PID: 1}, Status: specs.StateRunning}, &state.Sandbox{NetworkNamespace: left})
 	for path, want := range map[string]bool{
 		fmt.Sprintf("/proc/%d/ns/net", self.PID): true, fmt.Sprintf("/proc/%d/ns/net", parent.PID): true, pinned: true,
 		"/proc/1/ns/net": parent.PID == 1, left: false, "": false,
 	} {
 		spec := &specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.NetworkNamespace, Path: path}}}}
-		if place, err := Find(root, spec, &settings.Settings{}); err != nil || place.sidecar != want || want && place.owner.ID != "owner" {
-			t.Errorf("%q: got %+v and %v", path, place, err)
+		if s, err := findByNetwork(root, spec); err != nil || (s != nil) != want || want && s.ID != "owner" {
+			t.Errorf("%q: got %+v and %v", path, s, err)
 		}
 	}
 }

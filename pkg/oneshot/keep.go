@@ -1,0 +1,71 @@
+package oneshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/container"
+	"github.com/csbx/csbx/pkg/internal/hostbundle"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/protocol/transfer"
+)
+
+// keep has the copy made when the command ends. Then wait tells how that went.
+func (j Job) keep(ctx context.Context, created *container.Container) (wait func() error, err error) {
+	failed := func(err error) error { return fmt.Errorf("keep %s in %s: %w", hostbundle.WorkDir, j.KeepDir, err) }
+	confining, err := profile.Load(j.Options.Profile)
+	if err != nil {
+		return nil, failed(err)
+	}
+	dir, rules, err := openKeepDir(j.KeepDir, hostbundle.InvokingUser(), confining.Disk.Bytes)
+	if err != nil {
+		return nil, failed(err)
+	}
+	copied, err := created.CopyChanges(ctx, hostbundle.WorkDir, dir, rules)
+	if err != nil {
+		return nil, failed(err)
+	}
+	return func() error {
+		leftOut, err := copied()
+		if leftOut != "" {
+			fmt.Fprintln(os.Stderr, "csbx-runtime: special files, and links that lead out of the directory, are not kept:", leftOut)
+		}
+		if err != nil {
+			return failed(err)
+		}
+		return nil
+	}, nil
+}
+
+// openKeepDir opens the directory for kept files, which it makes if it is missing.
+// By its rules, all that is made belongs to owner, and takes at most limit bytes.
+func openKeepDir(path string, owner specs.User, limit int64) (dir *os.File, rules transfer.Rules, err error) {
+	if err = makeDirs(filepath.Clean(path), owner); err == nil {
+		dir, err = os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	}
+	return dir, transfer.Rules{
+		Fidelity: transfer.Inert, UID: int(owner.UID), GID: int(owner.GID), Limit: limit, LimitOrigin: "the profile's disk.size",
+	}, err
+}
+
+func makeDirs(path string, owner specs.User) error {
+	if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
+		return nil // Opening it tells whether it will do.
+	}
+	if err := makeDirs(filepath.Dir(path), owner); err != nil {
+		return err
+	}
+	if err := os.Mkdir(path, 0o755); errors.Is(err, fs.ErrExist) {
+		return nil // Another run was first.
+	} else if err != nil {
+		return err
+	}
+	return os.Lchown(path, int(owner.UID), int(owner.GID))
+}
