@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 	"github.com/csbx/csbx/pkg/internal/engine"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker/release"
@@ -128,7 +128,7 @@ func (i *installer) configure(e engine.Engine, profile string) (reload string, e
 	}
 	for _, change := range plan.Changes {
 		// A file that undoing would remove is all csbx's. With a backup it would stay.
-		change.Generated = change.Generated || slices.ContainsFunc(undo.Changes, func(c configfile.Change) bool { return c.Path == change.Path && c.New == nil })
+		change.Generated = change.Generated || slices.ContainsFunc(undo.Changes, func(c configedit.Change) bool { return c.Path == change.Path && c.New == nil })
 		if err := i.apply(e.Name(), change); err != nil {
 			return "", err
 		}
@@ -142,7 +142,7 @@ func (i *installer) configure(e engine.Engine, profile string) (reload string, e
 	return plan.Reload, nil
 }
 
-func (i *installer) apply(topic string, change configfile.Change) error {
+func (i *installer) apply(topic string, change configedit.Change) error {
 	verb := "change"
 	if change.Old == nil {
 		verb = "create"
@@ -171,7 +171,7 @@ func (i *installer) apply(topic string, change configfile.Change) error {
 func (i *installer) settingsFile() string { return filepath.Join(i.host.Root, settings.DefaultFile) }
 
 func (i *installer) setBlock(lines string) error {
-	change, err := configfile.SetBlock(i.settingsFile(), lines)
+	change, err := configedit.SetBlock(i.settingsFile(), lines)
 	if err != nil || !change.Needed() {
 		return err
 	}
@@ -181,7 +181,7 @@ func (i *installer) setBlock(lines string) error {
 // chooseVMM returns the settings as an engine's runtime will see them, which is
 // without the caller's environment.
 func (i *installer) chooseVMM() (*settings.Settings, error) {
-	current, err := configfile.Read(i.settingsFile())
+	current, err := configedit.Read(i.settingsFile())
 	flags := settings.Flags{File: current.Path, VMM: settings.VMM(i.VMM)}
 	if err == nil && current.Old == nil {
 		flags.File = os.DevNull
@@ -193,7 +193,7 @@ func (i *installer) chooseVMM() (*settings.Settings, error) {
 	if err != nil {
 		return nil, err
 	}
-	file, err := configfile.ParseTOML(current.Path, current.Old)
+	file, err := configedit.ParseTOML(current.Path, current.Old)
 	switch {
 	case err != nil:
 		return nil, err

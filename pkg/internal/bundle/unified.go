@@ -15,7 +15,7 @@ import (
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 // These cgroup files stay under unified, since no field means quite the same.
@@ -130,7 +130,7 @@ func parseBytes(text string) (int64, error) {
 	if n, err := parseLimit(text, 0, math.MaxInt64); err == nil {
 		return n, nil
 	}
-	var size tomlfile.Size
+	var size stricttoml.Size
 	if size.UnmarshalText([]byte(text)) != nil {
 		return 0, errors.New("use a size such as 64M or 4G, or max")
 	}

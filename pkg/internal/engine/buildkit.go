@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 	"github.com/csbx/csbx/pkg/internal/failure"
 )
 
@@ -29,7 +29,7 @@ var errBuildsOnHost = errors.New("BuildKit runs its steps on the host's kernel")
 func (l launch) buildsInVM() bool { return filepath.Base(l.env[buildVariable]) == "csbx-runtime" }
 
 // choosesBuildKit tells whether a plain `docker build` would.
-func choosesBuildKit(config *configfile.JSON, major int) bool {
+func choosesBuildKit(config *configedit.JSON, major int) bool {
 	if chosen, err := strconv.ParseBool(os.Getenv("DOCKER_BUILDKIT")); err == nil {
 		return chosen
 	}
@@ -39,7 +39,7 @@ func choosesBuildKit(config *configfile.JSON, major int) bool {
 func (d *Docker) buildSetting() string { return buildVariable + "=" + d.host.runtimePath() }
 
 // setBuilds returns the changes that put the variable in dockerd's environment, or take it out.
-func (d *Docker) setBuilds(set bool) (changes []configfile.Change, err error) {
+func (d *Docker) setBuilds(set bool) (changes []configedit.Change, err error) {
 	// The drop-in is written with no systemd too: this may be an image that boots with it.
 	lines := map[string]string{buildDropIn: "[Service]\nEnvironment=" + unitWord(d.buildSetting()) + "\n"}
 	if path := d.initVariables(); path != "" {
@@ -52,7 +52,7 @@ func (d *Docker) setBuilds(set bool) (changes []configfile.Change, err error) {
 		} else if lines[path] == "" {
 			continue
 		}
-		change, err := configfile.SetLines(d.host.file(path), lines[path])
+		change, err := configedit.SetLines(d.host.file(path), lines[path])
 		if err != nil {
 			return nil, err
 		}
@@ -130,7 +130,7 @@ func (d *Docker) CheckBuilds() (expected bool, err error) {
 	_, config, err := d.read(dockerConfig)
 	if err != nil {
 		// The check of the engine reports that. The command line may still tell.
-		config, _ = configfile.ParseJSON(dockerConfig, nil)
+		config, _ = configedit.ParseJSON(dockerConfig, nil)
 	}
 	chosen, fault := d.csbxDefault(config), errBuildsOnHost
 	remedy := "run `csbx-runtime install --default`, or start dockerd with " + d.buildSetting()

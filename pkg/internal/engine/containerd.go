@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 )
 
 const (
@@ -19,7 +19,7 @@ type containerd struct{ host Host }
 func (containerd) Name() string { return "containerd" }
 
 // finish adds the change to a plan, with the restart that it needs.
-func (c containerd) finish(plan Plan, change configfile.Change) Plan {
+func (c containerd) finish(plan Plan, change configedit.Change) Plan {
 	switch plan.add(change); {
 	case !change.Needed():
 	case c.host.hasSystemd():
@@ -42,7 +42,7 @@ func criPlugin(version int64) string {
 	}
 }
 
-func criIsOff(config *configfile.TOML) bool {
+func criIsOff(config *configedit.TOML) bool {
 	return slices.ContainsFunc(config.Strings("disabled_plugins"), func(plugin string) bool {
 		return plugin == criPlugin(1) || plugin == criPlugin(2) || plugin == criPlugin(3)
 	})
@@ -54,12 +54,12 @@ func criKey(version int64, keys ...string) []string {
 }
 
 // read returns the file, and the operator's settings in it.
-func (c containerd) read() (configfile.Change, *configfile.TOML, error) {
-	change, err := configfile.Read(c.host.file(containerdConfig))
+func (c containerd) read() (configedit.Change, *configedit.TOML, error) {
+	change, err := configedit.Read(c.host.file(containerdConfig))
 	if err != nil {
 		return change, nil, err
 	}
-	config, err := configfile.ParseTOML(change.Path, configfile.Revert(change.Old, plainName))
+	config, err := configedit.ParseTOML(change.Path, configedit.Revert(change.Old, plainName))
 	if err == nil && config.Has("version") && config.Integer("version") < 1 {
 		err = fmt.Errorf("%s: the version is not a number from 1 up; write it like version = 2", config.Place("version"))
 	}
@@ -122,7 +122,7 @@ func (c containerd) Register(asDefault bool) (plan Plan, err error) {
 	if isRuntimeName(config.String(defaultKey...)) {
 		return c.finish(plan, change), nil
 	}
-	current, err := configfile.ParseTOML(change.Path, change.Old)
+	current, err := configedit.ParseTOML(change.Path, change.Old)
 	if err != nil {
 		return plan, err
 	}
@@ -136,7 +136,7 @@ func (c containerd) Register(asDefault bool) (plan Plan, err error) {
 }
 
 // withDefault returns the file with csbx's block, and csbx as CRI's default runtime.
-func withDefault(config *configfile.TOML, block string, version int64) ([]byte, error) {
+func withDefault(config *configedit.TOML, block string, version int64) ([]byte, error) {
 	text, err := config.WithBlock(block + fmt.Sprintf("[plugins.%q.containerd]\n  %s = %q\n", criPlugin(version), containerdDefault, plainName))
 	if err == nil {
 		return text, nil
@@ -145,7 +145,7 @@ func withDefault(config *configfile.TOML, block string, version int64) ([]byte, 
 	if text, err = config.Override(plainName, criKey(version, containerdDefault)...); err != nil {
 		return nil, err
 	}
-	if config, err = configfile.ParseTOML(containerdConfig, text); err != nil {
+	if config, err = configedit.ParseTOML(containerdConfig, text); err != nil {
 		return nil, err
 	}
 	return config.WithBlock(block)

@@ -12,7 +12,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 )
 
 const (
@@ -71,12 +71,12 @@ func (r dockerRuntime) equal(other dockerRuntime) bool { return reflect.DeepEqua
 // Name implements [Engine].
 func (d *Docker) Name() string { return "docker" }
 
-func (d *Docker) read(path string) (configfile.Change, *configfile.JSON, error) {
-	change, err := configfile.Read(d.host.file(path))
+func (d *Docker) read(path string) (configedit.Change, *configedit.JSON, error) {
+	change, err := configedit.Read(d.host.file(path))
 	if err != nil {
 		return change, nil, err
 	}
-	config, err := configfile.ParseJSON(change.Path, change.Old)
+	config, err := configedit.ParseJSON(change.Path, change.Old)
 	if err == nil {
 		err = config.NeedObject("runtimes")
 	}
@@ -138,7 +138,7 @@ func (d *Docker) Register(asDefault bool) (plan Plan, err error) {
 }
 
 // setDefault makes csbx the default runtime, and records the one that it replaces.
-func (d *Docker) setDefault(plan *Plan, config *configfile.JSON, major int) error {
+func (d *Docker) setDefault(plan *Plan, config *configedit.JSON, major int) error {
 	if major < firstDockerWithBuildSetting && choosesBuildKit(config, major) {
 		return fmt.Errorf("the builds of Docker %d would stay on the host's kernel; %s", major, oldDockerRemedy)
 	}
@@ -151,7 +151,7 @@ func (d *Docker) setDefault(plan *Plan, config *configfile.JSON, major int) erro
 			return fmt.Errorf("%s names the file %s, which csbx does not edit; set the default there, and run install again", l.origin, path)
 		}
 	}
-	record, err := configfile.Read(d.host.file(replacedDefault))
+	record, err := configedit.Read(d.host.file(replacedDefault))
 	if err != nil {
 		return err
 	}
@@ -162,8 +162,8 @@ func (d *Docker) setDefault(plan *Plan, config *configfile.JSON, major int) erro
 }
 
 // unsetDefault undoes setDefault, unless the operator has chosen another runtime since.
-func (d *Docker) unsetDefault(config *configfile.JSON) (record configfile.Change, undone bool, err error) {
-	if record, err = configfile.Read(d.host.file(replacedDefault)); err != nil || record.Old == nil {
+func (d *Docker) unsetDefault(config *configedit.JSON) (record configedit.Change, undone bool, err error) {
+	if record, err = configedit.Read(d.host.file(replacedDefault)); err != nil || record.Old == nil {
 		return record, false, err
 	}
 	record.New = nil
@@ -187,7 +187,7 @@ func stringOf(value []byte) (text string) {
 
 // csbxDefault returns the default runtime if that is csbx, under whatever name.
 // It may be set in dockerd's file or on its command line, now or at its next start.
-func (d *Docker) csbxDefault(config *configfile.JSON) string {
+func (d *Docker) csbxDefault(config *configedit.JSON) string {
 	for _, l := range append(d.launches(), launch{}) {
 		file := config
 		if path := l.configFile(); path != dockerConfig {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/coreos/go-systemd/v22/unit"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 )
 
 const (
@@ -109,9 +109,9 @@ func (d *Docker) initVariables() string {
 }
 
 // nextLaunch returns how the service would start dockerd after the changes.
-func (d *Docker) nextLaunch(changes []configfile.Change) launch {
+func (d *Docker) nextLaunch(changes []configedit.Change) launch {
 	read := func(path string) string {
-		if i := slices.IndexFunc(changes, func(c configfile.Change) bool { return c.Path == d.host.file(path) }); i >= 0 {
+		if i := slices.IndexFunc(changes, func(c configedit.Change) bool { return c.Path == d.host.file(path) }); i >= 0 {
 			return string(changes[i].New)
 		}
 		text, _ := os.ReadFile(d.host.file(path)) // A missing file sets nothing.

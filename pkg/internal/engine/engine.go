@@ -16,7 +16,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 )
 
 // Host says where things are on a machine.
@@ -52,7 +52,7 @@ type Engine interface {
 // Plan is what to do to an engine's files. It has no change where they are as wanted.
 type Plan struct {
 	// Changes are in an order in which each leaves the engine safe.
-	Changes []configfile.Change
+	Changes []configedit.Change
 	// Reload is the command that makes the daemon take up its files, if it needs one.
 	Reload string
 	// RunsBuilds says that the engine's build steps go through csbx.
@@ -63,7 +63,7 @@ type Plan struct {
 	Notes []string
 }
 
-func (p *Plan) add(change configfile.Change) {
+func (p *Plan) add(change configedit.Change) {
 	if change.Needed() {
 		p.Changes = append(p.Changes, change)
 	}

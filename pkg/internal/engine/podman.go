@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 )
 
 const (
@@ -35,13 +35,13 @@ type podmanDefaults struct {
 func (p podman) defaults() (d podmanDefaults, err error) {
 	own := p.host.file(podmanDropIn)
 	dropIns, _ := filepath.Glob(filepath.Dir(own) + "/*.conf") // The pattern is well formed.
-	var files []*configfile.TOML
+	var files []*configedit.TOML
 	for _, path := range append([]string{p.host.file(podmanConfig)}, dropIns...) {
-		change, err := configfile.Read(path)
+		change, err := configedit.Read(path)
 		if err != nil {
 			return d, err
 		}
-		file, err := configfile.ParseTOML(path, change.Old)
+		file, err := configedit.ParseTOML(path, change.Old)
 		if err != nil {
 			return d, err
 		}
@@ -52,7 +52,7 @@ func (p podman) defaults() (d podmanDefaults, err error) {
 		}
 		files = append(files, file)
 	}
-	d.defined = slices.ContainsFunc(files, func(file *configfile.TOML) bool { return file.Has("engine", "runtimes", d.chosen) })
+	d.defined = slices.ContainsFunc(files, func(file *configedit.TOML) bool { return file.Has("engine", "runtimes", d.chosen) })
 	return d, nil
 }
 
@@ -89,7 +89,7 @@ func (p podman) plan(register bool, block string) (plan Plan, err error) {
 		program := p.host.runtimePath()
 		if r.profile != "" {
 			program = filepath.Join(podmanScripts, r.name)
-			script, err := configfile.Read(p.host.file(program))
+			script, err := configedit.Read(p.host.file(program))
 			if err != nil {
 				return plan, err
 			}
@@ -104,7 +104,7 @@ func (p podman) plan(register bool, block string) (plan Plan, err error) {
 	if !register {
 		block = ""
 	}
-	change, err := configfile.SetBlock(p.host.file(podmanDropIn), block)
+	change, err := configedit.SetBlock(p.host.file(podmanDropIn), block)
 	plan.add(change)
 	return plan, err
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 // Annotations can only narrow what the operator set.
@@ -29,7 +29,7 @@ func (in Input) annotations() (map[string]string, error) {
 				ours[key] = cmp.Or(value, ours[key])
 			} else if strings.HasPrefix(key, annotationPrefix) {
 				// A misspelt annotation would leave a container unconfined.
-				return nil, fmt.Errorf("unknown annotation %q; did you mean %s?", key, tomlfile.Nearest(key, known))
+				return nil, fmt.Errorf("unknown annotation %q; did you mean %s?", key, stricttoml.Nearest(key, known))
 			}
 		}
 	}

@@ -11,25 +11,25 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/network/egress"
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 // file is a profile as it is written: the changes to the one that it extends.
 type file struct {
 	Extends string `toml:"extends"`
 	Limits  struct {
-		Memory       *tomlfile.Size `toml:"memory"`
-		CPUs         *float64       `toml:"cpus"`
-		Pids         *int64         `toml:"pids"`
-		OpenFiles    *int64         `toml:"open_files"`
-		CPUTime      *durationLimit `toml:"cpu_time"`
-		AddressSpace *sizeLimit     `toml:"address_space"`
-		WallClock    *durationLimit `toml:"wall_clock"`
+		Memory       *stricttoml.Size `toml:"memory"`
+		CPUs         *float64         `toml:"cpus"`
+		Pids         *int64           `toml:"pids"`
+		OpenFiles    *int64           `toml:"open_files"`
+		CPUTime      *durationLimit   `toml:"cpu_time"`
+		AddressSpace *sizeLimit       `toml:"address_space"`
+		WallClock    *durationLimit   `toml:"wall_clock"`
 	} `toml:"limits"`
 	Disk struct {
-		Size           *tomlfile.Size `toml:"size"`
-		BytesPerSecond *tomlfile.Size `toml:"bytes_per_second"`
-		IOPS           *int64         `toml:"iops"`
+		Size           *stricttoml.Size `toml:"size"`
+		BytesPerSecond *stricttoml.Size `toml:"bytes_per_second"`
+		IOPS           *int64           `toml:"iops"`
 	} `toml:"disk"`
 	Network struct {
 		Allow []destination `toml:"allow"`
@@ -64,7 +64,7 @@ type match struct {
 // destination is a HOST[:PORT], as --allow-egress takes it.
 type destination string
 
-func (d *destination) UnmarshalTOML(raw []byte) error { return tomlfile.Scalar(raw, d) }
+func (d *destination) UnmarshalTOML(raw []byte) error { return stricttoml.Scalar(raw, d) }
 
 func (d *destination) UnmarshalText(text []byte) error {
 	*d = destination(text)
@@ -74,8 +74,8 @@ func (d *destination) UnmarshalText(text []byte) error {
 
 // sizeLimit and durationLimit may also be "unlimited".
 type (
-	sizeLimit     tomlfile.Size
-	durationLimit tomlfile.Duration
+	sizeLimit     stricttoml.Size
+	durationLimit stricttoml.Duration
 )
 
 func (l *sizeLimit) UnmarshalTOML(raw []byte) error {
@@ -83,7 +83,7 @@ func (l *sizeLimit) UnmarshalTOML(raw []byte) error {
 	if isUnlimited(raw) {
 		return nil
 	}
-	return (*tomlfile.Size)(l).UnmarshalTOML(raw)
+	return (*stricttoml.Size)(l).UnmarshalTOML(raw)
 }
 
 func (l *durationLimit) UnmarshalTOML(raw []byte) error {
@@ -91,7 +91,7 @@ func (l *durationLimit) UnmarshalTOML(raw []byte) error {
 	if isUnlimited(raw) {
 		return nil
 	}
-	return (*tomlfile.Duration)(l).UnmarshalTOML(raw)
+	return (*stricttoml.Duration)(l).UnmarshalTOML(raw)
 }
 
 func isUnlimited(raw []byte) bool {
@@ -100,12 +100,12 @@ func isUnlimited(raw []byte) bool {
 
 func decode(path string, data []byte) (*file, error) {
 	f := &file{path: path, data: data}
-	return f, tomlfile.Decode(path, data, f)
+	return f, stricttoml.Decode(path, data, f)
 }
 
 // fault returns an error that points at a word of the file.
 func (f *file) fault(word, message string) error {
-	return fmt.Errorf("%s: %s", tomlfile.Place(f.path, f.data, word), message)
+	return fmt.Errorf("%s: %s", stricttoml.Place(f.path, f.data, word), message)
 }
 
 // resolve applies the file to the profile that it extends.
@@ -276,5 +276,5 @@ func (f *file) errno(name string) (unix.Errno, error) {
 			names = append(names, known)
 		}
 	}
-	return 0, f.fault(name, fmt.Sprintf("unknown error %.64q; the nearest is %q", name, tomlfile.Nearest(name, names)))
+	return 0, f.fault(name, fmt.Sprintf("unknown error %.64q; the nearest is %q", name, stricttoml.Nearest(name, names)))
 }

@@ -13,14 +13,14 @@ import (
 	seccomp "github.com/seccomp/libseccomp-golang"
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 // call is the name of a system call of this architecture.
 type call string
 
 // UnmarshalTOML refuses a name that libseccomp cannot put in a filter.
-func (c *call) UnmarshalTOML(raw []byte) error { return tomlfile.Scalar(raw, c) }
+func (c *call) UnmarshalTOML(raw []byte) error { return stricttoml.Scalar(raw, c) }
 
 // UnmarshalText is UnmarshalTOML for a bare name.
 func (c *call) UnmarshalText(name []byte) error {
@@ -34,7 +34,7 @@ func (c *call) UnmarshalText(name []byte) error {
 			known = append(known, name)
 		}
 	}
-	return fmt.Errorf("unknown system call %.64q; the nearest is %q", name, tomlfile.Nearest(string(name), known))
+	return fmt.Errorf("unknown system call %.64q; the nearest is %q", name, stricttoml.Nearest(string(name), known))
 }
 
 func (c call) number() (seccomp.ScmpSyscall, error) {

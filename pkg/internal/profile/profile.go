@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 	"github.com/csbx/csbx/profiles"
 )
 
@@ -133,7 +133,7 @@ func Load(nameOrPath string) (*Profile, error) {
 
 func builtin(name string) (*Profile, error) {
 	if !slices.Contains(Names(), name) {
-		return nil, fmt.Errorf("unknown profile %.64q; the nearest built-in one is %q", name, tomlfile.Nearest(name, Names()))
+		return nil, fmt.Errorf("unknown profile %.64q; the nearest built-in one is %q", name, stricttoml.Nearest(name, Names()))
 	}
 	data, err := fs.ReadFile(profiles.Files, name+".toml")
 	if err != nil {
@@ -154,7 +154,7 @@ func builtin(name string) (*Profile, error) {
 // parse reads a user's own profile.
 func parse(path string, data []byte) (*Profile, error) {
 	if len(data) > maxFileSize {
-		return nil, fmt.Errorf("%s: a profile may not be over %s", path, tomlfile.Size(maxFileSize))
+		return nil, fmt.Errorf("%s: a profile may not be over %s", path, stricttoml.Size(maxFileSize))
 	}
 	f, err := decode(path, data)
 	if err != nil {

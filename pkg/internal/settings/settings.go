@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/profile"
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 const (
@@ -53,11 +53,11 @@ type Settings struct {
 	DataDir        string `toml:"data_dir"`
 	WarmStart      bool   `toml:"warm_start"`
 	// DefaultMemory is the size of a VM whose container has no memory limit.
-	DefaultMemory tomlfile.Size `toml:"default_memory"`
+	DefaultMemory stricttoml.Size `toml:"default_memory"`
 	// MaxCPUs caps a VM's vCPUs. Zero means the host's count.
-	MaxCPUs     int               `toml:"max_cpus"`
-	BootTimeout tomlfile.Duration `toml:"boot_timeout"`
-	Profile     string            `toml:"profile"`
+	MaxCPUs     int                 `toml:"max_cpus"`
+	BootTimeout stricttoml.Duration `toml:"boot_timeout"`
+	Profile     string              `toml:"profile"`
 	// AllowEgress is nil when the operator has not restricted the network.
 	AllowEgress []string `toml:"allow_egress"`
 	// ForwardSockets are patterns for the host's sockets that work where they are mounted.
@@ -100,9 +100,9 @@ func Load(flags Flags, getenv func(string) string) (*Settings, error) {
 		s.WarmStart = *flags.WarmStart
 	}
 	if s.bootTimeoutIsSet = s.BootTimeout != 0; !s.bootTimeoutIsSet {
-		s.BootTimeout = tomlfile.Duration(defaultBootTimeout)
+		s.BootTimeout = stricttoml.Duration(defaultBootTimeout)
 		if s.VMM == QEMU {
-			s.BootTimeout = tomlfile.Duration(emulatedBootTimeout)
+			s.BootTimeout = stricttoml.Duration(emulatedBootTimeout)
 		}
 	}
 	return s, s.check()
@@ -139,7 +139,7 @@ func (s *Settings) readFile(named string) error {
 	if len(data) > maxFileSize {
 		return fmt.Errorf("%s is larger than 1 MiB, which no configuration is", path)
 	}
-	if err := tomlfile.Decode(path, data, s); err != nil {
+	if err := stricttoml.Decode(path, data, s); err != nil {
 		return err
 	}
 	// The current folder may be the very project that the profile is to confine.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 type environment map[string]string
@@ -29,7 +29,7 @@ func load(t *testing.T, file string, env environment, flags Flags) (*Settings, e
 }
 
 func TestLoad(t *testing.T) {
-	seconds := func(n time.Duration) tomlfile.Duration { return tomlfile.Duration(n * time.Second) }
+	seconds := func(n time.Duration) stricttoml.Duration { return stricttoml.Duration(n * time.Second) }
 	for _, test := range []struct {
 		name, file string
 		env        environment

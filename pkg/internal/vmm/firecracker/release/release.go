@@ -17,7 +17,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/configfile"
+	"github.com/csbx/csbx/pkg/internal/configedit"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"
 )
 
@@ -81,8 +81,8 @@ func (r Release) Install(ctx context.Context, dir string, progress Progress) err
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	configfile.RemoveDrafts(dir)
-	work, err := os.MkdirTemp(dir, configfile.DraftPrefix)
+	configedit.RemoveDrafts(dir)
+	work, err := os.MkdirTemp(dir, configedit.DraftPrefix)
 	if err != nil {
 		return err
 	}

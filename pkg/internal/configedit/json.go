@@ -1,4 +1,4 @@
-package configfile
+package configedit
 
 import (
 	"bytes"

@@ -1,6 +1,6 @@
-// Package tomlfile reads the TOML files that people write: strictly as to
+// Package stricttoml reads the TOML files that people write: strictly as to
 // keys and values, and leniently as to how an editor saved them.
-package tomlfile
+package stricttoml
 
 import (
 	"bytes"

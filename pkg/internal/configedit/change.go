@@ -1,6 +1,6 @@
-// Package configfile edits files that belong to the operator. It changes only
+// Package configedit edits files that belong to the operator. It changes only
 // the bytes that it must, keeps a backup, and replaces a file in one step.
-package configfile
+package configedit
 
 import (
 	"bytes"

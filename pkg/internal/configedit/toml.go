@@ -1,4 +1,4 @@
-package configfile
+package configedit
 
 import (
 	"fmt"
@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/csbx/csbx/pkg/internal/tomlfile"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )
 
 // TOML is a TOML file in which csbx keeps one block of lines, between two
@@ -25,7 +25,7 @@ type table = map[string]any
 // ParseTOML checks the text of the file called name.
 func ParseTOML(name string, text []byte) (*TOML, error) {
 	t := &TOML{values: table{}, all: table{}}
-	err := tomlfile.Decode(name, text, &t.all)
+	err := stricttoml.Decode(name, text, &t.all)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func ParseTOML(name string, text []byte) (*TOML, error) {
 	if t.blockFile, err = findBlock(name, text); err != nil {
 		return nil, err
 	}
-	return t, tomlfile.Decode(name, slices.Concat(t.before, t.after), &t.values)
+	return t, stricttoml.Decode(name, slices.Concat(t.before, t.after), &t.values)
 }
 
 // Whole returns a view whose methods read csbx's block too.
@@ -80,14 +80,14 @@ func (t *TOML) Strings(keys ...string) (values []string) {
 }
 
 // Place returns name:line:column for a key.
-func (t *TOML) Place(key string) string { return tomlfile.Place(t.name, t.text, key) }
+func (t *TOML) Place(key string) string { return stricttoml.Place(t.name, t.text, key) }
 
 // WithBlock returns the file with lines as csbx's block, which is added at the
 // end if it is new. No lines remove the block.
 func (t *TOML) WithBlock(lines string) ([]byte, error) {
 	text := t.withBlock(lines)
 	values := table{}
-	if err := tomlfile.Decode("with csbx's lines", text, &values); err != nil {
+	if err := stricttoml.Decode("with csbx's lines", text, &values); err != nil {
 		return nil, fmt.Errorf("%s cannot take csbx's tables; write its {inline} tables as [tables] (%w)", t.name, err)
 	}
 	if !holds(values, t.values) {
