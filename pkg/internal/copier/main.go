@@ -16,9 +16,6 @@ var (
 	cleanupProgram   = helper.Register(helper.CopyCleanup, removeDraft)
 )
 
-// RunIfCopier is going away.
-func RunIfCopier() { helper.Dispatch() }
-
 func decode(self *helper.Self, wanted order) (err error) {
 	if err := self.Confine(wanted.Identity); err != nil {
 		return err

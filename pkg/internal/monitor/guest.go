@@ -10,7 +10,6 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/internal/vmm/template"
@@ -18,11 +17,6 @@ import (
 )
 
 const entropySize = 64
-
-// NewDriver is going away.
-func NewDriver(kind settings.VMM, firecrackerDir string) (string, error) {
-	return drivers.For(kind, firecrackerDir).Program()
-}
 
 // startGuest restores a template if it can, and boots otherwise.
 func (m *monitor) startGuest(config vmm.Config) error {

@@ -2,7 +2,6 @@ package monitor
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -11,9 +10,7 @@ import (
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/helper"
-	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
-	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -31,11 +28,6 @@ type snapshotResult struct {
 	WallClock time.Duration `json:"wallClock,omitempty"`
 	// BacklogSize counts the bytes that follow, ahead of the files.
 	BacklogSize int64 `json:"backlogSize,omitempty"`
-}
-
-// NewKit is going away.
-func NewKit(ctx context.Context, kind settings.VMM, pid int, spool string) (vmm.Kit, error) {
-	return drivers.For(kind, "").OpenSaverFiles(ctx, pid, spool)
 }
 
 // Saving is one checkpoint, step by step. The container goes on by itself if the

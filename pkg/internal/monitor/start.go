@@ -50,9 +50,6 @@ type Config struct {
 	LogJSON  bool
 }
 
-// Egress is going away.
-type Egress = egress.Config
-
 // Files are what a monitor inherits, besides the container's stdio.
 type Files struct {
 	// Listener is the monitor's socket, and FileListener the file server's.

@@ -89,7 +89,6 @@ func Start(options helper.Options, launch Launch) (_ *Pending, err error) {
 // Watch returns a context that ends with [ErrEnded] when the stand-in does. Before it
 // is committed, only a failure ends one.
 func (p *Pending) Watch(ctx context.Context) (context.Context, context.CancelFunc) {
-	p.Cmd.ExtraFiles[0].Close() // For Prepare.
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
 		_, _ = p.Link.Read(make([]byte, 1)) // It sends nothing, and Close ends this too.

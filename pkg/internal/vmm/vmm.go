@@ -71,9 +71,6 @@ type Connector interface {
 // SaverFiles are those that it takes root to open for a [Saver].
 type SaverFiles []*os.File
 
-// Kit is going away.
-type Kit = SaverFiles
-
 // Close closes them all.
 func (f SaverFiles) Close() {
 	for _, file := range f {

@@ -19,9 +19,6 @@ const maxConnections = 1024
 
 var program = helper.Register(helper.EgressProxy, run)
 
-// RunIfChecker is going away.
-func RunIfChecker() { helper.Dispatch() }
-
 // run returns nil when the parent has gone.
 func run(self *helper.Self, user int) error {
 	listeners, err := self.Listeners()

@@ -20,10 +20,6 @@ import (
 )
 
 const (
-	// OverheadMiB is the most that Firecracker needs on top of the guest's memory.
-	OverheadMiB = 32
-	// MaxCPUs is the most vCPUs that Firecracker gives a VM.
-	MaxCPUs = 32
 	// InstallDir is where a download goes, unless firecracker_dir is set.
 	InstallDir = "/usr/local/bin"
 
@@ -40,7 +36,7 @@ type Driver struct {
 // Traits implements [vmm.Driver].
 func (Driver) Traits() vmm.Traits {
 	return vmm.Traits{
-		OverheadMiB: OverheadMiB, HotplugsMemory: true,
+		OverheadMiB: 32, HotplugsMemory: true,
 		BootRemedy: "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu",
 	}
 }

@@ -24,11 +24,6 @@ func (a *api) addSpareMemory(ctx context.Context, mib int64) error {
 
 // OfferMemory implements [vmm.Driver].
 func (Driver) OfferMemory(ctx context.Context, pid int, mib int64) error {
-	return OfferMemory(ctx, pid, mib)
-}
-
-// OfferMemory is going away.
-func OfferMemory(ctx context.Context, pid int, mib int64) error {
 	api := newAPI(jailOf(pid).dial)
 	defer api.close()
 	return api.send(ctx, http.MethodPatch, spareMemoryPath, fmt.Sprintf(`{"requested_size_mib":%d}`, mib))

@@ -19,22 +19,15 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-const (
-	// codeCacheMiB holds translated guest code. QEMU's default is 1 GiB.
-	codeCacheMiB = 256
-	// OverheadMiB is the most that QEMU needs on top of the guest's memory.
-	OverheadMiB = codeCacheMiB + 128
-)
+// codeCacheMiB holds translated guest code. QEMU's default is 1 GiB.
+const codeCacheMiB = 256
 
 // Driver is the [vmm.Driver] for QEMU.
 type Driver struct{}
 
-// New is going away.
-func New() (string, error) { return Driver{}.Program() }
-
 // Traits implements [vmm.Driver].
 func (Driver) Traits() vmm.Traits {
-	return vmm.Traits{OverheadMiB: OverheadMiB, Emulated: true, BootRemedy: "check the guest's kernel and initramfs, or raise boot_timeout"}
+	return vmm.Traits{OverheadMiB: codeCacheMiB + 128, Emulated: true, BootRemedy: "check the guest's kernel and initramfs, or raise boot_timeout"}
 }
 
 // Program implements [vmm.Driver]. It looks on the PATH, and where Debian installs QEMU.
