@@ -102,7 +102,7 @@ func receive(stream io.Reader, dest string) (string, error) {
 	return transfer.Root{}.ReceiveFrom(d, dest, "name", rules)
 }
 
-// onFUSE returns a folder that links no unnamed file, and admits only root. Its
+// onFUSE returns a directory that links no unnamed file, and admits only root. Its
 // server is a process, since this one cannot answer while it starts a child there.
 func onFUSE(t *testing.T) string {
 	dir := t.TempDir()
@@ -131,7 +131,7 @@ func serveFUSE(source, dir string) {
 	_, _ = io.Copy(io.Discard, os.Stdin)
 }
 
-// onTmpfs returns a folder that has unnamed files.
+// onTmpfs returns a directory that has unnamed files.
 func onTmpfs(t *testing.T) string {
 	dir := t.TempDir()
 	check(t, unix.Mount("test", dir, "tmpfs", 0, "size=16m"))
@@ -156,7 +156,7 @@ func TestACopyIsWhole(t *testing.T) {
 					t.Fatalf("%s to %s left out %s, and gave %v", source, dest, leftOut, err)
 				}
 			}
-			// The second time, files are replaced in folders that the owner cannot write to.
+			// The second time, files are replaced in directories that the owner cannot write to.
 			for range 2 {
 				copyOut("/d", "/", `"name/fifo"`)
 				copyOut("/d/locked/big", "/file", "")
@@ -235,7 +235,7 @@ func statusOf(process string) map[string]string {
 
 func TestAKilledCopyLeavesNothing(t *testing.T) {
 	for name, disk := range disks {
-		for kind, changes := range map[string][]protocol.Change{"file": {fileAt(".", 2*part)}, "folder": {top, fileAt("f", 2*part)}} {
+		for kind, changes := range map[string][]protocol.Change{"file": {fileAt(".", 2*part)}, "directory": {top, fileAt("f", 2*part)}} {
 			t.Run(name+" "+kind, func(t *testing.T) {
 				dir := disk(t)
 				cp, helpers := startHalfACopy(t, dir, changes...)
@@ -258,16 +258,16 @@ func TestAKilledCopyLeavesNothing(t *testing.T) {
 
 func TestTheLiveHelperIsConfined(t *testing.T) {
 	const none, override = "0000000000000000", "000000000000000a"
-	folder := []protocol.Change{top, fileAt("f", 2*part)}
+	directory := []protocol.Change{top, fileAt("f", 2*part)}
 	for name, c := range map[string]struct {
 		before, root, capabilities string
 		fsuid                      int
 		changes                    []protocol.Change
 	}{
-		"a file":             {capabilities: none, fsuid: sandbox, changes: []protocol.Change{fileAt(".", 2*part)}},
-		"a new folder":       {capabilities: none, fsuid: uid, changes: folder},
-		"the owner's folder": {before: "mkdir -p name/d; chown -R 1234 name", root: "d\n", capabilities: none, fsuid: uid, changes: folder},
-		"another's folder":   {before: "mkdir -p name/d; chown 1234 name", root: "d\n", capabilities: override, fsuid: uid, changes: folder},
+		"a file":                {capabilities: none, fsuid: sandbox, changes: []protocol.Change{fileAt(".", 2*part)}},
+		"a new directory":       {capabilities: none, fsuid: uid, changes: directory},
+		"the owner's directory": {before: "mkdir -p name/d; chown -R 1234 name", root: "d\n", capabilities: none, fsuid: uid, changes: directory},
+		"another's directory":   {before: "mkdir -p name/d; chown 1234 name", root: "d\n", capabilities: override, fsuid: uid, changes: directory},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := onTmpfs(t)
@@ -351,13 +351,13 @@ func tryMisdeeds(self *helper.Self, id helper.Identity) (worked error) {
 	return worked
 }
 
-func TestAHelperCanOnlyMakeFilesInItsFolder(t *testing.T) {
+func TestAHelperCanOnlyMakeFilesInItsDirectory(t *testing.T) {
 	dir := t.TempDir()
 	shell(t, dir, "mkdir name beside; touch name/old")
-	folder, err := os.Open(dir + "/name")
+	directory, err := os.Open(dir + "/name")
 	check(t, err)
-	defer folder.Close()
-	process, err := probe.Start(helper.Options{}, helper.Identity{Sandbox: sandbox}, helper.Files{helper.Target: {folder}})
+	defer directory.Close()
+	process, err := probe.Start(helper.Options{}, helper.Identity{Sandbox: sandbox}, helper.Files{helper.Target: {directory}})
 	check(t, err)
 	defer process.Close()
 	check(t, process.Wait())

@@ -16,7 +16,7 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// Export describes a host folder or file to share.
+// Export describes a host directory or file to share.
 type Export = passthrough.Export
 
 // Budget limits what a container may write.

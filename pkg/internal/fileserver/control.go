@@ -18,7 +18,7 @@ const maxControlMessage = 2 * passthrough.MaxExports * unix.PathMax
 
 // request is a message on the control socket. One field is set.
 type request struct {
-	// Add comes with Tree and its descriptor. A writable folder also comes with
+	// Add comes with Tree and its descriptor. A writable directory also comes with
 	// the mountinfo file of the namespace that it is from.
 	Add     *passthrough.Export `json:",omitempty"`
 	Tree    passthrough.Tree    `json:",omitzero"`

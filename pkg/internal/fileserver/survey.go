@@ -39,7 +39,7 @@ type part struct {
 // survey is a source, followed by the mounts below it, parents first.
 type survey struct {
 	parts []*part
-	// table is the mountinfo file that a folder's mounts were read from.
+	// table is the mountinfo file that a directory's mounts were read from.
 	table *os.File
 }
 
@@ -85,7 +85,7 @@ func (s *survey) read(e Export) error {
 	return err
 }
 
-// pointsBelow returns the mount points below a folder, relative to it and sorted.
+// pointsBelow returns the mount points below a directory, relative to it and sorted.
 func pointsBelow(dir string, mounts []*mountinfo.Info) (paths []string) {
 	for _, m := range mounts {
 		if path, ok := strings.CutPrefix(m.Mountpoint, strings.TrimSuffix(dir, "/")+"/"); ok && path != "" {

@@ -54,12 +54,12 @@ func restrict(tree int, readOnly bool) error {
 // Nothing can be mounted on a detached tree before Linux 6.15, so it takes the
 // calling thread to a mount namespace of its own.
 func cover(tree int, paths []string) (int, error) {
-	const stage = "/proc" // any folder that is sure to exist
+	const stage = "/proc" // any directory that is sure to exist
 	err := steps.InOrder(
 		steps.To("make a mount namespace", func() error { return unix.Unshare(unix.CLONE_NEWNS) }),
 		steps.To("make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }),
 		steps.To("mount a tmpfs", func() error { unix.Umask(0); return unix.Mount("cover", stage, "tmpfs", 0, "") }),
-		steps.To("make a folder", func() error { return unix.Mkdir(stage+"/folder", 0o755) }),
+		steps.To("make a directory", func() error { return unix.Mkdir(stage+"/directory", 0o755) }),
 		steps.To("make a file", func() error { return unix.Mknod(stage+"/file", unix.S_IFREG|0o644, 0) }),
 		steps.To("make a mount point", func() error { return unix.Mkdir(stage+"/tree", 0o700) }),
 		steps.To("seal the tmpfs", func() error {
@@ -92,7 +92,7 @@ func coverPoint(tree int, path, stage string) error {
 	}
 	source := stage + "/file"
 	if st.Mode&unix.S_IFMT == unix.S_IFDIR {
-		source = stage + "/folder"
+		source = stage + "/directory"
 	}
 	empty, err := unix.OpenTree(unix.AT_FDCWD, source, cloneFlags)
 	if err != nil {

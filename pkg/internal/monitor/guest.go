@@ -126,7 +126,7 @@ func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string)
 
 // connect makes a waiting guest this sandbox's own, or ends its VM.
 func (m *monitor) connect(ctx context.Context, vm vmm.VM) error {
-	err := m.greet(ctx, vm)
+	err := m.handshake(ctx, vm)
 	if err == nil {
 		err = m.shareFiles(ctx, vm)
 	}
@@ -138,7 +138,7 @@ func (m *monitor) connect(ctx context.Context, vm vmm.VM) error {
 	return nil
 }
 
-func (m *monitor) greet(ctx context.Context, vm vmm.Connector) error {
+func (m *monitor) handshake(ctx context.Context, vm vmm.Connector) error {
 	port, err := vm.Connect(ctx, protocol.PortControl)
 	if err != nil {
 		return err

@@ -39,9 +39,9 @@ type monitor struct {
 	// disk is the file behind the VM's disk, if it has one.
 	disk    *os.File
 	standIn *standin.StandIn
-	// link is replaced for each checkpoint, while the gate is closed.
+	// link is replaced for each checkpoint, while no stream is open.
 	link     atomic.Pointer[link]
-	gate     gate
+	streams  streamTracker
 	revision protocol.Revision
 	// lost takes the first reason for which the sandbox cannot go on.
 	lost chan error
@@ -155,7 +155,7 @@ func (m *monitor) openStream(kind protocol.StreamKind) (net.Conn, error) {
 
 // call makes a call to the agent, once no checkpoint is being made.
 func call[Request, Response any](ctx context.Context, m *monitor, method protocol.Method[Request, Response], request Request) (Response, error) {
-	defer m.gate.enter(protocol.StreamRPC)()
+	defer m.streams.add(protocol.StreamRPC)()
 	return callNow(ctx, m, method, request)
 }
 

@@ -25,9 +25,9 @@ import (
 const guestPatience = 3 * time.Minute
 
 // serveSave is the monitor's side of [Saving]. The monitor does all that the
-// container could not do without, so the verb can die at any moment.
+// container could not do without, so the subcommand can die at any moment.
 func (m *monitor) serveSave(conn *net.UnixConn) {
-	// A verb that is gone gets no answers, and gives no further orders.
+	// A subcommand that is gone gets no answers, and gives no further orders.
 	answer := func(err error) { _ = protocol.Write(conn, resultOf(err)) }
 	files, err := helper.ReceiveFiles(conn)
 	if err != nil {
@@ -39,14 +39,14 @@ func (m *monitor) serveSave(conn *net.UnixConn) {
 		return
 	}
 	defer saver.Close()
-	open, err := m.gate.close()
+	resumeStreams, err := m.streams.quiesce()
 	if err != nil {
 		answer(err)
 		return
 	}
 	usage, err := m.detach()
 	if answer(err); err != nil {
-		open()
+		resumeStreams()
 		return
 	}
 
@@ -66,7 +66,7 @@ func (m *monitor) serveSave(conn *net.UnixConn) {
 	if err = m.attach(saver, stopped); err != nil {
 		m.lose(fmt.Errorf("go on after a checkpoint: %w", err))
 	}
-	open()
+	resumeStreams()
 	answer(err)
 }
 
@@ -113,7 +113,7 @@ func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio fu
 		// Until now, a reader that keeps up has been getting the last of the output.
 		backlog, releaseStdio, err = m.standIn.Hold()
 	}
-	// If the verb is gone, the next read says so.
+	// If the subcommand is gone, the next read says so.
 	if err != nil {
 		_ = protocol.Write(conn, snapshotResult{result: resultOf(err)})
 		return func() {}
@@ -156,7 +156,7 @@ func (m *monitor) attach(saver vmm.Saver, stopped bool) error {
 			return err
 		}
 	}
-	if err := m.greet(ctx, saver); err != nil {
+	if err := m.handshake(ctx, saver); err != nil {
 		return err
 	}
 	session := m.link.Load().session

@@ -76,7 +76,7 @@ func (m *monitor) leadToGuest(conn net.Conn, header protocol.Header) {
 		}
 		cancel()
 	}
-	defer m.gate.enter(header.Kind)()
+	defer m.streams.add(header.Kind)()
 	stream, err := protocol.OpenStream(m.link.Load().session, header)
 	if err != nil {
 		logrus.Debugf("open a stream to the guest: %v", err)

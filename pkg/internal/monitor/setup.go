@@ -66,26 +66,26 @@ func (m *monitor) setUp(self *helper.Self) (err error) {
 	return self.Confine(helper.Identity{Sandbox: m.config.User})
 }
 
-// mountWorkDir covers the state folder with a tmpfs that only this mount
+// mountWorkDir covers the state directory with a tmpfs that only this mount
 // namespace sees. Jails are made there, so no crash can leave one behind.
 func mountWorkDir(dir string) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return fmt.Errorf("keep the sandbox's mounts from the host: %w", err)
 	}
 	if err := unix.Mount("csbx", dir, "tmpfs", unix.MS_NOSUID, "mode=700"); err != nil {
-		return fmt.Errorf("mount a folder for the jail: %w", err)
+		return fmt.Errorf("mount a directory for the jail: %w", err)
 	}
 	return nil
 }
 
 func (m *monitor) openNetwork(vmmUser int) (err error) {
 	config := network.Config{
-		VMMUser:     vmmUser,
-		CheckerUser: m.config.User,
-		OnLost:      m.lose,
-		Restored:    m.config.CheckpointDir != "",
-		OpenStream:  m.openStream,
-		OnDenied:    m.recorder.Event,
+		VMMUser:    vmmUser,
+		ProxyUser:  m.config.User,
+		OnLost:     m.lose,
+		Restored:   m.config.CheckpointDir != "",
+		OpenStream: m.openStream,
+		OnDenied:   m.recorder.Event,
 		Configure: func(ctx context.Context, wanted protocol.Network) error {
 			_, err := call(ctx, m, protocol.ConfigureNetwork, wanted)
 			return err

@@ -22,7 +22,7 @@ var program = helper.Register(helper.Monitor, run)
 type Config struct {
 	Container string
 	StandIn   standin.Config
-	// Dir is the container's state folder.
+	// Dir is the container's state directory.
 	Dir string
 	// User is the monitor's uid and gid, and the next one is the VMM's.
 	User int

@@ -15,27 +15,27 @@ import (
 // Under a policy no frame of the guest's leaves. An allowed IP packet is put
 // in a new frame, for a neighbour that the host's stack has found:
 //
-//	from-guest -> the finisher -> finished -> check4, check6 -> route
-//	                                  \_____________\_____________\____> deny
+//	from-guest -> checksum veth -> checksummed -> check4, check6 -> route
+//	                                     \______________\_____________\____> deny
 //
-// A packet for the checker goes from check4, check6 or route to the front.
+// A packet for the proxy goes from check4, check6 or route to the proxy network.
 const (
-	finishedChain = "finished"
-	checkChain    = "check"
-	routeChain    = "route"
-	denyChain     = "deny"
+	checksummedChain = "checksummed"
+	checkChain       = "check"
+	routeChain       = "route"
+	denyChain        = "deny"
 
-	fromFrontChain = "from-front"
+	fromProxyChain = "from-proxy"
 
 	// resolvedSet holds the addresses of allowed names, each with a port.
 	resolvedSet = "resolved"
 )
 
-func declareFilter(batch *nft.Batch, front int) {
-	if front != 0 {
-		batch.AddHook(wireTable, fromFrontChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: toFront, Drop: true})
+func declareFilter(batch *nft.Batch, proxyNet int) {
+	if proxyNet != 0 {
+		batch.AddHook(wireTable, fromProxyChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: toProxyNet, Drop: true})
 	}
-	batch.AddHook(wireTable, finishedChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: finisherOut, Drop: true})
+	batch.AddHook(wireTable, checksummedChain, nft.Hook{Number: unix.NF_NETDEV_INGRESS, Device: checksumOut, Drop: true})
 	batch.AddChain(wireTable, routeChain)
 	batch.AddChain(wireTable, denyChain)
 	for _, f := range families {
@@ -51,14 +51,14 @@ func (r *ruleset) filter(batch *nft.Batch, grants *egress.Grants, tap int, found
 			batch.EmptySet(wireTable, resolvedSet+f.suffix)
 		}
 	} else {
-		declareFilter(batch, r.front)
+		declareFilter(batch, r.proxyNet)
 	}
 	for to := range grants.Opened() {
 		addResolved(batch, to)
 	}
-	batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.finisher))
-	filterOutbound(batch, grants.Policy(), found, r.front)
-	if r.front != 0 {
+	batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.checksumVeth))
+	filterOutbound(batch, grants.Policy(), found, r.proxyNet)
+	if r.proxyNet != 0 {
 		answerFromFront(batch, tap, found)
 	}
 }
@@ -114,38 +114,38 @@ func checkedFlows(f family, far peer) (flows []nft.Expr) {
 	return flows
 }
 
-// toChecker holds only for TCP, which is all that the checker carries.
-func toChecker(f family, front int) nft.Expr {
-	return nft.All(f.nextHeader.Is(unix.IPPROTO_TCP), destinationMAC.Set(frontMAC[:]...), nft.Forward(front))
+// toProxy holds only for TCP, which is all that the proxy carries.
+func toProxy(f family, proxyNet int) nft.Expr {
+	return nft.All(f.nextHeader.Is(unix.IPPROTO_TCP), destinationMAC.Set(proxyMAC[:]...), nft.Forward(proxyNet))
 }
 
 func answerFromFront(batch *nft.Batch, tap int, found layout) {
 	for _, l := range found.links {
 		for _, own := range l.Addresses {
 			f := familyOf(own.Addr())
-			batch.AddRule(wireTable, fromFrontChain, f.is(), f.destination.Is(own.Addr().AsSlice()...), destinationMAC.Set(l.MAC[:]...), nft.Forward(tap))
+			batch.AddRule(wireTable, fromProxyChain, f.is(), f.destination.Is(own.Addr().AsSlice()...), destinationMAC.Set(l.MAC[:]...), nft.Forward(tap))
 		}
 	}
 }
 
-func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, front int) {
+func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, proxyNet int) {
 	for _, l := range found.links {
 		for _, own := range l.Addresses {
 			f := familyOf(own.Addr())
-			batch.AddRule(wireTable, finishedChain, f.is(), frameType.Is(f.etherType...), f.plain,
+			batch.AddRule(wireTable, checksummedChain, f.is(), frameType.Is(f.etherType...), f.plain,
 				f.source.Is(own.Addr().AsSlice()...), nft.Goto(checkChain+f.suffix))
 		}
 	}
-	batch.AddRule(wireTable, finishedChain, nft.Goto(denyChain))
+	batch.AddRule(wireTable, checksummedChain, nft.Goto(denyChain))
 
 	for _, f := range families {
 		far := peer{f.destination, destinationPort, f.echoRequest}
 		for _, flow := range allowedFlows(policy, f, far) {
 			batch.AddRule(wireTable, checkChain+f.suffix, flow, nft.Goto(routeChain))
 		}
-		if front != 0 {
+		if proxyNet != 0 {
 			for _, flow := range checkedFlows(f, far) {
-				batch.AddRule(wireTable, checkChain+f.suffix, flow, toChecker(f, front))
+				batch.AddRule(wireTable, checkChain+f.suffix, flow, toProxy(f, proxyNet))
 			}
 		}
 		batch.AddRule(wireTable, checkChain+f.suffix, nft.Goto(denyChain))
@@ -153,7 +153,7 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, front
 
 	for _, route := range byPreference(found.routes) {
 		f := familyOf(route.Destination.Addr())
-		batch.AddRule(wireTable, routeChain, f.is(), f.destination.Within(route.Destination), routeAction(f, route, found, front))
+		batch.AddRule(wireTable, routeChain, f.is(), f.destination.Within(route.Destination), routeAction(f, route, found, proxyNet))
 	}
 	batch.AddRule(wireTable, routeChain, nft.Goto(denyChain))
 
@@ -172,11 +172,11 @@ func byPreference(routes []protocol.Route) []protocol.Route {
 	})
 }
 
-func routeAction(f family, route protocol.Route, found layout, front int) nft.Expr {
+func routeAction(f family, route protocol.Route, found layout, proxyNet int) nft.Expr {
 	over, ok := found.linkWhere(func(l link) bool { return l.Name == route.Interface })
 	switch {
-	case ok && over.index == front:
-		return toChecker(f, front)
+	case ok && over.index == proxyNet:
+		return toProxy(f, proxyNet)
 	case ok && !route.Gateway.IsValid():
 		return nft.Route(over.index, f.destination)
 	case ok && route.Gateway.Is4() == route.Destination.Addr().Is4():

@@ -31,14 +31,14 @@ func (n *Network) Narrow(ctx context.Context, entries []string, refusals *os.Fil
 	if err != nil {
 		return err
 	}
-	if policy.NeedsChecker() && n.checker == nil {
-		return egress.ErrNoChecker
+	if policy.NeedsProxy() && n.proxy == nil {
+		return egress.ErrNoProxy
 	}
 	if err := n.enforce(policy); err != nil {
 		return err
 	}
-	if n.checker != nil {
-		if err := n.checker.Review(); err != nil {
+	if n.proxy != nil {
+		if err := n.proxy.Review(); err != nil {
 			n.config.OnLost(err) // Nothing else would end its connections.
 			return err
 		}

@@ -3,7 +3,7 @@
 //
 // The guest gets a copy of each interface, and nftables rules carry packets
 // between the VM's tap and the originals. Under an egress policy the same
-// rules filter, out of the reach of the guest's root, and lead to the checker
+// rules filter, out of the reach of the guest's root, and lead to the proxy
 // the connections that must state a name.
 package network
 
@@ -22,8 +22,8 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/vishvananda/netlink"
 
-	"github.com/csbx/csbx/pkg/internal/network/checker"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/network/proxy"
 	"github.com/csbx/csbx/pkg/internal/network/resolver"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -32,11 +32,11 @@ import (
 type Config struct {
 	// VMMUser is the uid that may open the tap by name.
 	VMMUser int
-	// CheckerUser is the uid of the checker, if the policy needs one.
-	CheckerUser int
+	// ProxyUser is the uid of the proxy, if the policy needs one.
+	ProxyUser int
 	// Policy is the first one, and nil where nothing is filtered.
 	Policy *egress.Policy
-	// Uplink is the path of a network namespace from which the checker makes
+	// Uplink is the path of a network namespace from which the proxy makes
 	// all of the guest's connections, in place of an engine's interfaces.
 	Uplink string
 	// Restored says that the guest has had a network before, which must go.
@@ -47,7 +47,7 @@ type Config struct {
 	Configure func(context.Context, protocol.Network) error
 	// OnDenied is told of each denied name and address, once. Calls may overlap.
 	OnDenied func(protocol.Event)
-	// OnLost is told why the checker has ended or must be ended.
+	// OnLost is told why the proxy has ended or must be ended.
 	OnLost func(error)
 }
 
@@ -65,9 +65,9 @@ type Network struct {
 	rules   *ruleset
 	denials *denials
 	refuser refuser
-	// front and checker are nil where the first policy needed no checker.
-	front   *front
-	checker *checker.Checker
+	// proxyNet and proxy are nil where the first policy needed no proxy.
+	proxyNet *proxyNet
+	proxy    *proxy.Proxy
 	// exchange puts a query to a resolver.
 	exchange func(server netip.AddrPort, query []byte, tcp bool) ([]byte, error)
 	// resolvers are those that the guest may ask through [Network.ServeDNS].
@@ -122,8 +122,8 @@ func (n *Network) openFilter() (err error) {
 		return err
 	}
 	n.held = append(n.held, n.refuser)
-	if n.config.Policy.NeedsChecker() || n.config.Uplink != "" {
-		return n.startChecker()
+	if n.config.Policy.NeedsProxy() || n.config.Uplink != "" {
+		return n.startProxy()
 	}
 	return nil
 }
@@ -248,7 +248,7 @@ func (n *Network) prepareFilter() (err error) {
 	if n.watching {
 		return nil
 	}
-	if n.rules.finisher, err = makeFinisher(); err != nil {
+	if n.rules.checksumVeth, err = makeChecksumVeth(); err != nil {
 		return err
 	}
 	return n.watchDenials(n.tap)

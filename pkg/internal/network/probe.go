@@ -14,7 +14,7 @@ type Use struct {
 	Name          string
 	Modules       []string
 	Filtered, Pod bool
-	// Checked stands for a list that needs the checker.
+	// Checked stands for a list that needs the proxy.
 	Checked bool
 }
 
@@ -30,7 +30,7 @@ var Uses = []Use{
 // network namespace, which must be one that is thrown away.
 func (u Use) Try() error {
 	if u.Checked {
-		f, err := makeFront()
+		f, err := makeProxyNet()
 		if err != nil {
 			return err
 		}

@@ -40,9 +40,9 @@ const (
 // ruleset is the sandbox's nftables rules. They end with its connection to
 // netfilter, so also when the monitor is killed.
 type ruleset struct {
-	// finisher is the index of finisherIn, under a policy, and front that of
-	// toFront, if there is a checker.
-	finisher, front int
+	// checksumVeth is the index of checksumIn, under a policy, and proxyNet that of
+	// toProxyNet, if there is a proxy.
+	checksumVeth, proxyNet int
 
 	mu   sync.Mutex
 	conn *nft.Conn
@@ -88,7 +88,7 @@ func (r *ruleset) replace(grants *egress.Grants, tap int, found layout) error {
 	}
 	var chains []string
 	for _, l := range found.links {
-		if l.index == r.front {
+		if l.index == r.proxyNet {
 			continue
 		}
 		// Kernels differ on whether a chain outlives its device, so none is reused.

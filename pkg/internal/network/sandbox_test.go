@@ -44,12 +44,12 @@ func newSandbox(t *testing.T, policy *egress.Policy, edits ...func(*sandbox, *Co
 	a, b := net.Pipe()
 	s.hostEnd, s.guestEnd = must(protocol.HostSession(a)), must(protocol.GuestSession(b))
 	config := Config{
-		CheckerUser: 65534,
-		OnLost:      func(err error) { panic(err) },
-		Policy:      policy,
-		OpenStream:  func(protocol.StreamKind) (net.Conn, error) { return s.hostEnd.Open() },
-		Configure:   s.configureGuest,
-		OnDenied:    func(event protocol.Event) { s.denied <- event },
+		ProxyUser:  65534,
+		OnLost:     func(err error) { panic(err) },
+		Policy:     policy,
+		OpenStream: func(protocol.StreamKind) (net.Conn, error) { return s.hostEnd.Open() },
+		Configure:  s.configureGuest,
+		OnDenied:   func(event protocol.Event) { s.denied <- event },
 	}
 	for _, edit := range edits {
 		edit(s, &config)

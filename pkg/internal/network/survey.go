@@ -41,7 +41,7 @@ func (l layout) linkWhere(match func(link) bool) (link, bool) {
 // survey reads the namespace, again if it changes meanwhile.
 func (n *Network) survey() (layout, error) {
 	if n.config.Uplink != "" {
-		return n.front.layout(), nil
+		return n.proxyNet.layout(), nil
 	}
 	for tries := 1; ; tries++ {
 		found, err := surveyOnce()

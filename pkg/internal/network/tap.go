@@ -97,17 +97,17 @@ func TryLinks() error {
 		return err
 	}
 	defer tap.Close()
-	_, err = makeFinisher()
+	_, err = makeChecksumVeth()
 	return err
 }
 
 // isOwnLink tells csbx's devices from the engine's.
 func isOwnLink(name string) bool {
-	return name == TapName || name == finisherIn || name == finisherOut || name == toFront
+	return name == TapName || name == checksumIn || name == checksumOut || name == toProxyNet
 }
 
 func removeOwnLinks() error {
-	return errors.Join(removeLink(TapName), removeLink(finisherIn), removeLink(toFront))
+	return errors.Join(removeLink(TapName), removeLink(checksumIn), removeLink(toProxyNet))
 }
 
 func removeLink(name string) error {

@@ -1,5 +1,5 @@
 // Package thread runs work that changes its thread for good, as joining a
-// namespace or changing the root folder does.
+// namespace or changing the root directory does.
 package thread
 
 import (

@@ -52,7 +52,7 @@ type Traits struct {
 // VM is a running virtual machine.
 type VM interface {
 	Connector
-	// Snapshot writes [StateFile] and [MemoryFile] to a folder. The VM must
+	// Snapshot writes [StateFile] and [MemoryFile] to a directory. The VM must
 	// have been booted with Config.ForSnapshot, and is good for nothing after.
 	Snapshot(ctx context.Context, dir string) error
 	// Saver takes over the files of [Driver.OpenSaverFiles], with which a caller that
@@ -126,7 +126,7 @@ type Config struct {
 	DiskPath string
 	// User is the uid and gid that the VMM runs as.
 	User int
-	// WorkDir is an empty folder that only root can reach, and that vanishes
+	// WorkDir is an empty directory that only root can reach, and that vanishes
 	// with the caller's mount namespace.
 	WorkDir     string
 	ForSnapshot bool

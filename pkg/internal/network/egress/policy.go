@@ -98,12 +98,12 @@ func (p *Policy) Strings() []string {
 	return texts
 }
 
-// ErrNoChecker refuses a list that needs a checker to a sandbox that has none.
-var ErrNoChecker = errors.New("a sandbox that was created with no egress list cannot check names; " +
+// ErrNoProxy refuses a list that needs a proxy to a sandbox that has none.
+var ErrNoProxy = errors.New("a sandbox that was created with no egress list cannot check names; " +
 	"narrow it to addresses or to nothing, or create it with --allow-egress")
 
-// NeedsChecker reports whether a name is allowed at one of [CheckedPorts].
-func (p *Policy) NeedsChecker() bool {
+// NeedsProxy reports whether a name is allowed at one of [CheckedPorts].
+func (p *Policy) NeedsProxy() bool {
 	return slices.ContainsFunc(p.parts, func(e entry) bool { return e.name != "" && e.port.IsChecked() })
 }
 

@@ -35,7 +35,7 @@ type jailFile struct {
 	writable     bool
 }
 
-// jail is a Firecracker process and its root folder.
+// jail is a Firecracker process and its root directory.
 type jail struct {
 	root    string
 	process *vmm.Process
@@ -111,7 +111,7 @@ func (j *jail) awaitAPI(ctx context.Context) error {
 }
 
 // dial connects to a socket in the jail. It goes through a descriptor, since
-// the path may be too long for a socket's address, and the VMM owns the folder.
+// the path may be too long for a socket's address, and the VMM owns the directory.
 func (j *jail) dial(ctx context.Context, name string) (*net.UnixConn, error) {
 	socket, err := os.OpenFile(filepath.Join(j.root, name), unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err != nil {
@@ -122,7 +122,7 @@ func (j *jail) dial(ctx context.Context, name string) (*net.UnixConn, error) {
 	return new(net.Dialer).DialUnix(ctx, "unix", nil, address)
 }
 
-// moveOut moves a file that the VMM wrote to a folder outside of the jail.
+// moveOut moves a file that the VMM wrote to a directory outside of the jail.
 func (j *jail) moveOut(name, dir string) error {
 	from, err := os.OpenFile(filepath.Join(j.root, name), os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
 	if err != nil {

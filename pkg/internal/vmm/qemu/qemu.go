@@ -189,7 +189,7 @@ func addModules(c *command, config vmm.Config) error {
 }
 
 // command is QEMU's command line. QEMU's user can reach none of csbx's
-// folders, so it inherits all that it needs as descriptors.
+// directories, so it inherits all that it needs as descriptors.
 type command struct{ *exec.Cmd }
 
 func (c *command) add(args ...string) { c.Args = append(c.Args, args...) }

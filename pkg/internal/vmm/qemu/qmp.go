@@ -35,15 +35,15 @@ type qmpStep struct {
 func answered(m qmpMessage) bool { return m.Return != nil }
 
 // migrate moves the devices' state to or from a file.
-func (q *qmp) migrate(ctx context.Context, verb string, state *os.File) error {
+func (q *qmp) migrate(ctx context.Context, command string, state *os.File) error {
 	completed := func(m qmpMessage) bool { return m.Event == "MIGRATION" && m.Data.Status == "completed" }
 	err := q.run(ctx,
 		qmpStep{`{"execute":"migrate-set-capabilities","arguments":{"capabilities":[` +
 			`{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]}}`, nil, answered},
 		qmpStep{`{"execute":"getfd","arguments":{"fdname":"state"}}`, unix.UnixRights(int(state.Fd())), answered},
-		qmpStep{`{"execute":"` + verb + `","arguments":{"uri":"fd:state"}}`, nil, completed})
+		qmpStep{`{"execute":"` + command + `","arguments":{"uri":"fd:state"}}`, nil, completed})
 	if err != nil {
-		return fmt.Errorf("QEMU's %s: %w", verb, err)
+		return fmt.Errorf("QEMU's %s: %w", command, err)
 	}
 	return nil
 }

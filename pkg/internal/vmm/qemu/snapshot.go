@@ -25,7 +25,7 @@ func newMemory(sizeMiB int64) (*os.File, error) {
 
 // Snapshot implements [vmm.VM].
 func (v *vm) Snapshot(ctx context.Context, dir string) error {
-	// QEMU would not say why a write to the folder failed.
+	// QEMU would not say why a write to the directory failed.
 	state, err := newMemory(0)
 	if err != nil {
 		return err

@@ -41,7 +41,7 @@ type Template struct {
 	files []string
 }
 
-// Find returns the template for a machine on a VMM, in the folder store.
+// Find returns the template for a machine on a VMM, in the directory store.
 func Find(store, program string, machine vmm.Machine) (Template, error) {
 	// The runtime is in the key, because it decides devices and kernel arguments.
 	paths := []string{"/proc/self/exe", program, machine.Kernel, machine.Initramfs}

@@ -11,7 +11,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/vmm"
 )
 
-// store is a folder of templates, and the guest files that they are made from.
+// store is a directory of templates, and the guest files that they are made from.
 type store struct {
 	*testing.T
 	dir, kernel string

@@ -66,7 +66,7 @@ func TestInstall(t *testing.T) {
 		}
 	}
 	if entries, _ := os.ReadDir(dir); len(entries) != len(Programs) {
-		t.Errorf("the folder holds %v", entries)
+		t.Errorf("the directory holds %v", entries)
 	}
 }
 

@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"errors"
@@ -43,7 +43,7 @@ func run(self *helper.Self, user int) error {
 		if err != nil {
 			return nil
 		}
-		go s.obey(stream)
+		go s.serveParent(stream)
 	}
 }
 
@@ -69,14 +69,14 @@ func askHeld(link *yamux.Session) ([]protocol.Connection, error) {
 
 // server carries the guest's connections.
 type server struct {
-	judge func(Question) []netip.Addr
-	// patience bounds each wait for a hello or a request's head, and for its answer.
+	authorize func(Question) []netip.Addr
+	// patience bounds each wait for a ClientHello or a request's head, and for its answer.
 	patience time.Duration
 	slots    *slots.Table
 }
 
-func newServer(judge func(Question) []netip.Addr, held func() ([]protocol.Connection, error)) *server {
-	return &server{judge: judge, patience: time.Minute, slots: slots.New(maxConnections, held)}
+func newServer(authorize func(Question) []netip.Addr, held func() ([]protocol.Connection, error)) *server {
+	return &server{authorize: authorize, patience: time.Minute, slots: slots.New(maxConnections, held)}
 }
 
 func (s *server) accept(listener *net.TCPListener) {
@@ -109,8 +109,8 @@ func (s *server) review() {
 	}
 }
 
-// obey leaves the stream with no answer if it fails.
-func (s *server) obey(stream net.Conn) {
+// serveParent leaves the stream with no answer if it fails.
+func (s *server) serveParent(stream net.Conn) {
 	defer stream.Close()
 	wanted, err := protocol.Read[order](stream)
 	if err != nil {

@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"bufio"
@@ -26,11 +26,11 @@ func must[Value any](value Value, err error) Value {
 	return value
 }
 
-// rig is a checker between two listeners on loopback, which allows one.test and two.test.
+// rig is a proxy between two listeners on loopback, which allows one.test and two.test.
 type rig struct {
 	*server
 	t           *testing.T
-	front, site *net.TCPListener
+	entry, site *net.TCPListener
 	// reports gets each denied name, or "" for none.
 	reports chan string
 }
@@ -43,7 +43,7 @@ func listen(t *testing.T, address string) *net.TCPListener {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, front: listen(t, "127.0.0.1:0"), site: listen(t, "127.0.0.1:0"), reports: make(chan string, 10)}
+	r := &rig{t: t, entry: listen(t, "127.0.0.1:0"), site: listen(t, "127.0.0.1:0"), reports: make(chan string, 10)}
 	r.server = newServer(func(question Question) []netip.Addr {
 		if question.Name == "one.test" || question.Name == "two.test" {
 			return []netip.Addr{question.To.Addr()}
@@ -64,8 +64,8 @@ func (r *rig) track(conn net.Conn) *net.TCPConn {
 
 // connect returns the guest's end of a connection that is checked.
 func (r *rig) connect() *net.TCPConn {
-	guest := r.track(must(net.Dial("tcp", r.front.Addr().String())))
-	r.carry(must(r.front.AcceptTCP()), addressOf(r.site.Addr()))
+	guest := r.track(must(net.Dial("tcp", r.entry.Addr().String())))
+	r.carry(must(r.entry.AcceptTCP()), addressOf(r.site.Addr()))
 	return guest
 }
 
@@ -156,9 +156,9 @@ func TestAResetIsNotAnEnd(t *testing.T) {
 func TestAnotherAddressOfTheNameIsTried(t *testing.T) {
 	r := newRig(t)
 	r.site = listen(t, "127.0.0.2:0")
-	judge := r.judge
-	r.judge = func(question Question) []netip.Addr {
-		if addresses := judge(question); addresses != nil {
+	authorize := r.authorize
+	r.authorize = func(question Question) []netip.Addr {
+		if addresses := authorize(question); addresses != nil {
 			return []netip.Addr{netip.MustParseAddr("127.0.0.3"), addresses[0]}
 		}
 		return nil
@@ -171,11 +171,11 @@ func TestConnectionsAreBounded(t *testing.T) {
 	r := newRig(t)
 	r.slots = slots.New(1, func() ([]protocol.Connection, error) { return nil, nil })
 	asked := make(chan netip.AddrPort, 2)
-	r.judge = func(question Question) []netip.Addr { asked <- question.From; return nil }
-	go r.server.accept(r.front)
-	first := r.track(must(net.Dial("tcp", r.front.Addr().String())))
+	r.authorize = func(question Question) []netip.Addr { asked <- question.From; return nil }
+	go r.server.accept(r.entry)
+	first := r.track(must(net.Dial("tcp", r.entry.Addr().String())))
 	<-asked
-	r.track(must(net.Dial("tcp", r.front.Addr().String())))
+	r.track(must(net.Dial("tcp", r.entry.Addr().String())))
 	select {
 	case <-asked:
 		t.Fatal("a second connection was served")

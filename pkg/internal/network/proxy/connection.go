@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"bufio"
@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// bufferSize is that of each direction, and bounds a hello or a request's head.
+	// bufferSize is that of each direction, and bounds a ClientHello or a request's head.
 	bufferSize = 32 << 10
 	// maxPermits bounds the names of one connection, which a review must ask for.
 	maxPermits = 16
@@ -31,7 +31,7 @@ const (
 
 var (
 	errDenied = errors.New("the egress list denies it")
-	// errNameless is for all that is not a hello or a request with a host's name.
+	// errNameless is for all that is not a ClientHello or a request with a host's name.
 	errNameless = errors.New("it states no name")
 )
 
@@ -106,7 +106,7 @@ func (c *connection) permit(name egress.Name) []netip.Addr {
 	c.asking.Lock()
 	defer c.asking.Unlock()
 	question := Question{From: c.from, To: c.to, Name: string(name)}
-	addresses := c.judge(question)
+	addresses := c.authorize(question)
 	if len(addresses) > 0 && !slices.Contains(c.permits, question) {
 		if len(c.permits) == maxPermits {
 			return nil
@@ -127,7 +127,7 @@ func (c *connection) admit(name egress.Name, err error) error {
 	}
 	switch {
 	case errors.Is(err, errDenied), errors.Is(err, errNameless):
-		c.judge(Question{From: c.from, To: c.to, Name: string(name), Report: true})
+		c.authorize(Question{From: c.from, To: c.to, Name: string(name), Report: true})
 	case err == nil && c.peer == nil:
 		return c.dial(name, addresses)
 	}
@@ -138,7 +138,7 @@ func (c *connection) admit(name egress.Name, err error) error {
 func (c *connection) review() {
 	c.asking.Lock()
 	defer c.asking.Unlock()
-	if slices.ContainsFunc(c.permits, func(question Question) bool { return len(c.judge(question)) == 0 }) {
+	if slices.ContainsFunc(c.permits, func(question Question) bool { return len(c.authorize(question)) == 0 }) {
 		c.cut()
 	}
 }

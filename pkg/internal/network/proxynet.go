@@ -18,25 +18,25 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// The front is a network namespace that poses as every server, and hands each
-// connection to the checker. The container's own could not answer the guest,
-// whose addresses it has too. A veth pair leads from toFront to inFront.
-const toFront, inFront = "csbx3", "front"
+// The proxy network is a namespace that poses as every server, and hands each
+// connection to the proxy. The container's own could not answer the guest,
+// whose addresses it has too. A veth pair leads from toProxyNet to inProxyNet.
+const toProxyNet, inProxyNet = "csbx3", "sandbox"
 
-var frontMAC = protocol.MAC{0x02, 'c', 's', 'b', 'x', 3}
+var proxyMAC = protocol.MAC{0x02, 'c', 's', 'b', 'x', 3}
 
-// front lasts as long as its rules and its listeners.
-type front struct {
-	// device is the index of toFront.
+// proxyNet lasts as long as its rules and its listeners.
+type proxyNet struct {
+	// device is the index of toProxyNet.
 	device    int
 	rules     io.Closer
 	listeners []*os.File
 }
 
-// makeFront needs root and /proc.
-func makeFront() (*front, error) {
+// makeProxyNet needs root and /proc.
+func makeProxyNet() (*proxyNet, error) {
 	// A killed sandbox may have left one.
-	if err := removeLink(toFront); err != nil {
+	if err := removeLink(toProxyNet); err != nil {
 		return nil, err
 	}
 	home, err := os.Open("/proc/thread-self/ns/net")
@@ -44,30 +44,30 @@ func makeFront() (*front, error) {
 		return nil, err
 	}
 	defer home.Close()
-	f := &front{}
-	if err = thread.Dispose(func() error { return f.furnish(home) }); err == nil {
-		f.device, err = raise(toFront)
+	p := &proxyNet{}
+	if err = thread.Dispose(func() error { return p.populate(home) }); err == nil {
+		p.device, err = raise(toProxyNet)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("make a network for the egress checker: %w", err), f.Close())
+		return nil, errors.Join(fmt.Errorf("make a network for the egress proxy: %w", err), p.Close())
 	}
-	return f, nil
+	return p, nil
 }
 
-// furnish moves its thread to the new namespace.
-func (f *front) furnish(home *os.File) error {
+// populate moves its thread to the new namespace.
+func (p *proxyNet) populate(home *os.File) error {
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 		return os.NewSyscallError("unshare", err)
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr, attrs.MTU = inFront, frontMAC[:], math.MaxUint16
+	attrs.Name, attrs.HardwareAddr, attrs.MTU = inProxyNet, proxyMAC[:], math.MaxUint16
 	pair := netlink.NewVeth(attrs)
-	pair.PeerName, pair.PeerNamespace = toFront, netlink.NsFd(home.Fd())
+	pair.PeerName, pair.PeerNamespace = toProxyNet, netlink.NsFd(home.Fd())
 	if err := netlink.LinkAdd(pair); err != nil {
 		return fmt.Errorf("make a veth pair, which needs the veth module: %w", err)
 	}
 	_, loErr := raise("lo")
-	device, err := raise(inFront)
+	device, err := raise(inProxyNet)
 	if err := errors.Join(loErr, err, netlink.LinkSetARPOff(pair)); err != nil {
 		return err
 	}
@@ -77,7 +77,7 @@ func (f *front) furnish(home *os.File) error {
 	batch.AddTable(stackTable)
 	batch.AddHook(stackTable, chain, nft.Hook{Number: unix.NF_INET_PRE_ROUTING, Drop: true})
 	for _, version := range families {
-		port, err := f.takeAll(version, device)
+		port, err := p.takeAll(version, device)
 		if version.suffix == ipv6.suffix && (errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EACCES)) {
 			continue // The host has IPv6 turned off.
 		} else if err != nil {
@@ -89,7 +89,7 @@ func (f *front) furnish(home *os.File) error {
 	if err != nil {
 		return err
 	}
-	f.rules = rules
+	p.rules = rules
 	if err := rules.Commit(batch); err != nil {
 		return errors.New("nftables refused a rule that needs nft_tproxy: " + describe(err))
 	}
@@ -98,7 +98,7 @@ func (f *front) furnish(home *os.File) error {
 
 // takeAll makes all that comes in by device local, and sends all else out by
 // it. It returns the port of a new listener.
-func (f *front) takeAll(version family, device int) (uint16, error) {
+func (p *proxyNet) takeAll(version family, device int) (uint16, error) {
 	const localTable = 100
 	everywhere := netip.PrefixFrom(version.loopback, 0).Masked()
 	listener, err := listenTransparently(everywhere.Addr())
@@ -108,7 +108,7 @@ func (f *front) takeAll(version family, device int) (uint16, error) {
 	defer listener.Close()
 	block := &net.IPNet{IP: everywhere.Addr().AsSlice(), Mask: net.CIDRMask(0, everywhere.Addr().BitLen())}
 	rule := netlink.NewRule()
-	rule.Family, rule.IifName, rule.Table = nl.GetIPFamily(block.IP), inFront, localTable
+	rule.Family, rule.IifName, rule.Table = nl.GetIPFamily(block.IP), inProxyNet, localTable
 	if err := errors.Join(
 		netlink.RouteAdd(&netlink.Route{Dst: block, LinkIndex: device, Scope: unix.RT_SCOPE_LINK}),
 		netlink.RouteAdd(&netlink.Route{Dst: block, LinkIndex: loopbackIndex, Scope: unix.RT_SCOPE_HOST, Table: localTable, Type: unix.RTN_LOCAL}),
@@ -120,29 +120,29 @@ func (f *front) takeAll(version family, device int) (uint16, error) {
 	if err != nil {
 		return 0, err
 	}
-	f.listeners = append(f.listeners, file)
+	p.listeners = append(p.listeners, file)
 	return portOf(listener.Addr()), nil
 }
 
 // Close leaves the listeners to whoever else has them.
-func (f *front) Close() (err error) {
-	for _, listener := range f.listeners {
+func (p *proxyNet) Close() (err error) {
+	for _, listener := range p.listeners {
 		err = errors.Join(err, listener.Close())
 	}
-	if f.rules != nil {
-		err = errors.Join(err, f.rules.Close())
+	if p.rules != nil {
+		err = errors.Join(err, p.rules.Close())
 	}
 	return err
 }
 
-// layout is the network of a guest that has no way out but the checker.
+// layout is the network of a guest that has no way out but the proxy.
 //
 // Its IPv4 address is from a range that is meant for a host's own translator,
 // and so is no server's. With a private IPv6 address, clients try IPv4 first.
-func (f *front) layout() layout {
-	own := link{f.device, protocol.Interface{Name: "eth0", MAC: protocol.MAC{0x02, 'c', 's', 'b', 'x', 4}, MTU: 1500}}
+func (p *proxyNet) layout() layout {
+	own := link{p.device, protocol.Interface{Name: "eth0", MAC: protocol.MAC{0x02, 'c', 's', 'b', 'x', 4}, MTU: 1500}}
 	var routes []protocol.Route
-	for _, address := range []string{"192.0.0.2/32", "fd63:7362:7800::2/128"}[:len(f.listeners)] {
+	for _, address := range []string{"192.0.0.2/32", "fd63:7362:7800::2/128"}[:len(p.listeners)] {
 		prefix := netip.MustParsePrefix(address)
 		own.Addresses = append(own.Addresses, prefix)
 		routes = append(routes, protocol.Route{

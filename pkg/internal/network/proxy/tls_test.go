@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"bytes"
@@ -82,7 +82,7 @@ func hellos() map[string]helloCase {
 	}
 }
 
-func TestHellos(t *testing.T) {
+func TestClientHellos(t *testing.T) {
 	for name, c := range hellos() {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -101,7 +101,7 @@ func TestHellos(t *testing.T) {
 	}
 }
 
-func TestWhatMayFollowAHello(t *testing.T) {
+func TestWhatMayFollowAClientHello(t *testing.T) {
 	retryRandom := sha256.Sum256([]byte("HelloRetryRequest"))
 	retry, settled := serverHello(string(retryRandom[:])), serverHello(strings.Repeat("r", 32))
 	early := records(recordCipherChange, "\x01", 1) + records(recordData, "early", 5)
@@ -151,19 +151,19 @@ func TestRealHandshakes(t *testing.T) {
 }
 
 // A hello must have one name, and one end, however it is cut into records.
-func FuzzHello(f *testing.F) {
+func FuzzClientHello(f *testing.F) {
 	for _, c := range hellos() {
 		f.Add(c.sent[:min(len(c.sent), 4000)])
 	}
 	f.Fuzz(func(t *testing.T, sent string) {
 		_, _ = readServerHello(reader(sent), io.Discard)
-		name, size, err := peekHello(reader(sent))
+		name, size, err := peekClientHello(reader(sent))
 		if err != nil {
 			return
 		}
 		_, message, _, _ := peekHandshake(reader(sent[:size]))
 		whole := records(recordHandshake, string(message), 1<<14)
-		if again, wholeSize, err := peekHello(reader(whole + "more")); again != name || wholeSize != len(whole) {
+		if again, wholeSize, err := peekClientHello(reader(whole + "more")); again != name || wholeSize != len(whole) {
 			t.Fatalf("%q became %q, %v", name, again, err)
 		}
 	})

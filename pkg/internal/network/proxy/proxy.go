@@ -1,7 +1,7 @@
-// Package checker is the confined process that carries a guest's connections,
-// once they have stated an allowed name. It parses what the guest sends, and
-// its parent, which knows the policy, decides.
-package checker
+// Package proxy is the egress proxy: a confined process that carries a guest's
+// connections once their SNI or Host is allowed. It parses what the guest sends,
+// and its parent, which knows the policy, decides.
+package proxy
 
 import (
 	"errors"
@@ -33,7 +33,7 @@ type Question struct {
 	Report bool
 }
 
-// parentRequest is the first message of a stream that the checker opens. With no
+// parentRequest is the first message of a stream that the proxy opens. With no
 // Question it asks for the list of [Config.Held].
 type parentRequest struct {
 	Question *Question
@@ -47,53 +47,54 @@ type order struct {
 	TCP      bool
 }
 
-// Config is what a checker is started with.
+// Config is what a proxy is started with.
 type Config struct {
 	// Listeners take the guest's connections, each of which has the address that
 	// the guest dialled for its local one. They stay the caller's to close.
 	Listeners []*os.File
+	// Uplink is the path of the network namespace to dial from, if not the caller's.
+	Uplink string
 	// User is its uid and gid.
 	User int
-	// Judge returns the addresses that a connection may be led to, best first.
+	// Authorize returns the addresses that a connection may be led to, best first.
 	// It must take the question for hostile. Calls overlap.
-	Judge func(Question) []netip.Addr
+	Authorize func(Question) []netip.Addr
 	// Held returns the connections that the guest's processes have open.
 	Held func() ([]protocol.Connection, error)
 }
 
-// Checker is a checker's process, as its parent sees it.
-type Checker struct {
+// Proxy is a proxy's process, as its parent sees it.
+type Proxy struct {
 	link    *yamux.Session
 	process *helper.Process
 }
 
-// Start starts a checker, which dials from the network namespace at the path uplink,
-// or with "" from the caller's.
-func Start(config Config, uplink string) (c *Checker, err error) {
+// Start starts a proxy.
+func Start(config Config) (p *Proxy, err error) {
 	var options helper.Options
-	if uplink != "" {
-		if options.Network, err = os.Open(uplink); err != nil {
+	if config.Uplink != "" {
+		if options.Network, err = os.Open(config.Uplink); err != nil {
 			return nil, fmt.Errorf("open the network namespace: %w", err)
 		}
 		defer options.Network.Close()
 	}
-	c = &Checker{}
-	if c.process, err = program.Start(options, config.User, helper.Files{helper.Listener: config.Listeners}); err != nil {
+	p = &Proxy{}
+	if p.process, err = program.Start(options, config.User, helper.Files{helper.Listener: config.Listeners}); err != nil {
 		return nil, err
 	}
-	if c.link, err = protocol.HostSession(c.process.Link); err != nil {
-		c.process.Kill()
+	if p.link, err = protocol.HostSession(p.process.Link); err != nil {
+		p.process.Kill()
 		return nil, err
 	}
-	go c.answer(config)
-	return c, nil
+	go p.answer(config)
+	return p, nil
 }
 
-func (c *Checker) answer(config Config) {
+func (p *Proxy) answer(config Config) {
 	slots := make(chan struct{}, maxQuestions)
 	for {
 		slots <- struct{}{}
-		stream, err := c.link.Accept()
+		stream, err := p.link.Accept()
 		if err != nil {
 			return
 		}
@@ -102,7 +103,7 @@ func (c *Checker) answer(config Config) {
 			switch asked, err := protocol.Read[parentRequest](stream); {
 			case err != nil:
 			case asked.Question != nil:
-				_ = protocol.Write(stream, config.Judge(*asked.Question)) // No answer is a denial.
+				_ = protocol.Write(stream, config.Authorize(*asked.Question)) // No answer is a denial.
 			default:
 				_ = protocol.WriteList(stream, func(add func(protocol.Connection) error) error {
 					held, err := config.Held()
@@ -132,23 +133,23 @@ func open[Message parentRequest | order](link *yamux.Session, message Message) (
 	return stream, nil
 }
 
-// Review has each connection judged anew, and returns when those that are now
-// denied have been reset. Only a checker that is confined answers.
-func (c *Checker) Review() error {
-	stream, err := open(c.link, order{})
+// Review has each connection authorized anew, and returns when those that are now
+// denied have been reset. Only a proxy that is confined answers.
+func (p *Proxy) Review() error {
+	stream, err := open(p.link, order{})
 	if err == nil {
 		defer stream.Close()
 		_, err = protocol.Read[order](stream)
 	}
 	if err != nil {
-		return fmt.Errorf("the egress checker does not answer: %w", err)
+		return fmt.Errorf("the egress proxy does not answer: %w", err)
 	}
 	return nil
 }
 
-// Exchange puts a query to a name server from the checker's network namespace.
-func (c *Checker) Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
-	stream, err := open(c.link, order{Resolver: server, TCP: tcp})
+// Exchange puts a query to a name server from the proxy's network namespace.
+func (p *Proxy) Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byte, error) {
+	stream, err := open(p.link, order{Resolver: server, TCP: tcp})
 	if err != nil {
 		return nil, err
 	}
@@ -159,13 +160,13 @@ func (c *Checker) Exchange(server netip.AddrPort, query []byte, tcp bool) ([]byt
 	return protocol.ReadDNS(stream)
 }
 
-// Wait returns why the checker has ended.
-func (c *Checker) Wait() error {
-	if err := c.process.Wait(); err != nil {
-		return fmt.Errorf("the egress checker %w", err)
+// Wait returns why the proxy has ended.
+func (p *Proxy) Wait() error {
+	if err := p.process.Wait(); err != nil {
+		return fmt.Errorf("the egress proxy %w", err)
 	}
-	return errors.New("the egress checker has ended")
+	return errors.New("the egress proxy has ended")
 }
 
-// Close ends the checker, and its connections.
-func (c *Checker) Close() error { return c.link.Close() }
+// Close ends the proxy, and its connections.
+func (p *Proxy) Close() error { return p.link.Close() }

@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"bufio"
@@ -28,24 +28,24 @@ const (
 // accessDenied is that fatal alert, in its record.
 var accessDenied = []byte{recordAlert, 3, 3, 0, 2, 2, 49}
 
-// serveTLS sends the server nothing but checked hellos until it has settled on one.
+// serveTLS sends the server nothing but checked ClientHellos until it has settled on one.
 func (c *connection) serveTLS() error {
-	if err := c.passHello(); errors.Is(err, errDenied) || errors.Is(err, errNameless) {
+	if err := c.passClientHello(); errors.Is(err, errDenied) || errors.Is(err, errNameless) {
 		_, err = c.guest.Write(accessDenied)
 		return err
 	} else if err != nil {
 		return err
 	}
 	c.expect(c.peer)
-	c.delivered.Store(true) // A client waits for the answer to its hello.
+	c.delivered.Store(true) // A client waits for the answer to its ClientHello.
 	retry, err := readServerHello(c.fromPeer, c.guest)
 	c.delivered.Store(false)
 	return c.relay(func() {
 		if err == nil && retry {
-			// Not every server insists that the second hello has the first one's name.
+			// Not every server insists that the second ClientHello has the first one's name.
 			c.expect(c.guest)
 			if err = passOtherRecords(c.fromGuest, c.peer); err == nil {
-				err = c.passHello()
+				err = c.passClientHello()
 			}
 		}
 		if err == nil {
@@ -54,8 +54,8 @@ func (c *connection) serveTLS() error {
 	})
 }
 
-func (c *connection) passHello() error {
-	name, size, err := peekHello(c.fromGuest)
+func (c *connection) passClientHello() error {
+	name, size, err := peekClientHello(c.fromGuest)
 	if err := c.admit(name, err); err != nil {
 		return err
 	}
@@ -63,9 +63,9 @@ func (c *connection) passHello() error {
 	return err
 }
 
-// peekHello returns the server name of the ClientHello that r begins with, and
+// peekClientHello returns the server name of the ClientHello that r begins with, and
 // the size of its records, which hold nothing else.
-func peekHello(r *bufio.Reader) (name egress.Name, size int, err error) {
+func peekClientHello(r *bufio.Reader) (name egress.Name, size int, err error) {
 	records, message, more, err := peekHandshake(r)
 	if err != nil {
 		return "", 0, err
@@ -94,7 +94,7 @@ func readServerHello(r *bufio.Reader, client io.Writer) (retry bool, err error) 
 	}
 	const randomAt = messageHeaderSize + 2
 	if message[0] != messageServerHello || len(message) < randomAt {
-		return false, errors.New("the server sent no hello")
+		return false, errors.New("the server sent no ServerHello")
 	}
 	retryRandom := sha256.Sum256([]byte("HelloRetryRequest"))
 	return bytes.HasPrefix(message[randomAt:], retryRandom[:]), nil

@@ -176,14 +176,14 @@ func TestAnAddressIsNotChecked(t *testing.T) {
 	})
 }
 
-func TestOnlyANameAtACheckedPortCostsAChecker(t *testing.T) {
+func TestOnlyANameAtACheckedPortCostsAProxy(t *testing.T) {
 	if !isolated(t) {
 		return
 	}
 	for list, want := range map[string]bool{"": false, "192.0.2.1 one.test:22": false, "one.test:443": true, "*.test": true} {
-		n := must(Open(Config{Policy: must(egress.Parse(strings.Fields(list))), CheckerUser: 65534, OnLost: func(error) {}}))
-		if got := n.checker != nil; got != want {
-			t.Errorf("the list %q has a checker: %v", list, got)
+		n := must(Open(Config{Policy: must(egress.Parse(strings.Fields(list))), ProxyUser: 65534, OnLost: func(error) {}}))
+		if got := n.proxy != nil; got != want {
+			t.Errorf("the list %q has a proxy: %v", list, got)
 		}
 		check(t, n.Close())
 		if links := must(net.Interfaces()); len(links) != 1 {

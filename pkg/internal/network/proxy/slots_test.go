@@ -1,4 +1,4 @@
-package checker
+package proxy
 
 import (
 	"errors"
@@ -22,9 +22,9 @@ func newFullRig(t *testing.T, request string) (r *rig, guest, site *net.TCPConn)
 
 // awaitRoom returns when a further request has reached the site.
 func (r *rig) awaitRoom() {
-	guest := r.track(must(net.Dial("tcp", r.front.Addr().String())))
+	guest := r.track(must(net.Dial("tcp", r.entry.Addr().String())))
 	send(guest, get)
-	go r.carry(must(r.front.AcceptTCP()), addressOf(r.site.Addr()))
+	go r.carry(must(r.entry.AcceptTCP()), addressOf(r.site.Addr()))
 	receive(r.t, r.accept(), get)
 }
 

@@ -9,27 +9,27 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
-func TestTheGateWaitsForCallsAndRefusesForExecs(t *testing.T) {
+func TestACheckpointWaitsForCallsAndRefusesForExecs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var g gate
-		leave := g.enter(protocol.StreamProcess)
-		if _, err := g.close(); err == nil || !strings.Contains(err.Error(), "an exec") {
+		var streams streamTracker
+		leave := streams.add(protocol.StreamProcess)
+		if _, err := streams.quiesce(); err == nil || !strings.Contains(err.Error(), "an exec") {
 			t.Fatalf("with an exec, got %v", err)
 		}
 		leave()
 
-		time.AfterFunc(2*lastingPatience, g.enter(protocol.StreamRPC))
+		time.AfterFunc(2*lastingPatience, streams.add(protocol.StreamRPC))
 		began := time.Now()
-		open, err := g.close()
+		resume, err := streams.quiesce()
 		if check(t, err); time.Since(began) != 2*lastingPatience {
-			t.Errorf("it closed after %v", time.Since(began))
+			t.Errorf("it waited for %v", time.Since(began))
 		}
 		entered := make(chan struct{}, 1)
-		go func() { g.enter(protocol.StreamRPC)(); entered <- struct{}{} }()
+		go func() { streams.add(protocol.StreamRPC)(); entered <- struct{}{} }()
 		if synctest.Wait(); len(entered) > 0 {
-			t.Fatal("a call has passed the closed gate")
+			t.Fatal("a call began during the checkpoint")
 		}
-		open()
+		resume()
 		<-entered
 	})
 }

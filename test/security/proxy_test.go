@@ -11,9 +11,9 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-const checker role = `^csbx-egress-proxy`
+const egressProxy role = `^csbx-egress-proxy`
 
-func TestConfinementOfTheChecker(t *testing.T) {
+func TestConfinementOfTheEgressProxy(t *testing.T) {
 	b := shell(t, "echo up; "+idle)
 	b.Flags = append(b.Flags, "--allow-egress", "one.test:443")
 	pinNetwork(t, b)
@@ -23,8 +23,8 @@ func TestConfinementOfTheChecker(t *testing.T) {
 	// It answers only once it is confined.
 	b.Must("update", "--allow-egress", "one.test:443", b.ID)
 
-	pid := find(t, checker)
-	c := confinement{role: checker, namespaces: []string{"mnt", "pid", "ipc", "uts"}, root: []string{}}
+	pid := find(t, egressProxy)
+	c := confinement{role: egressProxy, namespaces: []string{"mnt", "pid", "ipc", "uts"}, root: []string{}}
 	c.checkThreads(t, pid)
 	c.checkView(t, pid)
 	if mounts := fixture.ReadFile(t, proc(pid, "mountinfo")); strings.Count(mounts, "\n") != 1 {
@@ -43,7 +43,7 @@ func TestConfinementOfTheChecker(t *testing.T) {
 
 	fixture.Check(t, unix.Kill(pid, unix.SIGKILL))
 	got := first.Wait()
-	if expectFailure(t, got, "the egress checker died"); got.Status != statusLost {
+	if expectFailure(t, got, "the egress proxy died"); got.Status != statusLost {
 		t.Errorf("got %v", got)
 	}
 	b.Must("delete", b.ID)

@@ -8,8 +8,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/network/checker"
 	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/network/proxy"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -20,26 +20,28 @@ const (
 	maxHeld = 1 << 16
 )
 
-// startChecker needs root and /proc.
-func (n *Network) startChecker() (err error) {
-	if n.front, err = makeFront(); err != nil {
+// startProxy needs root and /proc.
+func (n *Network) startProxy() (err error) {
+	if n.proxyNet, err = makeProxyNet(); err != nil {
 		return err
 	}
-	n.held, n.rules.front = append(n.held, n.front), n.front.device
-	n.checker, err = checker.Start(checker.Config{Listeners: n.front.listeners, User: n.config.CheckerUser, Judge: n.judge, Held: n.heldByGuest}, n.config.Uplink)
+	n.held, n.rules.proxyNet = append(n.held, n.proxyNet), n.proxyNet.device
+	n.proxy, err = proxy.Start(proxy.Config{
+		Listeners: n.proxyNet.listeners, Uplink: n.config.Uplink, User: n.config.ProxyUser, Authorize: n.authorize, Held: n.heldByGuest,
+	})
 	if err != nil {
 		return err
 	}
-	n.held = append(n.held, n.checker)
+	n.held = append(n.held, n.proxy)
 	if n.config.Uplink != "" {
-		n.exchange = n.checker.Exchange
+		n.exchange = n.proxy.Exchange
 	}
-	go func() { n.config.OnLost(n.checker.Wait()) }()
+	go func() { n.config.OnLost(n.proxy.Wait()) }()
 	return nil
 }
 
-// judge answers the checker. It reports a denial while the process still waits.
-func (n *Network) judge(question checker.Question) []netip.Addr {
+// authorize answers the proxy. It reports a denial while the process still waits.
+func (n *Network) authorize(question proxy.Question) []netip.Addr {
 	to := question.To
 	name, err := egress.ParseName(question.Name)
 	if err != nil && question.Name != "" || !to.IsValid() || to.Addr().Zone() != "" {

@@ -14,30 +14,30 @@ import (
 // A guest can hand over a frame whose checksum is still to be made, and name
 // any two bytes as its place. A NIC would then overwrite the port that the rules
 // had allowed, and no rule can see such a request. So under a policy, frames
-// first cross the finisher: a veth pair that offloads nothing, which makes the
-// kernel complete them.
-const finisherIn, finisherOut = "csbx1", "csbx2"
+// first cross a veth pair that offloads nothing, which makes the kernel complete
+// their checksums.
+const checksumIn, checksumOut = "csbx1", "csbx2"
 
-// makeFinisher returns the index of the device that takes the frames.
-func makeFinisher() (int, error) {
+// makeChecksumVeth returns the index of the device that takes the frames.
+func makeChecksumVeth() (int, error) {
 	// A killed sandbox may have left one.
-	if err := removeLink(finisherIn); err != nil {
+	if err := removeLink(checksumIn); err != nil {
 		return 0, err
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU = finisherIn, math.MaxUint16
+	attrs.Name, attrs.MTU = checksumIn, math.MaxUint16
 	pair := netlink.NewVeth(attrs)
-	pair.PeerName = finisherOut
+	pair.PeerName = checksumOut
 	if err := netlink.LinkAdd(pair); err != nil {
 		return 0, fmt.Errorf("make a veth pair, which needs the veth module: %w", err)
 	}
-	if err := stopChecksumOffload(finisherIn); err != nil {
+	if err := stopChecksumOffload(checksumIn); err != nil {
 		return 0, err
 	}
-	if _, err := raise(finisherOut); err != nil {
+	if _, err := raise(checksumOut); err != nil {
 		return 0, err
 	}
-	return raise(finisherIn)
+	return raise(checksumIn)
 }
 
 // raise brings up a device of csbx's own, and returns its index.
