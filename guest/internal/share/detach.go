@@ -8,15 +8,15 @@ import (
 	"github.com/csbx/csbx/guest/internal/share/control"
 )
 
-const wholeStage = math.MaxInt32
+const allRounds = math.MaxInt32
 
-// Hold waits for the actors' rounds to end, and lets none begin until release.
+// Hold waits for the replayers' rounds to end, and lets none begin until release.
 // The server of a clone would take the rest of a round for real calls.
 func (r *Relay) Hold(ctx context.Context) (release func(), err error) {
-	if err := r.stage.Acquire(ctx, wholeStage); err != nil {
+	if err := r.rounds.Acquire(ctx, allRounds); err != nil {
 		return nil, fmt.Errorf("wait for the file watchers to be woken: %w", err)
 	}
-	return func() { r.stage.Release(wholeStage) }, nil
+	return func() { r.rounds.Release(allRounds) }, nil
 }
 
 // Detach returns when the stream has ended. The mounts stay, and their requests

@@ -15,8 +15,8 @@ import (
 type mount struct {
 	users       int
 	writingBack atomic.Bool
-	// changed says that the host has changes that no round of the actor has begun on.
-	changed, acting bool
+	// changed says that the host has changes that no round of the replayer has begun on.
+	changed, replaying bool
 	// overlays are the paths of those that lie on it.
 	overlays []string
 	// root is for Flush, which must not wait to open it if the export hangs. It is
@@ -85,7 +85,7 @@ func newMount(export fileshare.Mount, path string) *mount {
 }
 
 func (r *Relay) mount(m fileshare.Mount, path string) error {
-	// Others may search the folder: a container's root user can be any uid.
+	// Others may search the directory: a container's root user can be any uid.
 	if err := os.MkdirAll(control.Dir, 0o711); err != nil {
 		return err
 	}

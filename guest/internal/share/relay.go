@@ -33,8 +33,8 @@ type Relay struct {
 
 	// settled is a count of write-backs that are all known to be on the host.
 	settled atomic.Uint64
-	// stage is shared by the actors' rounds. Hold takes all of it.
-	stage *semaphore.Weighted
+	// rounds is shared by the replayers' rounds. Hold takes all of it.
+	rounds *semaphore.Weighted
 }
 
 // Start runs the relay. onFull is told of requests that an export's write
@@ -63,7 +63,7 @@ func Start(relayPath string, onFull func(id fileshare.ExportID, pid int)) (*Rela
 		done:   make(chan struct{}),
 		calls:  map[uint64]chan uint64{},
 		mounts: map[fileshare.ExportID]*mount{},
-		stage:  semaphore.NewWeighted(wholeStage),
+		rounds: semaphore.NewWeighted(allRounds),
 	}
 	go func() {
 		r.listen(onFull)

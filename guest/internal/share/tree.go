@@ -16,7 +16,7 @@ import (
 // places. Containers that share a source each get their own.
 type Tree string
 
-// NewTree starts a tree with the folder top.
+// NewTree starts a tree with the directory top.
 func NewTree(top string) (Tree, error) {
 	source, err := unix.Open(top, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {

@@ -85,7 +85,7 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 					watched := []string{"w", "w/dir", "w/file"}
 					get(t, guest+"/out/file")
 					inGuest, onHost := startTrace(t, guest, watched...), startTrace(t, host, watched...)
-					awaitActor(t, host, guest)
+					awaitReplay(t, host, guest)
 
 					check(t, unix.Kill(s.agent, unix.SIGSTOP))
 					var err error
@@ -100,7 +100,7 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 					}
 					check(t, unix.Kill(s.agent, unix.SIGCONT))
 					check(t, err)
-					awaitActor(t, host, guest)
+					awaitReplay(t, host, guest)
 					check(t, os.Mkdir(host+"/w/end", 0o755))
 					want := onHost.until("end")
 					equal(t, "events", inGuest.until("end"), want)
@@ -120,8 +120,8 @@ func TestAFileThatWasMovedOutOfReachIsNotTakenForRemoved(t *testing.T) {
 	equal(t, "events", inGuest.until("end"), "map[.:[file:0x40:1] file:[:0x800:0]]")
 }
 
-// awaitActor returns when the guest has raised the events of all earlier changes.
-func awaitActor(t *testing.T, host, guest string) {
+// awaitReplay returns when the guest has raised the events of all earlier changes.
+func awaitReplay(t *testing.T, host, guest string) {
 	w := watch(t, guest, unix.IN_CREATE)
 	marker := must(os.MkdirTemp(host, ""))(t)
 	w.await(strings.TrimPrefix(marker, host+"/"), unix.IN_CREATE)

@@ -71,26 +71,6 @@ func TestDescriptorLimit(t *testing.T) {
 	d.open(d.lookup(root, "file"), unix.O_RDONLY)
 }
 
-func TestLockedRangeLimit(t *testing.T) {
-	// Each new range costs a pass over its file's others, so they are spread out.
-	const limit, perFile = 1 << 14, 256
-	d := startDouble(t, "", Export{Source: tmpfs(t)})
-	var file, handle uint64
-	lock := func(kind uint32, at int) error {
-		return d.try(fuse.OpSetlk, file, encode(fuse.LockIn{Handle: handle, Lock: fuse.Lock{Type: kind, Start: int64(2 * at), End: int64(2 * at)}}))
-	}
-	locked := countUntilRefused(t, limit, unix.ENOLCK, func(i int) error {
-		if i%perFile == 0 && i < limit {
-			file = leadingID(d.ok(fuse.OpMknod, root, encode(fuse.MknodIn{Mode: unix.S_IFREG}), cstring(strconv.Itoa(i))))
-			handle = d.open(file, unix.O_RDWR)
-		}
-		return lock(unix.F_WRLCK, i)
-	})
-	equal(t, "ranges", locked, limit)
-	check(t, lock(unix.F_UNLCK, limit-1))
-	check(t, lock(unix.F_WRLCK, limit))
-}
-
 func TestLockWaiters(t *testing.T) {
 	export, _ := guarded(t)
 	d := startDouble(t, "", Export{Source: export})

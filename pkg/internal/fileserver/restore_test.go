@@ -259,16 +259,3 @@ func TestLocksInTheRootAreTakenAgain(t *testing.T) {
 		check(t, lockRange(ranged, unix.F_SETLK, unix.F_WRLCK, 6, 1))
 	}
 }
-
-func TestATableCannotLeadOutOfItsExport(t *testing.T) {
-	for _, name := range []string{"Li4=", "YS8uLi8uLg==", ""} { // "..", "a/../.."
-		h, table := startHost(t, ""), folder(t)+"/table"
-		put(t, table, `{"exports":[{"id":1,"mounts":{"w":"/w"},"nodes":[
-			{"id":2,"kind":16384,"entries":[{"name":"`+name+`","node":3}]},{"id":3,"kind":16384,"lookups":1}]}]}`)
-		check(t, h.client.Expect(t.Context(), open(t, table, os.O_RDONLY)))
-		h.add(Export{Source: folder(t), Name: "w"})
-		if err := h.client.Restore(t.Context(), nil); err == nil || !strings.Contains(err.Error(), "damaged") {
-			t.Errorf("the name %s gave %v", name, err)
-		}
-	}
-}

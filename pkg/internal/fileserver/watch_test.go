@@ -244,14 +244,14 @@ func TestChangesThatNobodyFetchesAreBounded(t *testing.T) {
 	for i := range made {
 		check(t, os.Symlink("x", fmt.Sprint(host, "/", i)))
 	}
-	cue := func(name string) []byte {
+	command := func(name string) []byte {
 		return d.ok(fuse.OpGetxattr, fuse.RootID, encode(fuse.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
 	}
 	// The server reads its events after a change of its own.
 	d.ok(fuse.OpMkdir, root, encode(fuse.MkdirIn{}), []byte("own\x00"))
-	cue(fileshare.CueBegin)
+	command(fileshare.ReplayBegin)
 	count, folderEvents := 0, uint32(0)
-	for page := cue(fileshare.CueNext); len(page) > 0; page = cue(fileshare.CueNext) {
+	for page := command(fileshare.ReplayNext); len(page) > 0; page = command(fileshare.ReplayNext) {
 		for c, rest, ok := fileshare.CutChange(page); ok; c, rest, ok = fileshare.CutChange(rest) {
 			if count++; c.Path == "top1"+host {
 				folderEvents = c.Events
@@ -260,7 +260,7 @@ func TestChangesThatNobodyFetchesAreBounded(t *testing.T) {
 	}
 	equal(t, "changes", count, 8192+1)
 	equal(t, "what stands for the rest", folderEvents, unix.IN_MODIFY)
-	wantErr(t, "a name that was not cued", d.try(fuse.OpUnlink, root, []byte("0\x00")), unix.EPERM)
-	cue(fileshare.CueEnd)
+	wantErr(t, "a name that was not announced", d.try(fuse.OpUnlink, root, []byte("0\x00")), unix.EPERM)
+	command(fileshare.ReplayEnd)
 	d.ok(fuse.OpUnlink, root, []byte("0\x00"))
 }

@@ -3,26 +3,26 @@ package fileshare
 import "encoding/binary"
 
 // FUSE raises no inotify event for what the server invalidates. So a thread of
-// the guest, the actor, makes the calls that raise them, and the server only
-// pretends to carry those out. The actor takes its cues by reading these
+// the guest, the replayer, makes the calls that raise them, and the server only
+// simulates those. The replayer gives its commands by reading these
 // extended attributes of the mount's root, which no container can reach.
 const (
-	// CueBegin makes the calling thread the actor, for the changes so far. It
+	// ReplayBegin makes the calling thread the replayer, for the changes so far. It
 	// returns when the guest's caches have dropped what those made stale.
-	CueBegin = "user.begin"
-	// CueNext gives more of the changes, and nothing after the last.
-	CueNext = "user.next"
-	// CueName, with a change's Number after it, announces that the actor is about
-	// to act it out. The server then shows it the names as they were before, and for
+	ReplayBegin = "user.begin"
+	// ReplayNext gives more of the changes, and nothing after the last.
+	ReplayNext = "user.next"
+	// ReplayStep, with a change's Number after it, announces that the replayer is about
+	// to replay it. The server then shows it the names as they were before, and for
 	// IN_CLOSE_WRITE lets no program start. It fails if the file is being run.
-	CueName = "user.name."
-	// CueDone ends that, as any other cue does.
-	CueDone = "user.done"
-	// CueEnd drops the rest, and makes the thread an ordinary one again.
-	CueEnd = "user.end"
+	ReplayStep = "user.name."
+	// ReplayDone ends that, as any other command does.
+	ReplayDone = "user.done"
+	// ReplayEnd drops the rest, and makes the thread an ordinary one again.
+	ReplayEnd = "user.end"
 )
 
-// For the cued change, the actor finds names in the mount's root that begin with
+// For the announced change, the replayer finds names in the mount's root that begin with
 // these. It never uses one twice.
 const (
 	// NameMovedIn is the file that was moved in from out of sight.
@@ -34,20 +34,20 @@ const (
 	NameAside = "aside."
 )
 
-// ChangesSize is the room that an answer to [CueNext] needs.
+// ChangesSize is the room that an answer to [ReplayNext] needs.
 const ChangesSize = 64 << 10
 
 // Change is what the host has done to one name. A move is two of them in a row,
 // with IN_MOVED_FROM and IN_MOVED_TO.
 type Change struct {
 	Number uint32
-	// Events has the bits of inotify that the actor is to raise.
+	// Events has the bits of inotify that the replayer is to raise.
 	Events uint32
 	// Mode is that of the file, with its type.
 	Mode uint32
-	// Folder, Inode and Former are inode numbers as the guest has them, or zero.
+	// Dir, Inode and Former are inode numbers as the guest has them, or zero.
 	// Former is that of a removed file which had the name.
-	Folder, Inode, Former uint64
+	Dir, Inode, Former uint64
 	// Path starts at the mount's root. A file that has lost its name has one there.
 	// It is empty for the half of a move that is out of sight.
 	Path string
@@ -60,7 +60,7 @@ func (c Change) Append(b []byte) []byte {
 	for _, word := range [...]uint32{c.Number, c.Events, c.Mode, uint32(len(c.Path))} {
 		b = binary.LittleEndian.AppendUint32(b, word)
 	}
-	for _, number := range [...]uint64{c.Folder, c.Inode, c.Former} {
+	for _, number := range [...]uint64{c.Dir, c.Inode, c.Former} {
 		b = binary.LittleEndian.AppendUint64(b, number)
 	}
 	return append(b, c.Path...)
@@ -78,7 +78,7 @@ func CutChange(b []byte) (c Change, rest []byte, ok bool) {
 	}
 	return Change{
 		Number: le.Uint32(b), Events: le.Uint32(b[4:]), Mode: le.Uint32(b[8:]),
-		Folder: le.Uint64(b[16:]), Inode: le.Uint64(b[24:]), Former: le.Uint64(b[32:]),
+		Dir: le.Uint64(b[16:]), Inode: le.Uint64(b[24:]), Former: le.Uint64(b[32:]),
 		Path: string(b[changeHeaderSize:end]),
 	}, b[end:], true
 }

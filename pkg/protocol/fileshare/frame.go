@@ -48,7 +48,7 @@ const (
 	// KindResumed ends a stall.
 	KindResumed
 	// KindChanged says that the host has changed something in the export. It
-	// comes again only after a [CueBegin].
+	// comes again only after a [ReplayBegin].
 	KindChanged
 	// KindDetach is the guest's last frame on a stream. It carries a token, which
 	// the host echoes as its own last one. Both then wait for another stream.

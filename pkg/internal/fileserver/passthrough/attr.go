@@ -44,7 +44,7 @@ func (n *node) attr(st *unix.Statx_t) fuse.Attr {
 }
 
 // entry gives the guest a reference to the node, which it found in dir. Nil stands
-// for the lobby.
+// for a virtual one.
 func (n *node) entry(dir *node, st *unix.Statx_t) fuse.EntryOut {
 	if n.lookups++; n.lookups == 1 {
 		n.introduced = n.export.watcher.now()
@@ -81,7 +81,7 @@ func (e *export) lookup(r *request) error {
 	p := place{r.node, name}
 	n, st, err := e.find(p)
 	if err == nil {
-		e.server.retries.found(r.PID, p)
+		e.server.retries.Found(r.PID, p)
 		return reply(e, n.entry(p.dir, &st))
 	}
 	if !errors.Is(err, unix.ENOENT) {

@@ -18,12 +18,12 @@ func (e *export) reset() {
 	for _, t := range e.trees {
 		t.top = nil
 	}
-	e.endAct()
-	e.used.changes.add(-len(e.changes.list))
-	e.changes = changeLog{}
-	e.nodes, e.inodes, e.handles, e.locks = nil, nil, nil, nil
+	e.replay.end()
+	e.changes.Release()
+	e.changes = nil
+	e.nodes, e.inodes, e.handles = nil, nil, nil
 	e.mounted, e.systemChanged, e.lower = false, false, lowerLayer{}
-	delete(e.exports, e.id)
+	delete(e.connected, e.id)
 	e.session++
 }
 
@@ -31,9 +31,9 @@ func (e *export) reset() {
 // have the given ids.
 func (e *export) connect(tops map[fileshare.ExportID]uint64) error {
 	e.reset()
-	e.held.discard(e)
+	e.delayed.Discard(e.id)
 	e.nodes, e.inodes = map[uint64]*node{}, map[identity]*node{}
-	e.handles, e.locks, e.reserved = map[uint64]*handle{}, map[*node]map[uint64]*lockOwner{}, map[*node]*reservation{}
+	e.handles = map[uint64]*handle{}
 	e.mounts, e.numbers = map[uint64]*tree{}, inodeNumbers{}
 	e.lower.superseded = map[*node]struct{}{}
 	for _, t := range e.trees {
@@ -41,7 +41,7 @@ func (e *export) connect(tops map[fileshare.ExportID]uint64) error {
 			return err
 		}
 	}
-	e.mounted, e.exports[e.id] = true, e
+	e.mounted, e.connected[e.id] = true, e
 	return nil
 }
 

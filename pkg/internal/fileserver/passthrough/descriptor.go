@@ -1,6 +1,7 @@
 package passthrough
 
 import (
+	"container/list"
 	"slices"
 	"strconv"
 
@@ -16,52 +17,30 @@ const (
 	writing
 )
 
+func accessFor(write bool) access {
+	if write {
+		return writing
+	}
+	return reading
+}
+
 // descriptor is the one descriptor of a node. It is either cached, and may be
 // closed between requests, or pinned, and counts against Limits.Descriptors.
 type descriptor struct {
-	node         *node
-	fd           int
-	access       access
-	pinned       bool
-	newer, older *descriptor
+	node   *node
+	fd     int
+	access access
+	// cached is its place in the cache, or nil if it is pinned.
+	cached *list.Element
 }
 
-// descriptorCache lists the cached descriptors by last use.
-type descriptorCache struct {
-	newest, oldest *descriptor
-	count          int
-}
-
-func (c *descriptorCache) push(d *descriptor) {
-	d.newer, d.older = nil, c.newest
-	if c.newest != nil {
-		c.newest.newer = d
-	} else {
-		c.oldest = d
-	}
-	c.newest = d
-	c.count++
-}
-
-func (c *descriptorCache) remove(d *descriptor) {
-	if d.newer != nil {
-		d.newer.older = d.older
-	} else {
-		c.newest = d.older
-	}
-	if d.older != nil {
-		d.older.newer = d.newer
-	} else {
-		c.oldest = d.newer
-	}
-	c.count--
-}
+func (d *descriptor) pinned() bool { return d.cached == nil }
 
 // trimCache closes the oldest descriptors, but for the given number. It must not
 // run while any other is in use.
-func (l *lane) trimCache(spare int) {
-	for limit := max(l.share(l.limits.CachedDescriptors), spare); l.cache.count > limit; {
-		l.cache.oldest.close()
+func (w *worker) trimCache(spare int) {
+	for limit := max(w.share(w.limits.CachedDescriptors), spare); w.cache.Len() > limit; {
+		w.cache.Back().Value.(*descriptor).close()
 	}
 }
 
@@ -70,16 +49,16 @@ func (n *node) adopt(fd int, a access) {
 	e := n.export
 	if n.file != nil {
 		closeFD(n.file.fd)
-		e.cursors.drop(n)
+		e.cursors.Drop(n.file.fd)
 	} else {
 		n.file = &descriptor{node: n}
-		e.cache.push(n.file)
+		n.file.cached = e.cache.PushFront(n.file)
 	}
 	n.file.fd, n.file.access = fd, a
 	n.file.reconsider()
 	if a == writing && !e.seesOpens() {
-		e.chores.writable[n] = struct{}{}
-		e.chores.schedule()
+		e.deferred.writable[n] = struct{}{}
+		e.deferred.schedule()
 	}
 }
 
@@ -91,18 +70,17 @@ func (d *descriptor) reconsider() {
 	}
 	e := d.node.export
 	switch needed := d.node.tops > 0 || d.node.handles > 0 || len(d.node.links) == 0; {
-	case needed && !d.pinned && (d.node.tops > 0 || e.spareDescriptor()):
-		e.cache.remove(d)
+	case needed && !d.pinned() && (d.node.tops > 0 || e.spareDescriptor()):
+		e.cache.Remove(d.cached)
 		e.used.descriptors.add(1)
-		d.pinned = true
-	case !needed && d.pinned:
-		e.cache.push(d)
+		d.cached = nil
+	case !needed && d.pinned():
+		d.cached = e.cache.PushFront(d)
 		e.used.descriptors.add(-1)
-		d.pinned = false
 	}
 }
 
-func (l *lane) spareDescriptor() bool { return l.used.descriptors.get() < l.limits.Descriptors }
+func (w *worker) spareDescriptor() bool { return w.used.descriptors.get() < w.limits.Descriptors }
 
 // close accepts nil.
 func (d *descriptor) close() {
@@ -110,14 +88,14 @@ func (d *descriptor) close() {
 		return
 	}
 	e := d.node.export
-	if !d.pinned {
-		e.cache.remove(d)
+	if !d.pinned() {
+		e.cache.Remove(d.cached)
 	} else {
 		e.used.descriptors.add(-1)
 	}
 	closeFD(d.fd)
-	e.cursors.drop(d.node)
-	delete(e.chores.writable, d.node)
+	e.cursors.Drop(d.fd)
+	delete(e.deferred.writable, d.node)
 	d.node.file = nil
 }
 
@@ -132,9 +110,8 @@ func (n *node) descriptor(a access) (int, error) {
 		if err := n.resolve(); err != nil {
 			return -1, err
 		}
-	} else if !n.file.pinned {
-		e.cache.remove(n.file)
-		e.cache.push(n.file)
+	} else if !n.file.pinned() {
+		e.cache.MoveToFront(n.file.cached)
 	}
 	if n.file.access < a {
 		fd, err := n.reopen(a)
@@ -153,7 +130,7 @@ func (n *node) path() (string, error) {
 	return n.export.pathOf(fd), err
 }
 
-func (l *lane) pathOf(fd int) string { return l.server.fdDir + "/" + strconv.Itoa(fd) }
+func (w *worker) pathOf(fd int) string { return w.server.fdDir + "/" + strconv.Itoa(fd) }
 
 // reopen opens the node's inode anew. Apart from files that the server has just
 // made, this is the only way that anything is opened for more than its path.
@@ -202,13 +179,14 @@ func (n *node) resolve() error {
 
 // openAt walks down from the nearest ancestor that has a descriptor.
 func (n *node) openAt(link place) (int, error) {
-	way := []place{link}
-	for dir := link.dir; dir.file == nil; dir = way[len(way)-1].dir {
-		// Renames on the host can leave the recorded places in a circle.
-		if len(dir.links) == 0 || len(way) > len(n.export.nodes) {
-			return -1, unix.ESTALE
+	var way []place
+	for at := range link.upward() {
+		if way = append(way, at); at.dir.file != nil {
+			break
 		}
-		way = append(way, dir.links[len(dir.links)-1])
+	}
+	if way[len(way)-1].dir.file == nil {
+		return -1, unix.ESTALE
 	}
 	fd, err := way[len(way)-1].dir.descriptor(pathOnly)
 	for i := len(way) - 1; i >= 0 && err == nil; i-- {
@@ -244,7 +222,7 @@ func (n *node) openChecked(dir int, name string) (int, error) {
 // stopWriting gives up write access, which keeps the host from running the file
 // and its watchers from hearing that it was closed.
 func (n *node) stopWriting() {
-	delete(n.export.chores.writable, n)
+	delete(n.export.deferred.writable, n)
 	if n.file == nil || n.file.access != writing {
 		return
 	}
@@ -262,8 +240,8 @@ func (n *node) doneWriting() {
 	}
 }
 
-func (l *lane) closeWritable() {
-	for n := range l.chores.writable {
+func (w *worker) closeWritable() {
+	for n := range w.deferred.writable {
 		n.stopWriting()
 	}
 }

@@ -1,22 +1,16 @@
 package passthrough
 
 import (
-	"bytes"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
+	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
 )
 
-const (
-	largestEvent = unix.SizeofInotifyEvent + unix.NAME_MAX + 1
-	// maxEventBytes holds a full queue of the kernel's default length.
-	maxEventBytes = (1<<14 + 1) * largestEvent
-	// overflowPenalty is how long timeouts stay short after events were missed.
-	overflowPenalty = 2 * time.Second
-)
+// overflowPenalty is how long timeouts stay short after events were missed.
+const overflowPenalty = 2 * time.Second
 
 // ownChange describes what the server has just done for the guest, whose kernel
 // knows of it. inotify does not say who caused an event, so the events that the
@@ -27,10 +21,10 @@ type ownChange struct {
 	wrote, closed bool
 	names         []nameChange
 
-	// A write is reported to the folder's watch and then to the file's. inotify
+	// A write is reported to the directory's watch and then to the file's. inotify
 	// merges an event only with an equal one just before it, so while there are
 	// both, two writes show as two, unless their events alternate.
-	viaFolder, viaFile int
+	viaDir, viaFile int
 }
 
 type nameChange struct {
@@ -50,7 +44,7 @@ func (c *ownChange) crossOffName(p place, mask uint32) bool {
 }
 
 // crossOff returns the events on n that the change does not explain.
-func (c *ownChange) crossOff(n *node, mask uint32, viaFolder bool) uint32 {
+func (c *ownChange) crossOff(n *node, mask uint32, viaDir bool) uint32 {
 	if c == nil || c.node != n {
 		return mask
 	}
@@ -59,8 +53,8 @@ func (c *ownChange) crossOff(n *node, mask uint32, viaFolder bool) uint32 {
 	}
 	if c.wrote && mask&unix.IN_MODIFY != 0 {
 		count := &c.viaFile
-		if viaFolder {
-			count = &c.viaFolder
+		if viaDir {
+			count = &c.viaDir
 		}
 		if *count++; *count == 1 {
 			mask &^= unix.IN_MODIFY
@@ -75,65 +69,35 @@ func (c *ownChange) mayHideAWrite() bool {
 	if c == nil || !c.wrote {
 		return false
 	}
-	return c.node.hostWrites || c.node.nlink > 0 && (c.viaFolder == 0 || c.viaFile == 0)
-}
-
-// drain empties the kernel's queue, and reports whether it got to the end.
-func (w *watcher) drain() (events []byte, whole bool) {
-	if w.fd < 0 {
-		return nil, true
-	}
-	for events = w.buf[:0]; len(events) < maxEventBytes; events = slices.Grow(events, len(w.buf)) {
-		space := events[len(events):cap(events)]
-		n, err := unix.Read(w.fd, space)
-		if err != nil {
-			return events, true
-		}
-		if events = events[:len(events)+n]; len(space)-n >= largestEvent {
-			return events, true
-		}
-	}
-	return events, false
+	return c.node.hostWrites || c.node.nlink > 0 && (c.viaDir == 0 || c.viaFile == 0)
 }
 
 // readEvents acts on the events that are queued. own may be nil. It takes them
 // all before it acts on one: acting is the slow part, and a host that raises
 // events faster would otherwise keep the guest's requests waiting.
-func (l *lane) readEvents(own *ownChange) {
-	events, whole := l.watcher.drain()
-	for l.watcher.handling = true; len(events) > 0; {
-		event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
-		name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
-		events = rest[event.Len:]
-		l.handleEvent(event, string(name), own)
+func (w *worker) readEvents(own *ownChange) {
+	events := w.watcher.inotify.Drain()
+	w.watcher.handling = true
+	for event := range inotify.Decode(events) {
+		w.handleEvent(event.InotifyEvent, event.Name, own)
 	}
-	l.watcher.peeked, l.watcher.handling = nil, false
-	l.watcher.drains++
-	if !whole {
-		l.watcher.ready.Store(true)
-		l.interrupt()
-		l.missedEvents()
-	}
+	w.watcher.peeked, w.watcher.handling = nil, false
+	w.watcher.drains++
 	if own.mayHideAWrite() {
 		own.node.distrust()
 	}
 }
 
-func (l *lane) missedEvents() {
-	l.watcher.calmAt = l.watcher.now() + overflowPenalty
-	l.invalidateAll()
-}
-
-func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
-	w := &l.watcher
+func (w *worker) handleEvent(event unix.InotifyEvent, name string, own *ownChange) {
 	if event.Mask&unix.IN_Q_OVERFLOW != 0 {
-		l.missedEvents()
+		w.watcher.calmAt = w.watcher.now() + overflowPenalty
+		w.invalidateAll()
 		return
 	}
 	if event.Mask&unix.IN_MOVED_FROM != 0 {
-		w.moved, w.cookie = w.moved[:0], event.Cookie
+		w.watcher.moved, w.watcher.cookie = w.watcher.moved[:0], event.Cookie
 	}
-	for _, n := range w.nodes[event.Wd] {
+	for _, n := range w.watcher.nodes[event.Wd] {
 		p := place{n, name}
 		switch {
 		case event.Mask&unix.IN_IGNORED != 0:
@@ -142,24 +106,24 @@ func (l *lane) handleEvent(event unix.InotifyEvent, name string, own *ownChange)
 				n.unindex()
 				n.invalidate(true)
 			}
-		case event.Mask&nameEvents != 0:
-			if !own.crossOffName(p, event.Mask&nameEvents) {
-				l.nameChanged(p, event)
+		case event.Mask&inotify.NameEvents != 0:
+			if !own.crossOffName(p, event.Mask&inotify.NameEvents) {
+				w.nameChanged(p, event)
 			}
 		case name == "":
-			events := own.crossOff(n, event.Mask, false) & inodeEvents
+			events := own.crossOff(n, event.Mask, false) & inotify.InodeEvents
 			n.changed(events)
 			n.logChange(events)
 		case n.entries[name] != nil:
 			child := n.entries[name]
-			events := own.crossOff(child, event.Mask, true) & inodeEvents
+			events := own.crossOff(child, event.Mask, true) & inotify.InodeEvents
 			child.changed(events)
 			p.logChange(events|event.Mask&unix.IN_ISDIR, child)
 		default:
 			if n.system {
-				n.export.distrustSystem() // The actor must be able to hold the file's opens back.
+				n.export.distrustSystem() // The replayer must be able to hold the file's opens back.
 			}
-			p.logChange(event.Mask&(inodeEvents|unix.IN_ISDIR), nil)
+			p.logChange(event.Mask&(inotify.InodeEvents|unix.IN_ISDIR), nil)
 		}
 	}
 }
@@ -186,16 +150,16 @@ func (n *node) changed(mask uint32) {
 }
 
 // nameChanged acts on a name that the host has made, removed or moved.
-func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
-	e, w := p.dir.export, &l.watcher
-	// Expiring takes the folder's lock, and so waits for a listing in progress.
+func (w *worker) nameChanged(p place, event unix.InotifyEvent) {
+	e := p.dir.export
+	// Expiring takes the directory's lock, and so waits for a listing in progress.
 	former, known := p.dir.entries[p.name]
 	if known || p.dir.dataCached {
 		p.expire()
 	}
 	if known {
 		e.outdate()
-		p.dir.contestedUntil = w.now() + displacedFor
+		p.dir.contestedUntil = w.watcher.now() + displacedFor
 	}
 	p.dir.endSystem()
 	p.dir.invalidate(true)
@@ -204,16 +168,16 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 		old.invalidate(old.watchID == 0)
 		old.movedAway = event.Mask&unix.IN_MOVED_FROM != 0
 		// A file that was there before the event has been moved away and back.
-		if now == old.identity && (!old.movedAway || old.racedIn == w.drains) {
+		if now == old.identity && (!old.movedAway || old.racedIn == w.watcher.drains) {
 			p.logName(event, nil, true)
 			return // the guest looked the name up after the change
 		}
 		if old.displace(); old.kind == unix.S_IFDIR {
-			e.chores.vacated[old] = p
+			old.noteChange(func(c *hostChange) { c.vacated = p })
 		}
 	}
 	if old := p.clear(); old != nil && event.Mask&unix.IN_MOVED_FROM != 0 {
-		w.moved = append(w.moved, old)
+		w.watcher.moved = append(w.watcher.moved, old)
 	} else if old != nil {
 		old.removed()
 	}
@@ -224,8 +188,8 @@ func (l *lane) nameChanged(p place, event unix.InotifyEvent) {
 			linked.logChange(unix.IN_ATTRIB)
 		}
 	}
-	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.cookie {
-		for _, n := range w.moved {
+	if event.Mask&unix.IN_MOVED_TO != 0 && event.Cookie == w.watcher.cookie {
+		for _, n := range w.watcher.moved {
 			if e.knows(n) && e.used.links.get() < e.limits.Nodes {
 				p.set(n)
 			}

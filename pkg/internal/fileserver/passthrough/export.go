@@ -7,10 +7,12 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// Export describes a host folder or file to share.
+// Export describes a host directory or file to share.
 type Export struct {
 	// Owner is the id of the container that needs it.
 	Owner  string
@@ -26,20 +28,20 @@ type Export struct {
 	// Overlaid says that it is ReadOnly, and lies under an overlay in the guest.
 	Overlaid bool
 	// Budget, if set, is shared by all of the owner's writable exports.
-	Budget *Budget
+	Budget *budget.Budget
 }
 
 // exportKey is equal for trees that one FUSE mount could serve.
 type exportKey struct {
 	dev                uint64
 	overlaid, budgeted bool
-	budget             Budget
+	budget             budget.Budget
 }
 
 // export is one FUSE mount in the guest. It serves all the trees that lie on one
 // file system, so that a file which two of them hold is one inode to the guest.
 type export struct {
-	*lane
+	*worker
 	// id is that of its first tree.
 	id  fileshare.ExportID
 	key exportKey
@@ -48,7 +50,7 @@ type export struct {
 	released atomic.Bool
 
 	trees    []*tree
-	revision revision
+	revision saved.Revision
 	// session counts the guest's connections; mounted is true during one.
 	session int
 	mounted bool
@@ -61,14 +63,13 @@ type export struct {
 	handles       map[uint64]*handle
 	// mappable counts the handles through which a shared mapping can be written.
 	mappable int
-	locks    map[*node]map[uint64]*lockOwner
-	reserved map[*node]*reservation
 	// mounts has the trees by their mounts' ids.
 	mounts  map[uint64]*tree
 	numbers inodeNumbers
 	lower   lowerLayer
-	changes changeLog
-	act     act
+	// changes is nil until the host has made one since the last round of replay.
+	changes *changeLog
+	replay  replay
 }
 
 // Add exports a mount tree, and takes over its descriptor. It reports whether
@@ -87,7 +88,7 @@ func (s *Server) Add(spec Export, layout Tree, fd int) (m fileshare.Mount, share
 	e := t.export
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	defer e.interrupt()
+	defer e.queue.Wake()
 	if err := e.attach(t); err != nil {
 		return m, shared, err
 	}
@@ -110,7 +111,7 @@ func (s *Server) claim(spec Export, fresh *tree) (t *tree, err error) {
 		t, exportID, err = s.findSaved(spec, fresh)
 	} else if t = s.findTree(fresh); t == nil {
 		fresh.id = s.lastExport + 1
-		fresh.lobbyPath, exportID = lobbyPathOf(fresh), s.exportFor(fresh)
+		fresh.virtualPath, exportID = virtualPathOf(fresh), s.exportFor(fresh)
 	}
 	if err == nil && t == nil {
 		t, err = fresh, s.admit(fresh, exportID)
@@ -168,10 +169,12 @@ func (s *Server) admit(t *tree, id fileshare.ExportID) error {
 	s.used.descriptors.add(1)
 	if s.exports[id] == nil {
 		key := t.key.exportKey
-		if s.lanes[key.dev] == nil {
-			s.lanes[key.dev] = s.startLane()
+		if s.workers[key.dev] == nil {
+			s.workers[key.dev] = s.startWorker(s.router.NewQueue())
 		}
-		s.exports[id] = &export{lane: s.lanes[key.dev], id: id, key: key, root: t.key.root, revision: currentRevision}
+		s.exports[id] = &export{worker: s.workers[key.dev], id: id, key: key, root: t.key.root, revision: saved.CurrentRevision}
+		s.exports[id].replay.export = s.exports[id]
+		s.router.Route(id, s.workers[key.dev].queue)
 	}
 	t.export, s.trees[t.id], s.lastExport = s.exports[id], t, max(s.lastExport, t.id)
 	return nil
@@ -199,7 +202,7 @@ func (s *Server) Seal(id fileshare.ExportID) error {
 			n.stopWriting()
 		}
 	}
-	e.interrupt()
+	e.queue.Wake()
 	return nil
 }
 
@@ -222,6 +225,7 @@ func (s *Server) Release(owner string) {
 	for e, trees := range unclaimed {
 		if !inUse[e] {
 			delete(s.exports, e.id)
+			s.router.Route(e.id, nil)
 			e.released.Store(true)
 		}
 		closing.Go(func() { e.close(trees...) })
@@ -236,11 +240,12 @@ func (s *Server) Release(owner string) {
 	<-ctx.Done()
 }
 
-// close closes some of the export's trees, and its lane after that one's last.
+// close closes some of the export's trees, and its worker after that one's last.
 func (e *export) close(trees ...*tree) {
 	e.mu.Lock()
 	if e.released.Load() {
 		e.reset()
+		delete(e.exports, e.id)
 	}
 	e.withdraw(trees)
 	e.mu.Unlock()
@@ -248,14 +253,14 @@ func (e *export) close(trees ...*tree) {
 	s := e.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	defer e.interrupt()
+	defer e.queue.Wake()
 	for _, other := range s.exports {
-		if other.lane == e.lane {
+		if other.worker == e.worker {
 			return
 		}
 	}
-	if !e.inbox.closed {
-		e.inbox.closed = true
-		delete(s.lanes, e.key.dev)
+	if s.workers[e.key.dev] == e.worker {
+		e.queue.Close()
+		delete(s.workers, e.key.dev)
 	}
 }

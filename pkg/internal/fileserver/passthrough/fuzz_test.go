@@ -14,6 +14,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
+	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
+	"github.com/csbx/csbx/pkg/internal/fileserver/router"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
@@ -46,7 +49,7 @@ func FuzzRequests(f *testing.F) {
 	lock := func(owner uint64) []byte {
 		return encode(fuse.LockIn{Handle: 6, Owner: owner, Lock: fuse.Lock{End: 9, Type: unix.F_WRLCK}})
 	}
-	cue := func(name string) []byte {
+	command := func(name string) []byte {
 		return step(fuse.OpGetxattr, 1, encode(fuse.Count{N: fileshare.ChangesSize}), []byte(name+"\x00"))
 	}
 	for _, seed := range [][][]byte{
@@ -62,7 +65,7 @@ func FuzzRequests(f *testing.F) {
 		{step(fuse.OpTmpfile, 2, encode(fuse.CreateIn{})), step(fuse.OpFallocate, 3, encode(fuse.FallocateIn{Handle: 6, Length: 9}))},
 		{step(fuse.OpLookup, 2, []byte("..\x00")), step(fuse.OpUnlink, 2, []byte("../marker\x00"))},
 		{step(fuse.OpLookup, 1, []byte("top1\x00")), step(fuse.OpGetattr, 1), step(fuse.OpUnlink, 1, []byte("top1\x00"))},
-		{cue(fileshare.CueBegin), cue(fileshare.CueNext), cue(fileshare.CueName + "0"), step(fuse.OpLookup, 1, []byte("3\x00")), step(fuse.OpUnlink, 2, name)},
+		{command(fileshare.ReplayBegin), command(fileshare.ReplayNext), command(fileshare.ReplayStep + "0"), step(fuse.OpLookup, 1, []byte("3\x00")), step(fuse.OpUnlink, 2, name)},
 		{step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpWrite, 3, transfer, name)},
 		{step(fuse.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(fuse.OpStatfs, 2), prelude},
 	} {
@@ -125,19 +128,19 @@ func runSteps(root bool, steps []byte) error {
 	if err := errors.Join(err, openErr); err != nil {
 		return err
 	}
-	// This thread plays the lane, since the lane's own would have the machine's root.
+	// This thread plays the worker, since the worker's own would have the machine's root.
 	s := New(".", Limits{Nodes: 16, Descriptors: 8, CachedDescriptors: 4, Watches: 6}, func(string) {})
-	defer s.lanes[noDevice].stop()
+	defer s.workers[noDevice].queue.Close()
 	st, err := statAt(tree, "")
 	if err != nil {
 		return err
 	}
-	l := s.newLane()
+	w := s.newWorker(s.router.NewQueue())
 	// Closing an inotify instance takes milliseconds, so all runs share one.
-	l.watcher.fd, l.watcher.buf = sharedInotify(), make([]byte, 4096)
-	s.lanes[numberOf(&st).dev] = l
+	w.watcher.inotify = sharedInotify()
+	s.workers[numberOf(&st).dev] = w
 	before := outside()
-	m, _, err := s.Add(Export{Root: root, Budget: &Budget{Bytes: 1 << 20}}, Tree{}, tree)
+	m, _, err := s.Add(Export{Root: root, Budget: &budget.Budget{Bytes: 1 << 20}}, Tree{}, tree)
 	if err != nil {
 		return err
 	}
@@ -147,23 +150,23 @@ func runSteps(root bool, steps []byte) error {
 		kind := [...]fileshare.Kind{fileshare.KindMessage, fileshare.KindAnswered}[steps[0]/answered]
 		header := fuse.InHeader{Len: uint32(40 + len(body)), Opcode: fuse.Opcode(steps[0] % answered), Node: uint64(steps[1]), PID: 1}
 		steps = steps[3+len(body):]
-		l.mu.Lock()
-		l.handle(job{Frame: fileshare.Frame{Kind: kind, Export: m.ID, Payload: append(encode(header), body...)}, export: s.exports[m.ID]})
-		l.runDue(time.Now().Add(time.Hour))
-		l.out = l.out[:0]
-		l.mu.Unlock()
+		w.mu.Lock()
+		w.handle(router.Job{Frame: fileshare.Frame{Kind: kind, Export: m.ID, Payload: append(encode(header), body...)}})
+		w.runDue(time.Now().Add(time.Hour))
+		w.out = w.out[:0]
+		w.mu.Unlock()
 	}
 	s.exports[m.ID].released.Store(true)
 	s.exports[m.ID].close(s.trees[m.ID])
 	for running := true; running; runtime.Gosched() {
-		l.mu.Lock()
-		running = l.syncJobs > 0
-		l.mu.Unlock()
+		w.mu.Lock()
+		running = w.syncJobs > 0
+		w.mu.Unlock()
 	}
 	u := &s.used
 	left := []int{
 		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(), u.changes.get(),
-		l.cache.count, len(l.watcher.nodes), len(l.waiters.list), len(l.chores.displaced), len(l.chores.altered), len(l.chores.vacated),
+		w.cache.Len(), len(w.watcher.nodes), w.waiters.Len(), len(w.deferred.recent),
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
 		return fmt.Errorf("left over: %v", left)
@@ -174,14 +177,7 @@ func runSteps(root bool, steps []byte) error {
 	return nil
 }
 
-func (l *lane) stop() {
-	l.server.mu.Lock()
-	defer l.server.mu.Unlock()
-	l.inbox.closed = true
-	l.interrupt()
-}
-
-var sharedInotify = sync.OnceValue(func() int {
-	fd, _ := newInotify(0)
-	return fd
+var sharedInotify = sync.OnceValue(func() *inotify.Instance {
+	in, _ := inotify.Open(0, func() {})
+	return in
 })

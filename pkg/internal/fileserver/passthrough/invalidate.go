@@ -13,8 +13,8 @@ import (
 // noticeBatch numbers the runs of notices that no reply comes between.
 type noticeBatch uint64
 
-// chores is work that waits for tidyInterval, or for the guest's next sync.
-type chores struct {
+// deferredWork is work that waits for tidyInterval, or for the guest's next sync.
+type deferredWork struct {
 	due time.Time
 	// volatile holds nodes that may be stale in the guest with no event to say so.
 	volatile map[*node]struct{}
@@ -24,13 +24,9 @@ type chores struct {
 	expired map[place]noticeBatch
 	// writable holds the nodes that are open for writing with no handle.
 	writable map[*node]struct{}
-	// displaced holds nodes that the host has lately taken a name from, and when.
-	displaced map[*node]time.Time
-	// vacated has the old place of such a directory, until the guest has the new one.
-	vacated map[*node]place
-	// altered holds those whose owner or permissions it may have changed, likewise.
-	altered map[*node]time.Time
-	// emptied holds folders that the guest has forgotten, and that have lost a name.
+	// recent holds nodes whose names or permissions the host has lately changed.
+	recent map[*node]hostChange
+	// emptied holds directories that the guest has forgotten, and that have lost a name.
 	emptied map[*node]struct{}
 	// refreshDue is when the first overlay is to be refreshed.
 	refreshDue time.Time
@@ -38,19 +34,17 @@ type chores struct {
 	unwatchedUntil time.Time
 }
 
-func newChores() chores {
-	return chores{
-		volatile:  map[*node]struct{}{},
-		expired:   map[place]noticeBatch{},
-		writable:  map[*node]struct{}{},
-		displaced: map[*node]time.Time{},
-		vacated:   map[*node]place{},
-		altered:   map[*node]time.Time{},
-		emptied:   map[*node]struct{}{},
+func newDeferred() deferredWork {
+	return deferredWork{
+		volatile: map[*node]struct{}{},
+		expired:  map[place]noticeBatch{},
+		writable: map[*node]struct{}{},
+		recent:   map[*node]hostChange{},
+		emptied:  map[*node]struct{}{},
 	}
 }
 
-func (c *chores) schedule() {
+func (c *deferredWork) schedule() {
 	if c.due.IsZero() {
 		c.due = time.Now().Add(tidyInterval)
 	}
@@ -63,10 +57,10 @@ func (n *node) timeout() time.Duration {
 	case !n.reliable():
 		n.export.refreshWithin(tidyInterval)
 		// The guest starts counting later than this, and in whole ticks.
-		n.export.chores.unwatchedUntil = time.Now().Add(unwatchedTimeout * 3 / 2)
+		n.export.deferred.unwatchedUntil = time.Now().Add(unwatchedTimeout * 3 / 2)
 		return unwatchedTimeout
 	case n.watchID == 0:
-		return folderWatchedTimeout
+		return dirWatchedTimeout
 	}
 	return watchedTimeout
 }
@@ -91,8 +85,8 @@ func (n *node) shareData() {
 
 // distrust has the node invalidated shortly.
 func (n *node) distrust() {
-	n.export.chores.volatile[n] = struct{}{}
-	n.export.chores.schedule()
+	n.export.deferred.volatile[n] = struct{}{}
+	n.export.deferred.schedule()
 }
 
 // observe records the host's state, and catches changes that raised no event.
@@ -119,7 +113,7 @@ func (n *node) invalidate(data bool) {
 	if n.export.watcher.now()-n.introduced < 10*tidyInterval {
 		if n.tops > 0 {
 			t := n.topOf()
-			n.export.expireName(t.lobbyDir(len(t.lobbyPath)-1), noName)
+			n.export.expireName(t.virtualID(len(t.virtualPath)-1), noName)
 		}
 		if len(n.links) > 0 {
 			n.links[0].expire()
@@ -137,19 +131,19 @@ func (n *node) invalidate(data bool) {
 // leaves mounts on and below the name in place. Once in a batch is enough,
 // however often the host has changed the name.
 func (p place) expire() {
-	l := p.dir.export.lane
-	last, again := l.chores.expired[p]
-	if again && last == l.batch {
+	w := p.dir.export.worker
+	last, again := w.deferred.expired[p]
+	if again && last == w.batch {
 		return
 	}
 	p.expireOnce()
-	if again || len(l.chores.expired) < maxAbsentNames {
-		l.chores.expired[p] = l.batch
-		l.chores.schedule()
+	if again || len(w.deferred.expired) < maxAbsentNames {
+		w.deferred.expired[p] = w.batch
+		w.deferred.schedule()
 	}
 }
 
-// noName is in no folder's cache. Expiring it only waits for the folder's lock.
+// noName is in no directory's cache. Expiring it only waits for the directory's lock.
 const noName = "."
 
 func (p place) expireOnce() {
@@ -173,22 +167,22 @@ func notify[T fuse.InvalInode | fuse.InvalEntry](e *export, code int32, message 
 	e.notices = b
 }
 
-func (l *lane) repeatInvalidations() {
-	for n := range l.chores.volatile {
+func (w *worker) repeatInvalidations() {
+	for n := range w.deferred.volatile {
 		n.invalidate(true)
 	}
-	clear(l.chores.volatile)
-	for p := range l.chores.expired {
+	clear(w.deferred.volatile)
+	for p := range w.deferred.expired {
 		if p.dir.export.knows(p.dir) {
 			p.expireOnce()
 		}
 	}
-	l.chores.expired = map[place]noticeBatch{} // clear would keep its memory
+	w.deferred.expired = map[place]noticeBatch{} // clear would keep its memory
 }
 
 // invalidateAll is for when events have been lost.
-func (l *lane) invalidateAll() {
-	for _, e := range l.exports {
+func (w *worker) invalidateAll() {
+	for _, e := range w.connected {
 		e.outdate()
 		e.distrustSystem()
 		for _, n := range e.nodes {
@@ -203,8 +197,8 @@ func (l *lane) invalidateAll() {
 
 // expireAbsent makes room to track more names that do not exist. The guest
 // never says when it drops one.
-func (l *lane) expireAbsent() {
-	for _, e := range l.exports {
+func (w *worker) expireAbsent() {
+	for _, e := range w.connected {
 		e.outdate()
 		for _, n := range e.nodes {
 			for name, child := range n.entries {

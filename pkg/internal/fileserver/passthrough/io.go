@@ -6,6 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
@@ -34,7 +36,7 @@ func (e *export) read(r *request) error {
 	if err != nil {
 		return err
 	}
-	fd, err := e.fileOf(r, in.Handle, reading)
+	fd, err := r.file(in.Handle, reading)
 	if err != nil {
 		return err
 	}
@@ -61,7 +63,7 @@ func (e *export) write(r *request) error {
 		return unix.EINVAL
 	}
 	n := r.node
-	fd, err := e.fileOf(r, in.Handle, writing)
+	fd, err := r.file(in.Handle, writing)
 	if err != nil {
 		return err
 	}
@@ -81,7 +83,7 @@ func (e *export) write(r *request) error {
 		cost = 0
 	}
 	var written int
-	err = e.paying(r, cost, func() (err error) {
+	err = r.paying(cost, func() (err error) {
 		written, err = unix.Pwritev2(fd, [][]byte{r.Body}, in.Offset, flags)
 		return err
 	})
@@ -99,8 +101,8 @@ func (e *export) write(r *request) error {
 	} else if after.Mode != before.Mode {
 		n.invalidate(false) // the write cleared a setuid bit
 	}
-	n.tree.payForBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
-	r.due, r.written = n.tree.pace(int64(written)), int64(written)
+	n.tree.payer.Load().ChargeBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
+	r.due, r.written = n.tree.payer.Load().Pace(int64(written)), int64(written)
 	return reply(e, fuse.Count{N: uint32(written)})
 }
 
@@ -111,11 +113,11 @@ func isAllocated(fd int, offset, size int64) bool {
 
 // requestWriteBack has the guest write its shared mappings to the host, as its
 // kernel would only after half a minute.
-func (l *lane) requestWriteBack() {
-	for _, e := range l.exports {
-		if e.mappable > 0 && e.revision > firstRevision {
-			l.notices = fileshare.Frame{Kind: fileshare.KindWriteBack, Export: e.id}.Append(l.notices)
-			l.chores.schedule()
+func (w *worker) requestWriteBack() {
+	for _, e := range w.connected {
+		if e.mappable > 0 && e.revision > saved.FirstRevision {
+			w.notices = fileshare.Frame{Kind: fileshare.KindWriteBack, Export: e.id}.Append(w.notices)
+			w.deferred.schedule()
 		}
 	}
 }
@@ -133,7 +135,7 @@ func (n *node) truncate(r *request, size int64) error {
 	if err != nil {
 		return err
 	}
-	err = n.export.paying(r, max(size-int64(before.Size), 0), func() error { return unix.Ftruncate(fd, size) })
+	err = r.paying(max(size-int64(before.Size), 0), func() error { return unix.Ftruncate(fd, size) })
 	if err != nil {
 		return err
 	}
@@ -155,7 +157,7 @@ func (e *export) fallocate(r *request) error {
 	if in.Offset < 0 || in.Length <= 0 || in.Offset > math.MaxInt64-in.Length {
 		return unix.EINVAL
 	}
-	fd, err := e.fileOf(r, in.Handle, writing)
+	fd, err := r.file(in.Handle, writing)
 	if err != nil {
 		return err
 	}
@@ -163,8 +165,8 @@ func (e *export) fallocate(r *request) error {
 	// A call that fails for lack of space keeps what it has allocated, so there
 	// is no refund.
 	if in.Mode&unix.FALLOC_FL_PUNCH_HOLE == 0 {
-		cost := max(in.Length, in.Offset+in.Length-r.node.size, blockSize)
-		if err := e.paying(r, cost, func() error { return nil }); err != nil {
+		cost := max(in.Length, in.Offset+in.Length-r.node.size, budget.BlockSize)
+		if err := r.paying(cost, func() error { return nil }); err != nil {
 			return err
 		}
 	}
@@ -187,7 +189,7 @@ func (e *export) lseek(r *request) error {
 	if in.Whence != unix.SEEK_DATA && in.Whence != unix.SEEK_HOLE {
 		return unix.EINVAL
 	}
-	fd, err := e.fileOf(r, in.Handle, reading)
+	fd, err := r.file(in.Handle, reading)
 	if err != nil {
 		return err
 	}
@@ -203,7 +205,7 @@ func (e *export) fsync(r *request) error {
 	if err != nil {
 		return err
 	}
-	fd, err := e.fileOf(r, in.Handle, reading)
+	fd, err := r.file(in.Handle, reading)
 	if err != nil {
 		return err
 	}
@@ -225,7 +227,7 @@ func (e *export) fsync(r *request) error {
 		if e.session == session || !e.mounted {
 			e.replyLater(fileshare.KindMessage, unique, err)
 		}
-		e.interrupt()
+		e.queue.Wake()
 	}()
 	return errNoReply
 }

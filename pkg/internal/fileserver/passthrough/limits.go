@@ -27,16 +27,16 @@ type Limits struct {
 	WatchUser int
 }
 
-// usage counts what Limits and the constants beside it bound. Lanes check and add
+// usage counts what Limits and the constants beside it bound. Workers check and add
 // with no common lock, so each can go past a limit by one request.
 type usage struct {
-	lanes, nodes, links, handles, descriptors, lockRanges, watches, changes counter
+	workers, nodes, links, handles, descriptors, lockRanges, watches, changes counter
 }
 
-type counter struct{ value atomic.Int64 }
+type counter struct{ atomic.Int64 }
 
-func (c *counter) add(n int) { c.value.Add(int64(n)) }
-func (c *counter) get() int  { return int(c.value.Load()) }
+func (c *counter) add(n int) { c.Add(int64(n)) }
+func (c *counter) get() int  { return int(c.Load()) }
 
 // MaxExports bounds the exports of a sandbox.
 const MaxExports = 1024
@@ -47,27 +47,11 @@ var ErrTooManyExports = fmt.Errorf("a sandbox can have at most %d mounts, counti
 const (
 	maxHandles     = 1 << 16
 	maxAbsentNames = 1 << 15
-	maxLockRanges  = 1 << 14
-	maxLockWaiters = 1024
 	maxSyncJobs    = 16
-	maxHeldFrames  = 1024
-	maxRetrying    = 4096
-	// maxChanges bounds the names that wait for the guest's watchers, and
-	// maxChangePath the path of one.
-	maxChanges    = 1 << 13
-	maxChangePath = 32 << 10
-	// maxHeldBytes is how far a guest that does not wait for replies can get
-	// ahead of its write rate.
-	maxHeldBytes = 8 << 20
-	// maxQueuedBytes bounds the requests that wait for their lanes, and
-	// maxStalledBytes those for stalled lanes too.
-	maxQueuedBytes  = 4 << 20
-	maxStalledBytes = 32 << 20
+	// maxPath bounds a path that is put together from nodes.
+	maxPath = 32 << 10
 
-	// stallAfter is how long a file system may take over one request before the
-	// rest of the sandbox goes on without it.
-	stallAfter = 5 * time.Second
-	// releasePatience is how long Release waits for a lane.
+	// releasePatience is how long Release waits for a worker.
 	releasePatience = time.Second
 	// displacedFor is how long a file that the host has removed can still be opened.
 	displacedFor = 2 * time.Second
@@ -79,15 +63,15 @@ const (
 	forever = 100 * 365 * 24 * time.Hour
 	// watchedTimeout is how long the guest may cache what inotify covers.
 	watchedTimeout = 24 * time.Hour
-	// folderWatchedTimeout is for a file that only its folder's watch covers,
+	// dirWatchedTimeout is for a file that only its directory's watch covers,
 	// which misses writes through a link made elsewhere since.
-	folderWatchedTimeout = time.Minute
+	dirWatchedTimeout = time.Minute
 	// unwatchedTimeout is how long it may cache anything else.
 	unwatchedTimeout = 250 * time.Millisecond
 	// tidyInterval is the delay of work that need not hold up a reply.
 	tidyInterval = time.Second
-	// restAfter is how long a lane is idle before it gives memory back.
-	restAfter = 2 * time.Second
+	// idleAfter is how long a worker is idle before it gives memory back.
+	idleAfter = 2 * time.Second
 )
 
 // HostLimits returns the limits that suit this process and host. It reads /proc.

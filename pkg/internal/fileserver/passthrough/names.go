@@ -3,9 +3,13 @@ package passthrough
 import (
 	"cmp"
 	"errors"
+	"os"
+	"path"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
@@ -22,7 +26,7 @@ func (e *export) makeInode(r *request, umask uint32, create func(dir int, umask 
 	if umask &= 0o777; umask != 0 && hasDefaultACL(e.pathOf(dir)) {
 		umask = 0 // the ACL takes its place
 	}
-	return e.paying(r, inodeCost, func() error {
+	return r.paying(budget.BlockSize, func() error {
 		return asUser(r.UID, r.GID, func() error { return create(dir, umask) })
 	})
 }
@@ -211,8 +215,8 @@ func (e *export) rename(r *request) error {
 	if err := errors.Join(fromErr, toErr); err != nil {
 		return err
 	}
-	// A longer name can grow the folder.
-	err = e.paying(r, int64(len(newName)), func() error {
+	// A longer name can grow the directory.
+	err = r.paying(int64(len(newName)), func() error {
 		return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags))
 	})
 	if err != nil {
@@ -245,4 +249,35 @@ func (p place) moveIn(n *node) {
 	if n != nil && !n.watched() {
 		n.distrust()
 	}
+}
+
+// checkNotMounted fails with EBUSY if something is mounted on p: a cover in the
+// export's own tree, or a mount of the host's that the tree leaves out.
+func (p place) checkNotMounted() error {
+	e := p.dir.export
+	dir, err := p.dir.descriptor(pathOnly)
+	if err != nil {
+		return err
+	}
+	if st, err := statAt(dir, p.name); err == nil && e.identify(&st).cover {
+		return unix.EBUSY
+	}
+	points, err := e.server.mounts.Named(p.name)
+	if len(points) == 0 {
+		return err
+	}
+	// The path of a file in a detached mount starts at that mount's top.
+	fromTop, err := os.Readlink(e.pathOf(dir))
+	if err != nil {
+		return err
+	}
+	st, err := statAt(dir, "")
+	if err != nil || e.mounts[st.Mnt_id] == nil {
+		return unix.EBUSY
+	}
+	here := e.mounts[st.Mnt_id].Origin
+	if here.Path = path.Join(here.Path, fromTop, p.name); slices.Contains(points, here) {
+		return unix.EBUSY
+	}
+	return nil
 }

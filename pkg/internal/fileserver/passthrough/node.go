@@ -1,11 +1,13 @@
 package passthrough
 
 import (
+	"iter"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/filelock"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
@@ -24,7 +26,7 @@ func numberOf(st *unix.Statx_t) identity {
 }
 
 // identify adds the time of birth, since file systems reuse numbers at once.
-// Overlayfs changes it when it copies up a file and the folders above it.
+// Overlayfs changes it when it copies up a file and the directories above it.
 func (e *export) identify(st *unix.Statx_t) identity {
 	id, t := numberOf(st), e.mounts[st.Mnt_id]
 	if st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 && (t == nil || t.withdrawn) {
@@ -45,11 +47,24 @@ func statAt(dir int, name string) (st unix.Statx_t, err error) {
 	return st, err
 }
 
-// place is a name in a folder.
+// place is a name in a directory.
 type place struct {
 	dir  *node
 	name string
 }
+
+// upward yields p and then the place of each directory above it. Renames on the host
+// can leave the recorded places in a circle, which ends at a directory that has one.
+func (p place) upward() iter.Seq[place] {
+	return func(yield func(place) bool) {
+		for at, steps := p, len(p.dir.export.nodes); yield(at) && len(at.dir.links) > 0 && steps > 0; steps-- {
+			at = at.dir.lastPlace()
+		}
+	}
+}
+
+// lastPlace is for a node that has links.
+func (n *node) lastPlace() place { return n.links[len(n.links)-1] }
 
 // node is a host inode that the guest knows by a number.
 type node struct {
@@ -62,11 +77,12 @@ type node struct {
 	// links are the places where it was last seen. They find it again once its
 	// descriptor has been closed.
 	links []place
-	// entries holds the names in a folder that the guest may have cached, with
+	// entries holds the names in a directory that the guest may have cached, with
 	// nil for those that it was told do not exist.
 	entries map[string]*node
 
 	file             *descriptor
+	locks            *filelock.File
 	handles, writers int32
 	// runners counts the handles of programs that are being run, and tops the trees
 	// that it is the top of.
@@ -135,17 +151,17 @@ func (n *node) unindex() {
 
 // room reports whether one more node and name fit. It asks the guest to make
 // room well before they do not.
-func (l *lane) room() bool {
-	count := max(l.used.nodes.get(), l.used.links.get())
-	if count >= l.limits.Nodes/2 && (count >= l.pruneAt || time.Since(l.prunedAt) > tidyInterval) {
-		l.pruneAt, l.prunedAt = count+l.limits.Nodes/8, time.Now()
-		l.server.mu.Lock()
-		for id := range l.server.exports {
-			l.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: id}.Append(l.notices)
+func (w *worker) room() bool {
+	count := max(w.used.nodes.get(), w.used.links.get())
+	if count >= w.limits.Nodes/2 && (count >= w.pruneAt || time.Since(w.prunedAt) > tidyInterval) {
+		w.pruneAt, w.prunedAt = count+w.limits.Nodes/8, time.Now()
+		w.server.mu.Lock()
+		for id := range w.server.exports {
+			w.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: id}.Append(w.notices)
 		}
-		l.server.mu.Unlock()
+		w.server.mu.Unlock()
 	}
-	return count < l.limits.Nodes
+	return count < w.limits.Nodes
 }
 
 // find returns the node for what is at p, making one if need be, with its state.
@@ -182,15 +198,18 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 		}
 		p.set(n)
 	}
-	p.markSeen()
-	delete(e.act.aside, n)
-	delete(e.chores.vacated, n)
+	e.changes.MarkSeen(p)
+	e.replay.round.MarkSeen(p)
+	delete(e.replay.aside, n)
+	if e.deferred.recent[n].vacated.dir != nil {
+		n.noteChange(func(c *hostChange) { c.vacated = place{} })
+	}
 	if n.follow(p); n.file == nil && n.tree == p.dir.tree {
 		n.adopt(fd, pathOnly)
 	} else {
 		closeFD(fd)
 	}
-	// A parent's watch misses changes inside a folder, through another link or
+	// A parent's watch misses changes inside a directory, through another link or
 	// to a file mounted over the name. Look again once the watch is in place.
 	if n.watchID == 0 && (id.kind == unix.S_IFDIR || st.Nlink > 1 || id.cover) && n.watch() {
 		if again, err := n.stat(); err == nil {
@@ -243,9 +262,9 @@ func (p place) clear() *node {
 		return nil
 	}
 	p.dir.export.used.links.add(-1)
-	if chores := &p.dir.export.chores; p.dir.lookups == 0 && p.dir.tops == 0 {
-		chores.emptied[p.dir] = struct{}{}
-		chores.schedule()
+	if deferred := &p.dir.export.deferred; p.dir.lookups == 0 && p.dir.tops == 0 {
+		deferred.emptied[p.dir] = struct{}{}
+		deferred.schedule()
 	}
 	// From the end, where destroy takes them.
 	for i, link := range slices.Backward(n.links) {
@@ -290,11 +309,11 @@ func (n *node) collect() {
 	}
 }
 
-// collectEmptied also takes the folders above, which come into the set as it goes.
-func (l *lane) collectEmptied() {
-	for len(l.chores.emptied) > 0 {
-		for n := range l.chores.emptied {
-			delete(l.chores.emptied, n)
+// collectEmptied also takes the directories above, which come into the set as it goes.
+func (w *worker) collectEmptied() {
+	for len(w.deferred.emptied) > 0 {
+		for n := range w.deferred.emptied {
+			delete(w.deferred.emptied, n)
 			n.collect()
 		}
 	}
@@ -303,21 +322,44 @@ func (l *lane) collectEmptied() {
 func (n *node) destroy() {
 	e := n.export
 	n.unwatch()
-	e.unreserve(n)
+	n.locks.Unreserve()
 	n.file.close()
 	for len(n.links) > 0 {
-		n.links[len(n.links)-1].clear()
+		n.lastPlace().clear()
 	}
 	for name := range n.entries {
 		place{n, name}.clear()
 	}
 	n.unindex()
-	delete(e.chores.volatile, n)
-	delete(e.chores.displaced, n)
-	delete(e.chores.altered, n)
-	delete(e.chores.vacated, n)
-	delete(e.chores.emptied, n)
+	delete(e.deferred.volatile, n)
+	delete(e.deferred.recent, n)
+	delete(e.deferred.emptied, n)
 	delete(e.lower.superseded, n)
 	delete(e.nodes, n.id)
 	e.used.nodes.add(-1)
+}
+
+// knows reports whether the guest still has a node, which may be nil.
+func (e *export) knows(n *node) bool { return n != nil && e.nodes[n.id] == n }
+
+// leadsToANode reports whether a directory holds something that the guest remembers.
+// A watch pins an inode in the guest, but not the directories above it.
+func (n *node) leadsToANode() bool {
+	if !n.export.seesOpens() {
+		return false
+	}
+	for _, child := range n.entries {
+		if child != nil {
+			return true
+		}
+	}
+	return false
+}
+
+func (p place) stat() (unix.Statx_t, error) {
+	dir, err := p.dir.descriptor(pathOnly)
+	if err != nil {
+		return unix.Statx_t{}, err
+	}
+	return statAt(dir, p.name)
 }

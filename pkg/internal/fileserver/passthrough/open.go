@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
@@ -16,9 +17,6 @@ type handle struct {
 	node *node
 	// flags are those of the open.
 	flags uint32
-	flock int // the descriptor that holds its flock, or -1
-	// flocked is the type of that lock, if it is held.
-	flocked *uint32
 }
 
 func (h *handle) writable() bool { return opensForWriting(h.flags) }
@@ -29,24 +27,24 @@ func opensForWriting(flags uint32) bool { return flags&unix.O_ACCMODE != unix.O_
 // on them to itself. Below an overlay nothing is written, and overlayfs would not
 // look a name up again.
 func (e *export) seesOpens() bool {
-	return !e.overlaid() && (!e.root || e.revision > firstRevision)
+	return !e.overlaid() && (!e.root || e.revision > saved.FirstRevision)
 }
 
-// handleOf returns the handle that a request names, if it is one of its node.
-func (e *export) handleOf(r *request, id uint64) (*handle, error) {
-	h := e.handles[id]
+// handle returns the handle that a request names, if it is one of its node.
+func (r *request) handle(id uint64) (*handle, error) {
+	h := r.node.export.handles[id]
 	if h == nil || h.node != r.node {
 		return nil, unix.EBADF
 	}
 	return h, nil
 }
 
-// fileOf returns the descriptor for a request on an open file. Directories have
+// file returns the descriptor for a request on an open file. Directories have
 // no handle.
-func (e *export) fileOf(r *request, id uint64, a access) (int, error) {
+func (r *request) file(id uint64, a access) (int, error) {
 	// The relay cannot refuse an open for want of room for its handle.
-	if e.seesOpens() && r.node.kind == unix.S_IFREG && (a == writing || id&fileshare.RelayHandle == 0) {
-		h, err := e.handleOf(r, id)
+	if r.node.export.seesOpens() && r.node.kind == unix.S_IFREG && (a == writing || id&fileshare.RelayHandle == 0) {
+		h, err := r.handle(id)
 		if err != nil {
 			return -1, err
 		}
@@ -94,7 +92,7 @@ func (e *export) newHandle(n *node, flags uint32) fuse.OpenOut {
 		out.Flags &^= fuse.OpenNoFlush
 	}
 	e.lastID++
-	e.addHandle(&handle{id: e.lastID, node: n, flags: flags, flock: -1})
+	e.addHandle(&handle{id: e.lastID, node: n, flags: flags})
 	out.Handle = e.lastID
 	return out
 }
@@ -116,14 +114,14 @@ func (e *export) countHandle(h *handle, sign int32) {
 	}
 	if h.flags&unix.O_ACCMODE == unix.O_RDWR {
 		e.mappable += int(sign)
-		e.chores.schedule()
+		e.deferred.schedule()
 	}
 	n.file.reconsider()
 }
 
 func (e *export) closeHandle(h *handle) {
 	n := h.node
-	e.dropLocks(h)
+	h.dropLocks()
 	delete(e.handles, h.id)
 	e.countHandle(h, -1)
 	n.doneWriting()
@@ -149,11 +147,7 @@ func (e *export) open(r *request) error {
 	if err := n.revalidate(r); err != nil {
 		return err
 	}
-	need := reading
-	if opensForWriting(in.Flags) {
-		need = writing
-	}
-	if _, err := n.descriptor(need); err != nil {
+	if _, err := n.descriptor(accessFor(opensForWriting(in.Flags))); err != nil {
 		return err
 	}
 	if in.Flags&unix.O_TRUNC != 0 {
@@ -166,7 +160,7 @@ func (e *export) open(r *request) error {
 		// A store to a mapping raises no event, and neither does a copy-up by overlayfs.
 		n.refresh()
 	}
-	r.parked = in.Flags&fuse.OpenForExec != 0 && e.act.holdsPrograms()
+	r.parked = in.Flags&fuse.OpenForExec != 0 && e.replay.holdsPrograms()
 	return reply(e, e.newHandle(n, in.Flags))
 }
 
@@ -179,7 +173,7 @@ func (e *export) openedByRelay(n *node, id uint64, flags uint32) error {
 		return err
 	}
 	_, _ = n.descriptor(pathOnly) // If the file is gone, reading it will fail.
-	e.addHandle(&handle{id: id, node: n, flags: flags, flock: -1})
+	e.addHandle(&handle{id: id, node: n, flags: flags})
 	return nil
 }
 
@@ -282,10 +276,13 @@ func (e *export) flush(r *request) error {
 	if err != nil {
 		return err
 	}
-	if _, err := e.handleOf(r, in.Handle); err != nil {
+	if _, err := r.handle(in.Handle); err != nil {
 		return err
 	}
-	e.dropOwner(r.node, in.LockOwner)
+	if locks := r.node.locks; locks != nil {
+		locks.DropOwner(in.LockOwner)
+		e.waiters.Hurry()
+	}
 	return nil
 }
 
@@ -294,7 +291,7 @@ func (e *export) release(r *request) error {
 	if err != nil || !e.seesOpens() {
 		return err
 	}
-	h, err := e.handleOf(r, in.Handle)
+	h, err := r.handle(in.Handle)
 	if err == nil {
 		e.closeHandle(h)
 	}

@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/filelock"
+	"github.com/csbx/csbx/pkg/internal/fileserver/router"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
@@ -25,7 +27,7 @@ type request struct {
 	answered bool
 
 	// A handler sets these to delay its reply: until earlier notifications have
-	// taken effect, until the actor's next cue, or until the rate allows for the
+	// taken effect, until the replayer's next command, or until the rate allows for the
 	// bytes written.
 	ordered, parked bool
 	due             time.Time
@@ -33,7 +35,7 @@ type request struct {
 }
 
 // operation says how to answer an opcode. A handler appends the body of its
-// reply to the lane's output.
+// reply to the worker's output.
 type operation struct {
 	handle func(*export, *request) error
 	// kind is the type that the request's node must have, if any.
@@ -79,40 +81,39 @@ var operations = map[fuse.Opcode]operation{
 	fuse.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
 }
 
-func (l *lane) handleRequest(j job) {
-	parsed, _ := fuse.Parse(j.Payload)
-	r := request{Request: parsed, answered: j.Kind == fileshare.KindAnswered}
-	e, id := j.export, j.Export
+func (w *worker) handleRequest(e *export, f fileshare.Frame) {
+	parsed, _ := fuse.Parse(f.Payload)
+	r := request{Request: parsed, answered: f.Kind == fileshare.KindAnswered}
 
-	start := len(l.out)
-	l.out = append(l.out, make([]byte, replyHeaders)...)
-	err := l.dispatch(e, &r)
-	l.trimCache(0)
+	start := len(w.out)
+	w.out = append(w.out, make([]byte, replyHeaders)...)
+	err := w.dispatch(e, &r)
+	w.trimCache(0)
 	if errors.Is(err, unix.ESTALE) && !r.answered {
-		l.server.retries.expect(r.PID)
+		w.server.retries.Expect(r.PID)
 	}
 	if errors.Is(err, errNoReply) || r.answered {
-		l.out = l.out[:start]
+		w.out = w.out[:start]
 		return
 	}
 	if err != nil {
-		l.out = l.out[:start+replyHeaders]
+		w.out = w.out[:start+replyHeaders]
 	}
 	kind := fileshare.KindMessage
 	if r.ordered {
 		kind = fileshare.KindOrdered
 	}
-	putReplyHeaders(l.out[start:], kind, id, r.Unique, err)
+	putReplyHeaders(w.out[start:], kind, f.Export, r.Unique, err)
 	if r.parked {
-		e.act.parked = append(e.act.parked, bytes.Clone(l.out[start:]))
-		l.out = l.out[:start]
-	} else if !r.due.IsZero() || r.ordered && len(l.notices) > 0 {
-		l.held.add(heldFrame{due: r.due, frame: bytes.Clone(l.out[start:]), export: e, bytes: r.written})
-		l.out = l.out[:start]
+		e.replay.parked = append(e.replay.parked, bytes.Clone(w.out[start:]))
+		w.out = w.out[:start]
+	} else if !r.due.IsZero() || r.ordered && len(w.notices) > 0 {
+		w.delayed.Add(router.Reply{Due: r.due, Frame: bytes.Clone(w.out[start:]), Export: f.Export, Written: r.written})
+		w.out = w.out[:start]
 	}
 }
 
-func (l *lane) dispatch(e *export, r *request) error {
+func (w *worker) dispatch(e *export, r *request) error {
 	exists := e != nil && !e.released.Load()
 	mounted := exists && e.mounted
 	switch r.Opcode {
@@ -122,8 +123,9 @@ func (l *lane) dispatch(e *export, r *request) error {
 		}
 		return errNoReply
 	case fuse.OpInterrupt:
-		if unique, err := fuse.Take[uint64](&r.Body); err == nil {
-			l.interruptLock(e, unique)
+		if unique, err := fuse.Take[uint64](&r.Body); err == nil && e != nil {
+			// Other requests than those for locks run to their end.
+			w.waiters.Cancel(func(waiter *filelock.Waiter) bool { return waiter.Export == e.id && waiter.Unique == unique }, unix.EINTR)
 		}
 		return errNoReply
 	case fuse.OpInit:
@@ -141,18 +143,18 @@ func (l *lane) dispatch(e *export, r *request) error {
 	switch {
 	case r.answered && r.Opcode != fuse.OpOpen && r.Opcode != fuse.OpRelease:
 		return nil // Any other could be one to pace or to park.
-	case r.Node == fuse.RootID || r.Node&lobbyBit != 0:
-		return e.lobby(r)
-	case r.Node&dummyBit != 0:
-		return e.dummy(r)
+	case r.Node == fuse.RootID || r.Node&virtualBit != 0:
+		return e.virtualDir(r)
+	case r.Node&placeholderBit != 0:
+		return e.replay.placeholder(r)
 	}
 	var err error
 	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {
 		return err
 	}
-	// The actor has no handle to write with, but may set off another's write-back.
-	if e.act.isActor(r) && r.Opcode != fuse.OpWrite {
-		return e.pretend(r, op)
+	// The replayer has no handle to write with, but may set off another's write-back.
+	if e.replay.isReplayer(r) && r.Opcode != fuse.OpWrite {
+		return e.replay.simulate(r, op)
 	}
 	if op.mutates && r.node.tree.readOnly {
 		return unix.EROFS
@@ -191,7 +193,7 @@ func putReplyHeaders(frame []byte, kind fileshare.Kind, id fileshare.ExportID, u
 func (e *export) replyLater(kind fileshare.Kind, unique uint64, err error) {
 	frame := make([]byte, replyHeaders)
 	putReplyHeaders(frame, kind, e.id, unique, err)
-	e.held.add(heldFrame{frame: frame, export: e})
+	e.delayed.Add(router.Reply{Frame: frame, Export: e.id})
 }
 
 // reply appends v to the reply being built.

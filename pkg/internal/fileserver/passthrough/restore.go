@@ -1,60 +1,43 @@
 package passthrough
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"path"
-	"slices"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 // restoration is a server's way from a saved table to a guest that can go on.
 type restoration struct {
-	table
-	// doubts are the files that are not as they were. That is harmless, unless
+	saved.Table
+	// mismatches are the files that are not as they were. That is harmless, unless
 	// the guest turns out to be using one.
-	doubts []doubt
+	mismatches []mismatch
 }
 
-type doubt struct {
+type mismatch struct {
 	node    *node
 	path    string
 	missing bool
 }
 
-var (
-	errNotRestoring = errors.New("the file server has no saved table")
-	errBadTable     = errors.New("the checkpoint's table of files is damaged")
-)
+var errNotRestoring = errors.New("the file server has no saved table")
 
 // Expect takes the table from [Server.Save], for a server that has no exports yet.
 func (s *Server) Expect(from io.Reader) error {
-	r := &restoration{}
-	if err := json.NewDecoder(from).Decode(&r.table); err != nil {
-		return fmt.Errorf("%w: %w", errBadTable, err)
-	}
-	if r.Spent < 0 {
-		return errBadTable
-	}
-	for i := range r.Exports {
-		x := &r.Exports[i]
-		if x.Trees == nil {
-			x.Trees = []savedTree{{ID: x.ID, Mounts: x.Mounts, LobbyPath: []string{"top"}, Top: firstTopID}}
-		}
-		incomplete := func(t savedTree) bool { return t.ID == 0 || len(t.Mounts) == 0 || len(t.LobbyPath) == 0 }
-		if x.ID == 0 || len(x.Trees) == 0 || slices.ContainsFunc(x.Trees, incomplete) {
-			return errBadTable
-		}
+	table, err := saved.Read(from)
+	if err != nil {
+		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.exports) > 0 {
 		return errors.New("the file server is in use already")
 	}
-	s.restoring, s.lastExport = r, r.LastExport
+	s.restoring, s.lastExport = &restoration{Table: table}, table.LastExport
 	return nil
 }
 
@@ -63,15 +46,15 @@ func (s *Server) Expect(from io.Reader) error {
 // needs the server's lock.
 func (s *Server) findSaved(spec Export, fresh *tree) (*tree, fileshare.ExportID, error) {
 	for _, x := range s.restoring.Exports {
-		for _, saved := range x.Trees {
-			if _, ok := saved.Mounts[spec.Name]; !ok {
+		for _, record := range x.Trees {
+			if _, ok := record.Mounts[spec.Name]; !ok {
 				continue
 			}
-			t := s.trees[saved.ID]
+			t := s.trees[record.ID]
 			if t != nil && t.key != fresh.key {
 				return nil, 0, errOneSource(t.path, spec.Path)
 			}
-			fresh.id, fresh.lobbyPath = saved.ID, saved.LobbyPath
+			fresh.id, fresh.virtualPath = record.ID, record.VirtualPath
 			return t, x.ID, nil
 		}
 	}
@@ -96,11 +79,11 @@ func (s *Server) Restore(mountPoints []string) error {
 		}
 	}
 	for i, e := range exports {
-		doubts, err := e.restore(&r.Exports[i], points)
+		mismatches, err := e.restore(&r.Exports[i], points)
 		if err != nil {
 			return err
 		}
-		r.doubts = append(r.doubts, doubts...)
+		r.mismatches = append(r.mismatches, mismatches...)
 	}
 	r.Exports = nil
 	return nil
@@ -114,16 +97,16 @@ func (s *Server) claimed() (r *restoration, exports []*export, err error) {
 	if r = s.restoring; r == nil {
 		return nil, nil, errNotRestoring
 	}
-	for _, saved := range r.Exports {
-		for _, t := range saved.Trees {
+	for _, record := range r.Exports {
+		for _, t := range record.Trees {
 			if s.trees[t.ID] == nil {
-				return nil, nil, fmt.Errorf("the saved container had a mount on %s, and this one has none", quote(t.path()))
+				return nil, nil, fmt.Errorf("the saved container had a mount on %s, and this one has none", quote(t.Path()))
 			}
 		}
-		exports = append(exports, s.trees[saved.Trees[0].ID].export)
+		exports = append(exports, s.trees[record.Trees[0].ID].export)
 	}
 	for _, a := range s.accounts {
-		a.charge(r.Spent)
+		a.Charge(r.Spent)
 	}
 	return r, exports, nil
 }
@@ -138,7 +121,7 @@ func (s *Server) Conclude() error {
 	if r == nil {
 		return errNotRestoring
 	}
-	for _, d := range r.doubts {
+	for _, d := range r.mismatches {
 		if !d.inUse() {
 			continue
 		}
@@ -151,11 +134,11 @@ func (s *Server) Conclude() error {
 	return nil
 }
 
-func (d doubt) inUse() bool {
+func (d mismatch) inUse() bool {
 	n, e := d.node, d.node.export
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Where opens are seen, what is held without a handle is
-	// a mount or a working folder, which only has to be there.
+	// a mount or a working directory, which only has to be there.
 	return e.knows(n) && (n.handles > 0 || n.lookups > 0 && (d.missing || !e.seesOpens()))
 }

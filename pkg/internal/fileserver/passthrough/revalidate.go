@@ -2,6 +2,7 @@ package passthrough
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,7 +14,7 @@ import (
 // every path that would not get as far as an open. system.go has the exception.
 
 // nameTimeout returns how long the guest may cache that a name in dir leads to n,
-// or with nil that it is missing. A nil dir is the lobby.
+// or with nil that it is missing. A nil dir is a virtual one.
 func nameTimeout(dir, n *node) time.Duration {
 	switch {
 	case dir == nil || n != nil && dir.export.overlaid():
@@ -39,7 +40,8 @@ func (n *node) revalidate(r *request) error {
 	e.readEvents(nil)
 	n.invalidateIfUnsure()
 	r.ordered = true
-	err := e.server.retries.demand(r.PID, place{}, n.lastOnPath(e.chores.displaced), n.lastOnPath(e.chores.altered))
+	displaced, altered := n.lastOnPath()
+	err := e.server.retries.Demand(r.PID, place{}, later(displaced, altered))
 	if err != nil {
 		e.invalidateAltered()
 	}
@@ -55,33 +57,34 @@ func (p place) revalidateMiss(r *request) error {
 		return nil
 	}
 	e.readEvents(nil)
-	return e.server.retries.demand(r.PID, p, p.foundInReplacement())
+	return e.server.retries.Demand(r.PID, p, p.foundInReplacement())
 }
 
 // foundInReplacement returns when the host replaced a directory above p by one in
 // which the rest of the path exists, or else zero.
 func (p place) foundInReplacement() time.Time {
 	e := p.dir.export
-	for rest := []string{p.name}; len(e.chores.vacated) > 0 && len(rest) <= len(e.nodes); {
-		if from, ok := e.chores.vacated[p.dir]; ok && e.knows(from.dir) && from.leadsTo(rest) {
-			return e.chores.displaced[p.dir]
+	if len(e.deferred.recent) == 0 {
+		return time.Time{}
+	}
+	var names []string
+	for at := range p.upward() {
+		names = append(names, at.name)
+		if c := e.deferred.recent[at.dir]; e.knows(c.vacated.dir) && c.vacated.leadsTo(names) {
+			return c.displaced
 		}
-		if len(p.dir.links) == 0 {
-			break
-		}
-		p = p.dir.links[len(p.dir.links)-1]
-		rest = append([]string{p.name}, rest...)
 	}
 	return time.Time{}
 }
 
 // leadsTo reports whether a path exists below p, or may by way of a symlink.
+// Its names are from the last to the first.
 func (p place) leadsTo(names []string) bool {
 	fd, err := p.dir.descriptor(pathOnly)
 	if err == nil {
 		fd, err = openPath(fd, p.name)
 	}
-	for _, name := range names {
+	for _, name := range slices.Backward(names) {
 		if err != nil {
 			break
 		}
@@ -97,13 +100,13 @@ func (p place) leadsTo(names []string) bool {
 
 // revalidateCreate is for an open that is about to make a name.
 func (p place) revalidateCreate(r *request) error {
-	e := p.dir.export
-	return e.server.retries.demand(r.PID, p, p.dir.lastOnPath(e.chores.displaced))
+	displaced, _ := p.dir.lastOnPath()
+	return p.dir.export.server.retries.Demand(r.PID, p, displaced)
 }
 
 // invalidateIfUnsure is for a node that may have changed with no event to say so.
 func (n *node) invalidateIfUnsure() {
-	if _, volatile := n.export.chores.volatile[n]; volatile || n.mapped || !n.watched() {
+	if _, volatile := n.export.deferred.volatile[n]; volatile || n.mapped || !n.watched() {
 		n.invalidate(true)
 	}
 }
@@ -113,8 +116,7 @@ func (n *node) invalidateIfUnsure() {
 // mode. So where it can, the server only expires the node's names at first.
 func (n *node) alter() {
 	e := n.export
-	e.chores.altered[n] = time.Now()
-	e.chores.schedule()
+	n.noteChange(func(c *hostChange) { c.altered = time.Now() })
 	if n.handles > 0 || n.tops > 0 || len(n.links) == 0 || !e.seesOpens() {
 		n.invalidate(false)
 		return
@@ -124,29 +126,33 @@ func (n *node) alter() {
 	}
 }
 
-func (l *lane) invalidateAltered() {
-	for n := range l.chores.altered {
-		n.invalidate(false)
+func (w *worker) invalidateAltered() {
+	for n, c := range w.deferred.recent {
+		if !c.altered.IsZero() {
+			n.invalidate(false)
+		}
 	}
 }
 
-// lastOnPath returns the latest of the times of n and the directories above it.
-func (n *node) lastOnPath(times map[*node]time.Time) (last time.Time) {
-	if len(times) == 0 {
-		return last
+// lastOnPath returns the host's latest changes to n and the directories above it.
+func (n *node) lastOnPath() (displaced, altered time.Time) {
+	recent := n.export.deferred.recent
+	if len(recent) == 0 {
+		return displaced, altered
 	}
-	last = times[n]
+	displaced, altered = recent[n].displaced, recent[n].altered
 	for _, link := range n.links {
-		// Renames on the host can leave the recorded places in a circle.
-		for dir, steps := link.dir, len(n.export.nodes); steps > 0; steps-- {
-			if times[dir].After(last) {
-				last = times[dir]
-			}
-			if len(dir.links) == 0 {
-				break
-			}
-			dir = dir.links[len(dir.links)-1].dir
+		for at := range link.upward() {
+			c := recent[at.dir]
+			displaced, altered = later(displaced, c.displaced), later(altered, c.altered)
 		}
 	}
-	return last
+	return displaced, altered
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }

@@ -4,12 +4,15 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"maps"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 )
 
 const (
@@ -32,15 +35,12 @@ type saving struct {
 
 // Save writes the table of owner's exports, while the guest is detached.
 func (s *Server) Save(owner string, to io.Writer) error {
-	b := s.detach.Load()
-	switch {
-	case b == nil:
-		return errors.New("the guest has not detached")
-	case b.unanswered.Load():
-		return errors.New("a shared file system has yet to answer it; try again")
+	detached, err := s.router.DetachedAt()
+	if err != nil {
+		return err
 	}
 	t, exports := s.outline(owner)
-	work := &saving{recent: b.raised.Add(-lastMoment).UnixNano()}
+	work := &saving{recent: detached.Add(-lastMoment).UnixNano()}
 	for i, e := range exports {
 		if err := e.save(&t.Exports[i], work); err != nil {
 			return err
@@ -50,15 +50,10 @@ func (s *Server) Save(owner string, to io.Writer) error {
 }
 
 // outline returns a table with no nodes, and the export for each of its entries.
-func (s *Server) outline(owner string) (t table, exports []*export) {
+func (s *Server) outline(owner string) (t saved.Table, exports []*export) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	t.LastExport = s.lastExport
-	if a := s.accounts[owner]; a != nil {
-		a.mu.Lock()
-		t.Spent = a.spent
-		a.mu.Unlock()
-	}
+	t.LastExport, t.Spent = s.lastExport, s.accounts[owner].Spent()
 	for _, id := range slices.Sorted(maps.Keys(s.trees)) {
 		tree, mounts := s.trees[id], map[string]string{}
 		for _, c := range tree.claims {
@@ -70,90 +65,113 @@ func (s *Server) outline(owner string) (t table, exports []*export) {
 			continue
 		}
 		if !slices.Contains(exports, tree.export) {
-			t.Exports, exports = append(t.Exports, savedExport{ID: tree.export.id}), append(exports, tree.export)
+			t.Exports, exports = append(t.Exports, saved.Export{ID: tree.export.id}), append(exports, tree.export)
 		}
-		saved := &t.Exports[slices.Index(exports, tree.export)]
-		saved.Trees = append(saved.Trees, savedTree{ID: id, Mounts: mounts, LobbyPath: tree.lobbyPath})
+		record := &t.Exports[slices.Index(exports, tree.export)]
+		record.Trees = append(record.Trees, saved.Tree{ID: id, Mounts: mounts, VirtualPath: tree.virtualPath})
 	}
 	return t, exports
 }
 
-func (e *export) save(into *savedExport, work *saving) error {
+func (e *export) save(into *saved.Export, work *saving) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	into.Revision, into.MapsDirect, into.LastID = e.revision, e.mapsDirect, e.lastID
 	for _, t := range e.trees {
-		if i := slices.IndexFunc(into.Trees, func(saved savedTree) bool { return saved.ID == t.id }); i >= 0 && t.top != nil {
+		if i := slices.IndexFunc(into.Trees, func(record saved.Tree) bool { return record.ID == t.id }); i >= 0 && t.top != nil {
 			into.Trees[i].Top = t.top.id
 		}
 	}
 	for _, h := range e.handles {
 		// What a lock in a bind mount guards could be changed before the restore.
-		locks := e.locksOf(h)
+		var locks []saved.Lock
+		for _, in := range h.node.lockState().Held(h.id) {
+			locks = append(locks, saved.LockOf(in))
+		}
 		if len(locks) > 0 && !h.node.tree.key.root {
 			return fmt.Errorf("it holds a lock on %s, which is a lock on the host; try again when that is released", quote(h.node.containerPath()))
 		}
-		into.Handles = append(into.Handles, savedHandle{ID: h.id, Node: h.node.id, Flags: h.flags, Locks: locks})
+		into.Handles = append(into.Handles, saved.Handle{ID: h.id, Node: h.node.id, Flags: h.flags, Locks: locks})
 	}
 	for _, id := range slices.Sorted(maps.Keys(e.nodes)) {
-		saved, err := e.nodes[id].save(work)
+		record, err := e.nodes[id].save(work)
 		if err != nil {
 			return fmt.Errorf("in %s, %w", quote(e.nodes[id].tree.path), err)
 		}
-		into.Nodes = append(into.Nodes, saved)
+		into.Nodes = append(into.Nodes, record)
 		e.trimCache(0)
 	}
 	return nil
 }
 
-// locksOf returns the locks that go when the handle does.
-func (e *export) locksOf(h *handle) (locks []savedLock) {
-	if h.flocked != nil {
-		locks = append(locks, savedLock{Flock: true, Write: *h.flocked == unix.F_WRLCK})
-	}
-	for id, owner := range e.locks[h.node] {
-		for _, l := range owner.ranges {
-			if owner.via == h {
-				locks = append(locks, savedLock{Write: l.Type == unix.F_WRLCK, Owner: id, PID: l.PID, Start: l.Start, End: l.End})
-			}
-		}
-	}
-	return locks
-}
-
-func (n *node) save(work *saving) (savedNode, error) {
-	saved := savedNode{ID: n.id, Lookups: n.lookups, Kind: n.kind, Watched: n.watchID != 0, Locked: n.locked, DataCached: n.dataCached}
+func (n *node) save(work *saving) (saved.Node, error) {
+	record := saved.Node{ID: n.id, Lookups: n.lookups, Kind: n.kind, Watched: n.watchID != 0, Locked: n.locked, DataCached: n.dataCached}
 	for _, name := range slices.Sorted(maps.Keys(n.entries)) {
-		entry := savedEntry{Name: []byte(name)}
+		entry := saved.Entry{Name: []byte(name)}
 		if child := n.entries[name]; child != nil {
 			entry.Node = child.id
 		}
-		saved.Entries = append(saved.Entries, entry)
+		record.Entries = append(record.Entries, entry)
 	}
 	st, err := n.stat()
 	if err != nil {
-		return saved, nil // The guest gets ESTALE for it, now and later.
+		return record, nil // The guest gets ESTALE for it, now and later.
 	}
-	state := stateOf(&st)
-	saved.State, saved.Stale = &state, state.Ctime >= work.recent
+	state := saved.StateOf(&st)
+	record.State, record.Stale = &state, state.Ctime >= work.recent
 	// A file of an overlay's lower layer keeps its count of links when it is removed.
 	removed := st.Nlink == 0 || n.tree.fs == overlay && len(n.links) == 0 && n.handles > 0 && n.writers == 0
 	switch {
 	case n.kind != unix.S_IFREG:
 	case removed && n.tops == 0 && (n.handles > 0 || !n.export.seesOpens()):
 		if work.removed += state.Size; work.removed > maxRemovedBytes {
-			return saved, fmt.Errorf("it has over %d MiB of files open that have been removed; close them, or keep such files on a tmpfs", maxRemovedBytes>>20)
+			return record, fmt.Errorf("it has over %d MiB of files open that have been removed; close them, or keep such files on a tmpfs", maxRemovedBytes>>20)
 		}
 		content, err := n.content()
 		if err == nil {
-			saved.Removed, saved.Tree = true, n.tree.id
-			saved.Content, err = io.ReadAll(io.LimitReader(content, state.Size))
+			record.Removed, record.Tree = true, n.tree.id
+			record.Content, err = io.ReadAll(io.LimitReader(content, state.Size))
 		}
-		return saved, err
+		return record, err
 	case len(n.links) == 0 && n.tops == 0 && n.handles > 0:
-		return saved, errors.New("it has a file open whose name the host has taken away; close that file")
+		return record, errors.New("it has a file open whose name the host has taken away; close that file")
 	case (n.dataCached || n.handles > 0) && state.Size <= maxSummedFile && work.summed+state.Size <= maxSummedBytes:
-		saved.Sum, work.summed = n.sum(), work.summed+state.Size
+		record.Sum, work.summed = n.sum(), work.summed+state.Size
 	}
-	return saved, nil
+	return record, nil
+}
+
+// content reads the node from its start.
+func (n *node) content() (io.Reader, error) {
+	fd, err := n.descriptor(reading)
+	return &contentReader{fd: fd}, err
+}
+
+type contentReader struct {
+	fd     int
+	offset int64
+}
+
+func (r *contentReader) Read(buffer []byte) (int, error) {
+	n, err := unix.Pread(r.fd, buffer, r.offset)
+	if err != nil {
+		return 0, err
+	}
+	if r.offset += int64(n); n == 0 {
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+// sum returns nil for a file that cannot be read.
+func (n *node) sum() *uint32 {
+	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	content, err := n.content()
+	if err == nil {
+		_, err = io.Copy(sum, content)
+	}
+	if err != nil {
+		return nil
+	}
+	return new(sum.Sum32())
 }

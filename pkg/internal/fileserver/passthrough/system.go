@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -21,7 +22,7 @@ func (p place) isSystem() bool {
 // systemBit returns what marks the id of a new node at p, if the relay may answer its
 // opens. A compiler opens a hundred such files for each source file.
 func (p place) systemBit(kind uint16) uint64 {
-	if e := p.dir.export; kind == unix.S_IFREG && p.dir.system && p.dir.reliable() && e.seesOpens() && e.revision > firstRevision {
+	if e := p.dir.export; kind == unix.S_IFREG && p.dir.system && p.dir.reliable() && e.seesOpens() && e.revision > saved.FirstRevision {
 		return fileshare.SystemNode
 	}
 	return 0
@@ -32,7 +33,7 @@ func (n *node) isTrusted() bool { return n.system || n.id&fileshare.SystemNode !
 
 // distrustSystem has every open ask the server from now on.
 func (e *export) distrustSystem() {
-	if !e.systemChanged && e.root && e.revision > firstRevision {
+	if !e.systemChanged && e.root && e.revision > saved.FirstRevision {
 		e.systemChanged = true
 		e.notices = fileshare.Frame{Kind: fileshare.KindSystemChanged, Export: e.id}.Append(e.notices)
 	}

@@ -9,13 +9,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
+	"github.com/csbx/csbx/pkg/internal/fileserver/mountpoint"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 // Tree describes the detached mount that serves a source.
 type Tree struct {
 	// Origin is where its top lies in its file system.
-	Origin Location
+	Origin mountpoint.Location
 	// MountPoints lead from the top to what is covered.
 	MountPoints []string
 }
@@ -42,16 +44,16 @@ type tree struct {
 	fs    filesystem
 	// path is where its first claimant has it.
 	path string
-	// lobbyPath leads from the root of the guest's mount to the top.
-	lobbyPath []string
+	// virtualPath leads from the root of the guest's mount to the top.
+	virtualPath []string
 
 	// The server's lock guards these two. The claims are in order of arrival.
 	claims []claim
 	sealed bool
 	// payer is the first claimant's account, if there is a budget.
-	payer atomic.Pointer[account]
+	payer atomic.Pointer[budget.Account]
 
-	// The lane's lock guards the rest. top is nil unless the export is mounted.
+	// The worker's lock guards the rest. top is nil unless the export is mounted.
 	readOnly, withdrawn bool
 	top                 *node
 }
@@ -108,7 +110,8 @@ func (e *export) attach(t *tree) error {
 	if t.withdrawn || slices.Contains(e.trees, t) {
 		return nil
 	}
-	if e.trees = append(e.trees, t); !e.mounted {
+	e.trees, e.exports[e.id] = append(e.trees, t), e
+	if !e.mounted {
 		return nil
 	}
 	return e.findTop(t, 0)
@@ -168,7 +171,7 @@ func (n *node) follow(p place) {
 	if t == n.tree || t.withdrawn || !n.tree.withdrawn && n.tree.betterThan(t) {
 		return
 	}
-	if n.file == nil || !n.file.pinned {
+	if n.file == nil || !n.file.pinned() {
 		n.file.close()
 	} else if fd, err := n.openAt(p); err == nil {
 		n.adopt(fd, pathOnly)
@@ -237,3 +240,9 @@ func (e *export) withdraw(trees []*tree) {
 func (t *tree) overlaps(other *tree) bool {
 	return t.key.top == other.key.top || nested(t.key.source, other.key.source)
 }
+
+// Location is in package mountpoint.
+type Location = mountpoint.Location
+
+// Locate is in package mountpoint.
+var Locate = mountpoint.Locate

@@ -1,18 +1,13 @@
 package passthrough
 
 import (
-	"os"
-	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-const (
-	nameEvents  = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
-	inodeEvents = unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE
+	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
 )
 
 // filesystem says how far inotify can be relied on.
@@ -37,15 +32,13 @@ func filesystemOf(fs *unix.Statfs_t) filesystem {
 	return remote
 }
 
-// watcher is a lane's inotify instance.
+// watcher is a worker's inotify instance.
 type watcher struct {
-	fd int // -1 if there is none
-	// file is fd in Go's poller, which sets ready when there are events.
-	file  *os.File
-	ready atomic.Bool
+	// inotify is nil until it is needed, and sets ready when there are events.
+	inotify *inotify.Instance
+	ready   atomic.Bool
 	// nodes has several for a watch when exports or mounts overlap.
 	nodes map[int32][]*node
-	buf   []byte
 	epoch time.Time
 	// calmAt is the end of the penalty for the last overflow.
 	calmAt time.Duration
@@ -60,63 +53,25 @@ type watcher struct {
 }
 
 func newWatcher() watcher {
-	return watcher{fd: -1, nodes: map[int32][]*node{}, epoch: time.Now(), drains: 1}
+	return watcher{nodes: map[int32][]*node{}, epoch: time.Now(), drains: 1}
 }
 
-// startWatching reports whether the lane has an instance, and tries to make one.
-func (l *lane) startWatching() bool {
-	w := &l.watcher
-	if w.fd >= 0 {
-		return true
+// startWatching reports whether the worker has an instance, and tries to make one.
+func (w *worker) startWatching() bool {
+	if w.watcher.inotify == nil {
+		// Without one, the guest only caches less.
+		w.watcher.inotify, _ = inotify.Open(w.limits.WatchUser, w.hasEvents)
 	}
-	fd, err := newInotify(l.limits.WatchUser)
-	if err != nil {
-		return false
-	}
-	w.fd, w.file, w.buf = fd, os.NewFile(uintptr(fd), "inotify"), make([]byte, 16<<10)
-	conn, _ := w.file.SyscallConn() // it fails only for a nil file
-	go func() {
-		// Read returns when the file is closed.
-		_ = conn.Read(func(uintptr) bool {
-			w.ready.Store(true)
-			l.interrupt()
-			return false
-		})
-	}()
-	return true
+	return w.watcher.inotify != nil
 }
 
-// newInotify makes an instance that counts, with its watches, against user's
-// limits. The kernel goes by the calling thread's effective uid.
-func newInotify(user int) (int, error) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	become := func(uid int) unix.Errno {
-		const same = ^uintptr(0)
-		_, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, same, uintptr(uid), same)
-		return errno
-	}
-	if errno := become(user); errno != 0 {
-		return -1, errno
-	}
-	defer func() { _ = become(0) }() // the real uid is always allowed
-	return unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
-}
-
-func (w *watcher) close() {
-	if w.file != nil {
-		_ = w.file.Close()
-	}
+func (w *worker) hasEvents() {
+	w.watcher.ready.Store(true)
+	w.queue.Wake()
 }
 
 // isBehind reports whether there are events that have not been acted on.
-func (w *watcher) isBehind() bool {
-	if w.handling {
-		return true
-	}
-	n, err := unix.Ppoll([]unix.PollFd{{Fd: int32(w.fd), Events: unix.POLLIN}}, &unix.Timespec{}, nil)
-	return n != 0 || err != nil
-}
+func (w *watcher) isBehind() bool { return w.handling || w.inotify.Pending() }
 
 func (w *watcher) now() time.Duration { return time.Since(w.epoch) }
 
@@ -130,15 +85,15 @@ func (n *node) watch() bool {
 	if err != nil {
 		return false
 	}
-	mask := uint32(inodeEvents)
+	mask := uint32(inotify.InodeEvents)
 	if n.kind == unix.S_IFDIR {
-		mask |= nameEvents | unix.IN_EXCL_UNLINK
+		mask |= inotify.NameEvents | unix.IN_EXCL_UNLINK
 	}
-	id, err := unix.InotifyAddWatch(w.fd, e.pathOf(fd), mask)
+	id, err := w.inotify.Add(e.pathOf(fd), mask)
 	if err != nil {
 		return false
 	}
-	if n.watchID = int32(id); w.nodes[n.watchID] == nil {
+	if n.watchID = id; w.nodes[n.watchID] == nil {
 		e.used.watches.add(1)
 	}
 	w.nodes[n.watchID] = append(w.nodes[n.watchID], n)
@@ -146,7 +101,7 @@ func (n *node) watch() bool {
 }
 
 // watchContent watches a file whose data the guest is about to cache, in case it
-// gains a link elsewhere. Half of the watches are kept for folders.
+// gains a link elsewhere. Half of the watches are kept for directories.
 func (n *node) watchContent() {
 	if n.watchID != 0 || n.export.used.watches.get() >= n.export.limits.Watches/2 || !n.watch() {
 		return
@@ -160,15 +115,15 @@ func (n *node) watchContent() {
 }
 
 // sameWatch reports whether inotify takes fd for n's inode.
-func (l *lane) sameWatch(n *node, fd int) bool {
+func (w *worker) sameWatch(n *node, fd int) bool {
 	if n.watchID == 0 && !n.watch() {
 		return false
 	}
-	id, err := unix.InotifyAddWatch(l.watcher.fd, l.pathOf(fd), inodeEvents|unix.IN_MASK_ADD)
-	if err == nil && l.watcher.nodes[int32(id)] == nil {
-		_, _ = unix.InotifyRmWatch(l.watcher.fd, uint32(id))
+	id, err := w.watcher.inotify.Add(w.pathOf(fd), inotify.InodeEvents|unix.IN_MASK_ADD)
+	if err == nil && w.watcher.nodes[id] == nil {
+		w.watcher.inotify.Remove(id)
 	}
-	return err == nil && int32(id) == n.watchID
+	return err == nil && id == n.watchID
 }
 
 func (n *node) unwatch() {
@@ -181,7 +136,7 @@ func (n *node) unwatch() {
 	if w.nodes[n.watchID] = rest; len(rest) == 0 {
 		delete(w.nodes, n.watchID)
 		n.export.used.watches.add(-1)
-		_, _ = unix.InotifyRmWatch(w.fd, uint32(n.watchID)) // gone already if the inode is
+		w.inotify.Remove(n.watchID)
 	}
 	n.watchID = 0
 }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
@@ -117,7 +118,7 @@ func (e *export) setxattr(r *request) error {
 		return unix.EINVAL
 	}
 	set := func() error { return unix.Setxattr(path, name, r.Body, int(in.Flags)) }
-	err = e.paying(r, int64(len(name)+len(r.Body))+blockSize, func() error {
+	err = r.paying(int64(len(name)+len(r.Body))+budget.BlockSize, func() error {
 		if in.ExtFlags&fuse.XattrKillSetgid != 0 {
 			return set()
 		}

@@ -35,7 +35,7 @@ func TestOnlyWhatIsAwaitedIsRaised(t *testing.T) {
 		"a program":              {watches{folder: saved}, unix.S_IFREG | 0o755, saved, saved},
 		"a FIFO is never opened": {watches{folder: saved}, unix.S_IFIFO, unix.IN_CLOSE_WRITE, 0},
 	} {
-		if got := toRaise(fileshare.Change{Folder: folder, Inode: file, Mode: c.mode, Events: c.events}, c.watched); got != c.want {
+		if got := toRaise(fileshare.Change{Dir: folder, Inode: file, Mode: c.mode, Events: c.events}, c.watched); got != c.want {
 			t.Errorf("%s: got %#x, want %#x", name, got, c.want)
 		}
 	}

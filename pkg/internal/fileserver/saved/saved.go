@@ -1,8 +1,8 @@
-package passthrough
+// Package saved is the form in which a checkpoint holds a guest's shared files: the
+// nodes, names and handles that its kernel counts on. Later releases must go on reading it.
+package saved
 
 import (
-	"hash/crc32"
-	"io"
 	"maps"
 	"slices"
 
@@ -12,56 +12,59 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-// table is what a guest holds of its exports. In JSON it is a part of a
-// checkpoint, which later releases must go on reading.
-type table struct {
+// Table is what a guest holds of its exports.
+type Table struct {
 	LastExport fileshare.ExportID `json:"lastExport"`
 	// Spent is how much of the write budget is gone.
-	Spent   int64         `json:"spent,omitempty"`
-	Exports []savedExport `json:"exports"`
+	Spent   int64    `json:"spent,omitempty"`
+	Exports []Export `json:"exports"`
 }
 
-// revision says what a guest was told when it mounted an export, and what its
+// Revision says what a guest was told when it mounted an export, and what its
 // agent understands. A restored guest keeps the one that it was saved with.
-type revision int
+type Revision int
 
 const (
-	// firstRevision has one tree for each export, opens the files of a root without
+	// FirstRevision has one tree for each export, opens the files of a root without
 	// asking, and can neither raise a move's events nor be asked for a write-back.
-	firstRevision revision = iota
-	currentRevision
+	FirstRevision Revision = iota
+	// CurrentRevision is that of a new export.
+	CurrentRevision
 )
 
-type savedExport struct {
+// Export is one FUSE mount.
+type Export struct {
 	ID       fileshare.ExportID `json:"id"`
-	Revision revision           `json:"revision,omitempty"`
-	Trees    []savedTree        `json:"trees,omitempty"`
+	Revision Revision           `json:"revision,omitempty"`
+	Trees    []Tree             `json:"trees,omitempty"`
 	// Mounts is that of the one tree, in a table that has no Trees.
 	Mounts     map[string]string `json:"mounts,omitempty"`
 	MapsDirect bool              `json:"mapsDirect,omitempty"`
 	LastID     uint64            `json:"lastID"`
-	Nodes      []savedNode       `json:"nodes"`
-	Handles    []savedHandle     `json:"handles,omitempty"`
+	Nodes      []Node            `json:"nodes"`
+	Handles    []Handle          `json:"handles,omitempty"`
 }
 
-type savedTree struct {
+// Tree is one source of an export.
+type Tree struct {
 	ID fileshare.ExportID `json:"id"`
 	// Mounts has the path in the container for each of its names.
-	Mounts    map[string]string `json:"mounts"`
-	LobbyPath []string          `json:"lobbyPath"`
-	Top       uint64            `json:"top"`
+	Mounts      map[string]string `json:"mounts"`
+	VirtualPath []string          `json:"virtualPath"`
+	Top         uint64            `json:"top"`
 }
 
-// path is one of the places where the container has the tree.
-func (t *savedTree) path() string { return slices.Min(slices.Collect(maps.Values(t.Mounts))) }
+// Path is one of the places where the container has the tree.
+func (t *Tree) Path() string { return slices.Min(slices.Collect(maps.Values(t.Mounts))) }
 
-type savedNode struct {
+// Node is an inode that the guest knows.
+type Node struct {
 	ID      uint64 `json:"id"`
 	Lookups uint64 `json:"lookups"`
 	Kind    uint16 `json:"kind"`
 	// State is nil for one that could no longer be reached.
-	State   *savedState  `json:"state,omitempty"`
-	Entries []savedEntry `json:"entries,omitempty"`
+	State   *State  `json:"state,omitempty"`
+	Entries []Entry `json:"entries,omitempty"`
 
 	Watched    bool `json:"watched,omitempty"`
 	Locked     bool `json:"locked,omitempty"`
@@ -77,7 +80,8 @@ type savedNode struct {
 	Tree fileshare.ExportID `json:"tree,omitempty"`
 }
 
-type savedState struct {
+// State tells whether a file has changed.
+type State struct {
 	Ino   uint64 `json:"ino"`
 	Mode  uint16 `json:"mode"`
 	UID   uint32 `json:"uid"`
@@ -87,30 +91,33 @@ type savedState struct {
 	Ctime int64  `json:"ctime"`
 }
 
-func stateOf(st *unix.Statx_t) savedState {
-	return savedState{
+// StateOf describes a file.
+func StateOf(st *unix.Statx_t) State {
+	return State{
 		Ino: st.Ino, Mode: st.Mode, UID: st.Uid, GID: st.Gid,
-		Size: int64(st.Size), Mtime: nanoseconds(st.Mtime), Ctime: nanoseconds(st.Ctime),
+		Size: int64(st.Size), Mtime: st.Mtime.Sec*1e9 + int64(st.Mtime.Nsec), Ctime: st.Ctime.Sec*1e9 + int64(st.Ctime.Nsec),
 	}
 }
 
-// savedEntry is a name that the guest may have cached. With no Node, it is missing.
-type savedEntry struct {
+// Entry is a name that the guest may have cached. With no Node, it is missing.
+type Entry struct {
 	Name []byte `json:"name"`
 	Node uint64 `json:"node,omitempty"`
 }
 
-type savedHandle struct {
+// Handle is an open file.
+type Handle struct {
 	ID       uint64 `json:"id"`
 	Node     uint64 `json:"node"`
 	Writable bool   `json:"writable,omitempty"`
 	// Flags are those of the open. A table that lacks them has Writable.
 	Flags uint32 `json:"flags,omitempty"`
 	// Locks are those that were taken through it, which are all in the root.
-	Locks []savedLock `json:"locks,omitempty"`
+	Locks []Lock `json:"locks,omitempty"`
 }
 
-type savedLock struct {
+// Lock is a flock, or a range of a POSIX lock.
+type Lock struct {
 	Flock bool   `json:"flock,omitempty"`
 	Write bool   `json:"write,omitempty"`
 	Owner uint64 `json:"owner,omitempty"`
@@ -119,8 +126,15 @@ type savedLock struct {
 	End   int64  `json:"end,omitempty"`
 }
 
-func (l savedLock) request() *fuse.LockIn {
-	in := &fuse.LockIn{Owner: l.Owner, Lock: fuse.Lock{Start: l.Start, End: l.End, Type: unix.F_RDLCK, PID: l.PID}}
+// LockOf is the reverse of [Lock.Request].
+func LockOf(in fuse.LockIn) Lock {
+	l := in.Lock
+	return Lock{Flock: in.Flags&fuse.LockFlock != 0, Write: l.Type == unix.F_WRLCK, Owner: in.Owner, PID: l.PID, Start: l.Start, End: l.End}
+}
+
+// Request would take the lock through a handle.
+func (l Lock) Request(handle uint64) fuse.LockIn {
+	in := fuse.LockIn{Handle: handle, Owner: l.Owner, Lock: fuse.Lock{Start: l.Start, End: l.End, Type: unix.F_RDLCK, PID: l.PID}}
 	if l.Write {
 		in.Lock.Type = unix.F_WRLCK
 	}
@@ -128,39 +142,4 @@ func (l savedLock) request() *fuse.LockIn {
 		in.Flags = fuse.LockFlock
 	}
 	return in
-}
-
-// content reads the node from its start.
-func (n *node) content() (io.Reader, error) {
-	fd, err := n.descriptor(reading)
-	return &contentReader{fd: fd}, err
-}
-
-type contentReader struct {
-	fd     int
-	offset int64
-}
-
-func (r *contentReader) Read(buffer []byte) (int, error) {
-	n, err := unix.Pread(r.fd, buffer, r.offset)
-	if err != nil {
-		return 0, err
-	}
-	if r.offset += int64(n); n == 0 {
-		return 0, io.EOF
-	}
-	return n, nil
-}
-
-// sum returns nil for a file that cannot be read.
-func (n *node) sum() *uint32 {
-	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
-	content, err := n.content()
-	if err == nil {
-		_, err = io.Copy(sum, content)
-	}
-	if err != nil {
-		return nil
-	}
-	return new(sum.Sum32())
 }

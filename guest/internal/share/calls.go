@@ -28,14 +28,14 @@ func (n name) lookUp() error {
 
 var ownNames atomic.Uint64
 
-// ownName returns a new one of the names that only the actor finds.
+// ownName returns a new one of the names that only the replayer finds.
 func ownName(prefix string) string { return prefix + strconv.FormatUint(ownNames.Add(1), 10) }
 
 // at calls f if the path's directory is there. It goes a name at a time, since a
 // path may be longer than PATH_MAX.
-func (a *actor) at(file string, f func(name)) {
+func (rp *replayer) at(file string, f func(name)) {
 	dirs, base := path.Split(file)
-	dir, err := unix.FcntlInt(uintptr(a.root), unix.F_DUPFD_CLOEXEC, 0)
+	dir, err := unix.FcntlInt(uintptr(rp.root), unix.F_DUPFD_CLOEXEC, 0)
 	for next := range strings.FieldsFuncSeq(dirs, func(r rune) bool { return r == '/' }) {
 		if err != nil {
 			break
@@ -50,28 +50,28 @@ func (a *actor) at(file string, f func(name)) {
 	}
 }
 
-func (a *actor) announce(c fileshare.Change) error {
-	_, err := a.cue(fileshare.CueName + strconv.FormatUint(uint64(c.Number), 10))
+func (rp *replayer) announce(c fileshare.Change) error {
+	_, err := rp.command(fileshare.ReplayStep + strconv.FormatUint(uint64(c.Number), 10))
 	return err
 }
 
-func (a *actor) done() { _, _ = a.cue(fileshare.CueDone) }
+func (rp *replayer) done() { _, _ = rp.command(fileshare.ReplayDone) }
 
 func isDir(c fileshare.Change) bool { return c.Mode&unix.S_IFMT == unix.S_IFDIR }
 
 // changeNames makes a call that adds, removes or moves the names, and reports
 // whether it went through.
-func (a *actor) changeNames(c fileshare.Change, call func() error, names ...name) (ok bool) {
-	for try := 0; try < tries && !ok && a.announce(c) == nil; try++ {
+func (rp *replayer) changeNames(c fileshare.Change, call func() error, names ...name) (ok bool) {
+	for try := 0; try < tries && !ok && rp.announce(c) == nil; try++ {
 		for range names {
 			if isDir(c) {
-				_ = name{a.root, ownName(fileshare.NameAside)}.lookUp()
+				_ = name{rp.root, ownName(fileshare.NameAside)}.lookUp()
 			}
 		}
 		ok = call() == nil
 	}
 	if !ok || isDir(c) {
-		a.done()
+		rp.done()
 		for _, n := range names {
 			_ = n.lookUp() // This brings back what was moved aside.
 		}
@@ -79,55 +79,55 @@ func (a *actor) changeNames(c fileshare.Change, call func() error, names ...name
 	return ok
 }
 
-func (a *actor) move(from, to fileshare.Change) {
+func (rp *replayer) move(from, to fileshare.Change) {
 	if from.Path == "" {
 		from.Path = ownName(fileshare.NameMovedIn)
 	}
 	if to.Path == "" {
 		to.Path = ownName(fileshare.NameMovedOut)
 	}
-	a.at(from.Path, func(source name) {
-		a.at(to.Path, func(target name) {
+	rp.at(from.Path, func(source name) {
+		rp.at(to.Path, func(target name) {
 			rename := func() error {
 				if isDir(from) {
 					_ = source.lookUp() // Within a rename the kernel cannot fetch it from another directory.
 				}
 				return unix.Renameat(source.dir, source.base, target.dir, target.base)
 			}
-			if !a.changeNames(from, rename, target, source) {
+			if !rp.changeNames(from, rename, target, source) {
 				target.touch(unix.IN_MODIFY)
 			}
 		})
 	})
 }
 
-func (a *actor) perform(c fileshare.Change) {
-	a.at(c.Path, func(n name) {
-		if c.Events&unix.IN_CREATE != 0 && !a.changeNames(c, func() error { return n.make(c.Mode & unix.S_IFMT) }, n) {
+func (rp *replayer) perform(c fileshare.Change) {
+	rp.at(c.Path, func(n name) {
+		if c.Events&unix.IN_CREATE != 0 && !rp.changeNames(c, func() error { return n.make(c.Mode & unix.S_IFMT) }, n) {
 			c.Events |= unix.IN_MODIFY
 		}
 		if c.Events&(unix.IN_ATTRIB|unix.IN_MODIFY|unix.IN_CLOSE_WRITE) != 0 {
-			a.changeFile(c, n)
+			rp.changeFile(c, n)
 		}
 		if c.Events&unix.IN_DELETE == 0 {
 			return
 		}
-		if c.Folder == 0 {
-			_ = n.remove(isDir(c)) // The name is the actor's own.
+		if c.Dir == 0 {
+			_ = n.remove(isDir(c)) // The name is the replayer's own.
 		} else {
-			a.changeNames(c, func() error { return n.remove(isDir(c)) }, n)
+			rp.changeNames(c, func() error { return n.remove(isDir(c)) }, n)
 		}
 	})
 }
 
-func (a *actor) changeFile(c fileshare.Change, n name) {
-	// While the actor has a program open for writing, nobody could run it.
+func (rp *replayer) changeFile(c fileshare.Change, n name) {
+	// While the replayer has a program open for writing, nobody could run it.
 	closesProgram := c.Events&unix.IN_CLOSE_WRITE != 0 && c.Mode&0o111 != 0
 	if c.Inode == 0 || closesProgram {
-		if a.announce(c) != nil {
+		if rp.announce(c) != nil {
 			c.Events &^= unix.IN_CLOSE_WRITE
 		}
-		defer a.done()
+		defer rp.done()
 	}
 	n.touch(c.Events)
 }

@@ -10,61 +10,58 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
-	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-// search looks one export's saved nodes up again. They may be other inodes now,
+// restorer looks one export's saved nodes up again. They may be other inodes now,
 // as after a reboot or in a copy, so each is taken for whatever has its name.
-type search struct {
+type restorer struct {
 	*export
-	saved map[uint64]*savedNode
-	// points holds the container's mount points, and the folders above them.
+	records map[uint64]*saved.Node
+	// points holds the container's mount points, and the directories above them.
 	points map[string]bool
 	// paths has, by id, where the container had each node that had a name.
-	paths  map[uint64]string
-	doubts []doubt
+	paths      map[uint64]string
+	mismatches []mismatch
 }
 
-func (e *export) restore(from *savedExport, points map[string]bool) ([]doubt, error) {
+func (e *export) restore(from *saved.Export, points map[string]bool) ([]mismatch, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	defer e.interrupt()
+	defer e.queue.Wake()
 	if len(from.Nodes) == 0 {
 		return nil, nil
 	}
-	s := &search{export: e, saved: map[uint64]*savedNode{}, points: points, paths: map[uint64]string{}}
+	s := &restorer{export: e, records: map[uint64]*saved.Node{}, points: points, paths: map[uint64]string{}}
 	for i := range from.Nodes {
-		s.saved[from.Nodes[i].ID] = &from.Nodes[i]
+		s.records[from.Nodes[i].ID] = &from.Nodes[i]
 	}
-	if e.used.nodes.get()+len(s.saved) > e.limits.Nodes+MaxExports {
-		return nil, errBadTable
+	if e.used.nodes.get()+len(s.records) > e.limits.Nodes+MaxExports {
+		return nil, saved.ErrDamaged
 	}
 	e.revision, e.mapsDirect, e.lastID = from.Revision, from.MapsDirect, max(e.lastID, from.LastID)
 	if err := s.walk(from.Trees); err != nil {
 		return nil, err
 	}
-	for _, saved := range from.Nodes {
-		if e.nodes[saved.ID] == nil {
-			s.keepLost(&saved)
+	for _, record := range from.Nodes {
+		if e.nodes[record.ID] == nil {
+			s.keepLost(&record)
 		}
 	}
 	if err := s.reopen(from.Handles); err != nil {
 		return nil, err
 	}
-	if len(s.doubts) > 0 {
+	if len(s.mismatches) > 0 {
 		e.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: e.id}.Append(e.notices)
 	}
-	return s.doubts, nil
+	return s.mismatches, nil
 }
 
 // findTops connects the export, and returns the ids of its tops.
-func (s *search) findTops(trees []savedTree) (ids []uint64, err error) {
+func (s *restorer) findTops(trees []saved.Tree) (ids []uint64, err error) {
 	tops := map[fileshare.ExportID]uint64{}
 	for _, t := range trees {
-		if s.saved[t.Top] == nil {
-			return nil, errBadTable
-		}
 		tops[t.ID] = t.Top
 	}
 	if err := s.connect(tops); err != nil {
@@ -73,8 +70,8 @@ func (s *search) findTops(trees []savedTree) (ids []uint64, err error) {
 	for _, t := range s.trees {
 		switch first := t.top.topOf(); {
 		case t.top.id != tops[t.id]:
-			return nil, errBadTable
-		case t.key.top.kind != s.saved[t.top.id].Kind:
+			return nil, saved.ErrDamaged
+		case t.key.top.kind != s.records[t.top.id].Kind:
 			return nil, fmt.Errorf("the source of %s is another kind of file than it was", quote(t.path))
 		case t.key.top != first.key.top:
 			return nil, errOneSource(first.path, t.path)
@@ -87,18 +84,15 @@ func (s *search) findTops(trees []savedTree) (ids []uint64, err error) {
 }
 
 // walk goes through the saved names from the tops down.
-func (s *search) walk(trees []savedTree) error {
+func (s *restorer) walk(trees []saved.Tree) error {
 	queue, err := s.findTops(trees)
 	if err != nil {
 		return err
 	}
 	for ; len(queue) > 0; queue = queue[1:] {
 		dir := s.nodes[queue[0]]
-		for _, entry := range s.saved[queue[0]].Entries {
-			name, err := new(fuse.Body(append(entry.Name, 0))).LastName()
-			if err != nil || entry.Node != 0 && s.saved[entry.Node] == nil {
-				return errBadTable
-			}
+		for _, entry := range s.records[queue[0]].Entries {
+			name := string(entry.Name)
 			if _, seen := s.paths[entry.Node]; !seen && entry.Node != 0 {
 				s.paths[entry.Node], queue = path.Join(s.paths[queue[0]], name), append(queue, entry.Node)
 			}
@@ -115,7 +109,7 @@ func (s *search) walk(trees []savedTree) error {
 }
 
 // look checks what the guest may have cached at a place: a node, or with zero none.
-func (s *search) look(p place, id uint64) error {
+func (s *restorer) look(p place, id uint64) error {
 	var holds bool
 	if id == 0 {
 		_, err := p.stat()
@@ -126,7 +120,7 @@ func (s *search) look(p place, id uint64) error {
 		return errOneSource(path.Join(s.paths[p.dir.id], p.name), s.paths[id])
 	} else if !holds && s.points[s.paths[id]] {
 		// The guest's kernel would detach the mount when it found the name gone.
-		if err := s.makeMountPoint(p, s.saved[id].Kind); err != nil {
+		if err := s.makeMountPoint(p, s.records[id].Kind); err != nil {
 			return fmt.Errorf("the mount point %s is not there as it was, and cannot be made: %w", quote(s.paths[id]), err)
 		}
 		holds = s.bind(p, id)
@@ -139,7 +133,7 @@ func (s *search) look(p place, id uint64) error {
 }
 
 // bind makes what is at p the saved node, if it can be that.
-func (s *search) bind(p place, id uint64) bool {
+func (s *restorer) bind(p place, id uint64) bool {
 	dir, err := p.dir.descriptor(pathOnly)
 	if err != nil {
 		return false
@@ -149,7 +143,7 @@ func (s *search) bind(p place, id uint64) bool {
 		return false
 	}
 	st, err := statAt(fd, "")
-	if n := s.nodes[id]; n != nil || err != nil || st.Mode&unix.S_IFMT != s.saved[id].Kind {
+	if n := s.nodes[id]; n != nil || err != nil || st.Mode&unix.S_IFMT != s.records[id].Kind {
 		closeFD(fd)
 		// This is a further link.
 		if holds := err == nil && n != nil && n.identity == s.identify(&st); !holds {
@@ -163,14 +157,14 @@ func (s *search) bind(p place, id uint64) bool {
 	n.system = p.isSystem()
 	n.adopt(fd, pathOnly)
 	p.set(n)
-	if s.saved[id].Watched || n.kind == unix.S_IFDIR || st.Nlink > 1 || n.cover {
+	if s.records[id].Watched || n.kind == unix.S_IFDIR || st.Nlink > 1 || n.cover {
 		n.watch()
 	}
 	s.compare(n)
 	return true
 }
 
-func (s *search) makeMountPoint(p place, kind uint16) error {
+func (s *restorer) makeMountPoint(p place, kind uint16) error {
 	dir, err := p.dir.descriptor(pathOnly)
 	if err != nil {
 		return err
@@ -188,80 +182,64 @@ func (s *search) makeMountPoint(p place, kind uint16) error {
 
 // compare has the guest drop what it has cached of a node that is not as it was.
 // The node is being watched by now, so no later change is missed.
-func (s *search) compare(n *node) {
-	saved := s.saved[n.id]
-	n.lookups, n.locked, n.attrsCached, n.dataCached = saved.Lookups, saved.Locked, true, saved.DataCached
+func (s *restorer) compare(n *node) {
+	record := s.records[n.id]
+	n.lookups, n.locked, n.attrsCached, n.dataCached = record.Lookups, record.Locked, true, record.DataCached
 	n.introduced -= time.Hour // The guest set its inode up long ago.
 	st, err := n.stat()
 	if err == nil {
 		n.record(&st)
 	}
-	now, then := stateOf(&st), saved.State
-	if then != nil && now == *then && !saved.Stale && n.watched() {
+	now, then := saved.StateOf(&st), record.State
+	if then != nil && now == *then && !record.Stale && n.watched() {
 		return
 	}
-	same := then != nil && err == nil && n.hasContent(saved, now)
-	if then == nil || saved.Stale || now.Mode != then.Mode || now.UID != then.UID || now.GID != then.GID || !same && n.kind == unix.S_IFLNK {
+	same := then != nil && err == nil && record.HasContent(now, n.sum)
+	if then == nil || record.Stale || now.Mode != then.Mode || now.UID != then.UID || now.GID != then.GID || !same && n.kind == unix.S_IFLNK {
 		s.outdate()
 	}
-	n.invalidate(!same || saved.Stale || !n.watched())
+	n.invalidate(!same || record.Stale || !n.watched())
 	if then != nil && !same && n.kind == unix.S_IFREG && (n.tops > 0 || !s.points[s.paths[n.id]]) {
-		s.doubts = append(s.doubts, doubt{node: n, path: s.paths[n.id]})
+		s.mismatches = append(s.mismatches, mismatch{node: n, path: s.paths[n.id]})
 	}
 }
 
-// hasContent tells whether a file's bytes are those that were saved.
-func (n *node) hasContent(saved *savedNode, now savedState) bool {
-	switch then := *saved.State; {
-	case now == then:
-		return true
-	case n.kind != unix.S_IFREG || now.Size != then.Size:
-		return false
-	case saved.Sum != nil:
-		sum := n.sum()
-		return sum != nil && *sum == *saved.Sum
-	default:
-		// An archive may keep only the seconds.
-		return now.Size == 0 || now.Mtime == then.Mtime || now.Mtime == then.Mtime-then.Mtime%int64(time.Second)
-	}
-}
-
-func (s *search) treeOf(saved *savedNode) *tree {
-	return s.trees[max(slices.IndexFunc(s.trees, func(t *tree) bool { return t.id == saved.Tree }), 0)]
+func (s *restorer) treeOf(record *saved.Node) *tree {
+	return s.trees[max(slices.IndexFunc(s.trees, func(t *tree) bool { return t.id == record.Tree }), 0)]
 }
 
 // keepLost makes a node for one that no name leads to, since the guest still counts on it.
-func (s *search) keepLost(saved *savedNode) {
-	if saved.Removed && s.remake(saved) == nil {
+func (s *restorer) keepLost(record *saved.Node) {
+	if record.Removed && s.remake(record) == nil {
 		return
 	}
-	n := &node{identity: identity{kind: saved.Kind}, export: s.export, tree: s.treeOf(saved), id: saved.ID, lookups: saved.Lookups}
+	n := &node{identity: identity{kind: record.Kind}, export: s.export, tree: s.treeOf(record), id: record.ID, lookups: record.Lookups}
 	s.nodes[n.id] = n
 	s.used.nodes.add(1)
-	n.attrsCached, n.dataCached = true, saved.DataCached
+	n.attrsCached, n.dataCached = true, record.DataCached
 	name, hadName := s.paths[n.id]
 	if hadName {
 		n.invalidate(true)
-		s.doubts = append(s.doubts, doubt{node: n, path: name, missing: true})
-	} else if saved.Removed {
-		s.doubts = append(s.doubts, doubt{node: n, path: path.Join(n.tree.path, "(a removed file)"), missing: true})
+		s.mismatches = append(s.mismatches, mismatch{node: n, path: name, missing: true})
+	} else if record.Removed {
+		s.mismatches = append(s.mismatches, mismatch{node: n, path: path.Join(n.tree.path, "(a removed file)"), missing: true})
 	}
 }
 
 // remake gives back a file that was open with no name. Not every file system
 // can make one so, and it has a name for a moment.
-func (s *search) remake(saved *savedNode) error {
-	top, name := s.treeOf(saved).top, ".csbx-"+rand.Text()
+func (s *restorer) remake(record *saved.Node) error {
+	top, name := s.treeOf(record).top, ".csbx-"+rand.Text()
 	dir, err := top.descriptor(pathOnly)
-	if err != nil || saved.State == nil {
-		return errBadTable
+	if err != nil || record.State == nil {
+		return saved.ErrDamaged
 	}
-	fd, err := unix.Openat(dir, name, unix.O_CREAT|unix.O_EXCL|unix.O_RDWR|unix.O_CLOEXEC, uint32(saved.State.Mode&0o777))
+	fd, err := unix.Openat(dir, name, unix.O_CREAT|unix.O_EXCL|unix.O_RDWR|unix.O_CLOEXEC, uint32(record.State.Mode&0o777))
 	if err != nil {
 		return err
 	}
-	err = errors.Join(unix.Unlinkat(dir, name, 0), unix.Fchownat(fd, "", int(saved.State.UID), int(saved.State.GID), unix.AT_EMPTY_PATH))
-	for rest, n := saved.Content, 0; err == nil && len(rest) > 0; rest = rest[max(n, 0):] {
+	err = errors.Join(unix.Unlinkat(dir, name, 0), unix.Fchownat(fd, "", int(record.State.UID), int(record.State.GID), unix.AT_EMPTY_PATH))
+	for rest, n := record.Content, 0; err == nil && len(rest) > 0; rest = rest[max(n, 0):] {
 		n, err = unix.Write(fd, rest)
 	}
 	st, statErr := statAt(fd, "")
@@ -269,31 +247,28 @@ func (s *search) remake(saved *savedNode) error {
 		closeFD(fd)
 		return err
 	}
-	n := s.newNode(saved.ID, top.tree, &st)
-	n.lookups, n.attrsCached, n.dataCached = saved.Lookups, true, saved.DataCached
+	n := s.newNode(record.ID, top.tree, &st)
+	n.lookups, n.attrsCached, n.dataCached = record.Lookups, true, record.DataCached
 	n.adopt(fd, writing)
 	return nil
 }
 
 // reopen gives the guest's open files their handles and locks back.
-func (s *search) reopen(handles []savedHandle) error {
-	for _, saved := range handles {
-		n := s.nodes[saved.Node]
-		if n == nil || s.handles[saved.ID] != nil {
-			return errBadTable
+func (s *restorer) reopen(handles []saved.Handle) error {
+	for _, record := range handles {
+		n := s.nodes[record.Node]
+		if n == nil || s.handles[record.ID] != nil {
+			return saved.ErrDamaged
 		}
 		if err := s.roomForHandle(); err != nil {
 			return fmt.Errorf("open %s again: %w", quote(s.paths[n.id]), err)
 		}
 		// If this fails, the node is in doubt.
 		_, _ = n.descriptor(pathOnly)
-		h := &handle{id: saved.ID, node: n, flags: saved.Flags, flock: -1}
-		if saved.Writable {
-			h.flags = unix.O_RDWR
-		}
+		h := &handle{id: record.ID, node: n, flags: record.Flags}
 		s.addHandle(h)
-		for _, lock := range saved.Locks {
-			if err := s.tryLock(h, lock.request()); errors.Is(err, unix.EAGAIN) {
+		for _, lock := range record.Locks {
+			if err := h.tryLock(lock.Request(h.id)); errors.Is(err, unix.EAGAIN) {
 				return fmt.Errorf("the saved container holds a lock on %s, and another has that now; give each its own copy of the root", quote(s.paths[n.id]))
 			} else if err != nil {
 				return fmt.Errorf("lock %s again: %w", quote(s.paths[n.id]), err)

@@ -1,11 +1,15 @@
-package passthrough
+package router
 
 import (
 	"sync"
 	"time"
 )
 
-// watchdog notices that a lane has been in one call for stallAfter, and that it
+// stallAfter is how long a file system may take over one request before the rest
+// of the sandbox goes on without it.
+const stallAfter = 5 * time.Second
+
+// watchdog notices that a worker has been in one call for stallAfter, and that it
 // has come out again.
 type watchdog struct {
 	timer *time.Timer
@@ -17,7 +21,7 @@ type watchdog struct {
 
 func (w *watchdog) start(report func(stalled bool)) {
 	w.report = report
-	w.timer = stoppedTimer(func() {
+	w.timer = time.AfterFunc(stallAfter, func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		if w.busy && !w.stalled {
@@ -27,8 +31,10 @@ func (w *watchdog) start(report func(stalled bool)) {
 	})
 }
 
-// begin starts the time, unless it is running.
-func (w *watchdog) begin() {
+// Begin says that the worker is busy, unless it was. It must finish a job every
+// five seconds, or call [Queue.End], or else it counts as stalled.
+func (q *Queue) Begin() {
+	w := &q.watchdog
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.busy {
@@ -39,7 +45,9 @@ func (w *watchdog) begin() {
 
 func (w *watchdog) progress() { w.timer.Reset(stallAfter) }
 
-func (w *watchdog) end() {
+// End says that the worker waits for no file system.
+func (q *Queue) End() {
+	w := &q.watchdog
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.busy = false

@@ -11,25 +11,25 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-// The lobby is the root of the guest's FUSE mount: directories that exist only
-// here, and lead to the tops of the export's trees. No container can reach it.
+// The root of the guest's FUSE mount is a virtual directory, as are those that lead
+// from it to the tops of the export's trees. No container can reach them.
 // Even a single top is not the root itself, since the guest's kernel does not cache
 // the ACL of that, and would ask for it on every path that it looks up.
 
 const (
 	// firstTopID is the node of the top of an export's first tree.
 	firstTopID = fuse.RootID + 1
-	// lobbyBit marks the ids of the lobby's other directories. Below it are a tree's
+	// virtualBit marks the ids of the other virtual directories. Below it are a tree's
 	// id and the depth on its path, which takes depthBits.
-	lobbyBit  = 1 << 63
-	depthBits = 16
+	virtualBit = 1 << 63
+	depthBits  = 16
 	// maxGuestPath leaves the guest room for a path's beginning.
 	maxGuestPath = unix.PathMax - 64
 )
 
-// lobbyPathOf ends with the path of a bind's source, since mountinfo shows it.
+// virtualPathOf ends with the path of a bind's source, since mountinfo shows it.
 // That is how a CI runner learns the id of its own container.
-func lobbyPathOf(t *tree) []string {
+func virtualPathOf(t *tree) []string {
 	names := []string{"top" + strconv.FormatUint(uint64(t.id), 10)}
 	if t.key.root || len(t.key.source) > maxGuestPath {
 		return names
@@ -37,31 +37,31 @@ func lobbyPathOf(t *tree) []string {
 	return append(names, strings.FieldsFunc(t.key.source, func(r rune) bool { return r == '/' })...)
 }
 
-// lobbyDir returns the id of the directory that holds the name at a depth of t's path.
-func (t *tree) lobbyDir(depth int) uint64 {
+// virtualID returns the id of the directory that holds the name at a depth of t's path.
+func (t *tree) virtualID(depth int) uint64 {
 	if depth == 0 {
 		return fuse.RootID
 	}
-	return lobbyBit | uint64(t.id)<<depthBits | uint64(depth)
+	return virtualBit | uint64(t.id)<<depthBits | uint64(depth)
 }
 
 // guestPath returns where the guest is to find the top. A directory has only one
 // place in the guest's kernel, so one that is known within another tree must not be
-// looked up in the lobby: it would move there.
+// looked up in a virtual one: it would move there.
 func (t *tree) guestPath() string {
 	if t.top != nil && t.top.kind == unix.S_IFDIR {
 		if path, from := t.top.pathFromTop(); from != nil && from.tops > 0 {
-			if path = from.topOf().inLobby(path); len(path) <= maxGuestPath && utf8.ValidString(path) {
+			if path = from.topOf().fromRoot(path); len(path) <= maxGuestPath && utf8.ValidString(path) {
 				return path
 			}
 		}
 	}
-	return t.inLobby("")
+	return t.fromRoot("")
 }
 
-// inLobby turns a path from the top into one from the root of the guest's mount.
-func (t *tree) inLobby(path string) string {
-	return strings.TrimSuffix(strings.Join(t.lobbyPath, "/")+"/"+path, "/")
+// fromRoot turns a path from the top into one from the root of the guest's mount.
+func (t *tree) fromRoot(path string) string {
+	return strings.TrimSuffix(strings.Join(t.virtualPath, "/")+"/"+path, "/")
 }
 
 // topOf returns a tree that the node is the top of, or nil.
@@ -75,35 +75,41 @@ func (n *node) topOf() *tree {
 // pathFromTop returns the highest node known above n, and the way down from it. It
 // returns no node where renames on the host have left the places in a circle.
 func (n *node) pathFromTop() (path string, from *node) {
+	if len(n.links) == 0 {
+		return "", n
+	}
 	var names []string
-	for length := 0; len(n.links) > 0; {
-		link := n.links[len(n.links)-1]
-		if length += 1 + len(link.name); length > maxChangePath {
+	length := 0
+	for at := range n.lastPlace().upward() {
+		if length += 1 + len(at.name); length > maxPath {
 			return "", nil
 		}
-		n, names = link.dir, append(names, link.name)
+		from, names = at.dir, append(names, at.name)
+	}
+	if len(from.links) > 0 {
+		return "", nil
 	}
 	slices.Reverse(names)
-	return strings.Join(names, "/"), n
+	return strings.Join(names, "/"), from
 }
 
-func lobbyAttr(id uint64) fuse.Attr {
+func virtualAttr(id uint64) fuse.Attr {
 	// With no bits for the group, the kernel looks for no ACL.
 	return fuse.Attr{Ino: id, Mode: unix.S_IFDIR | 0o501, Nlink: 1}
 }
 
-// lobby answers for one of its directories.
-func (e *export) lobby(r *request) error {
+// virtualDir answers for a virtual directory.
+func (e *export) virtualDir(r *request) error {
 	seconds, _ := split(forever)
 	switch r.Opcode {
 	case fuse.OpGetattr:
-		return reply(e, fuse.AttrOut{Seconds: seconds, Attr: lobbyAttr(r.Node)})
+		return reply(e, fuse.AttrOut{Seconds: seconds, Attr: virtualAttr(r.Node)})
 	case fuse.OpOpendir:
 		return e.replyOpendir(false)
 	case fuse.OpReleasedir:
 		return nil
 	case fuse.OpGetxattr:
-		return e.cue(r)
+		return e.replay.command(r)
 	case fuse.OpLookup:
 		peek := r.Body
 		name, err := peek.LastName()
@@ -115,20 +121,20 @@ func (e *export) lobby(r *request) error {
 			depth = int(r.Node & (1<<depthBits - 1))
 		}
 		for _, t := range e.trees {
-			switch next := t.lobbyDir(depth + 1); {
-			case t.lobbyDir(depth) != r.Node || depth >= len(t.lobbyPath) || t.lobbyPath[depth] != name:
-			case depth+1 < len(t.lobbyPath):
-				return reply(e, fuse.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: lobbyAttr(next)})
+			switch next := t.virtualID(depth + 1); {
+			case t.virtualID(depth) != r.Node || depth >= len(t.virtualPath) || t.virtualPath[depth] != name:
+			case depth+1 < len(t.virtualPath):
+				return reply(e, fuse.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: virtualAttr(next)})
 			default:
 				return e.replyTop(t)
 			}
 		}
-		if !e.act.isActor(r) {
+		if !e.replay.isReplayer(r) {
 			return unix.ENOENT
 		}
 	}
-	if r.Node == fuse.RootID && e.act.isActor(r) {
-		return e.pretendInLobby(r)
+	if r.Node == fuse.RootID && e.replay.isReplayer(r) {
+		return e.replay.simulateInRoot(r)
 	}
 	return unix.EPERM
 }

@@ -1,4 +1,6 @@
-package passthrough
+// Package mountpoint knows where the host has mounts. The kernel protects only the mount
+// points of the caller's own namespace: removing any other detaches what is mounted on it.
+package mountpoint
 
 import (
 	"bytes"
@@ -6,7 +8,6 @@ import (
 	"io"
 	"os"
 	"path"
-	"slices"
 	"strings"
 	"sync"
 
@@ -26,36 +27,35 @@ func Locate(on *mountinfo.Info, file string) Location {
 	return Location{on.Major, on.Minor, path.Join(on.Root, strings.TrimPrefix(file, on.Mountpoint))}
 }
 
-// hostMounts knows the host's mount points. The kernel protects only those of
-// the caller's own namespace: removing any other detaches what is mounted on it.
-type hostMounts struct {
+// Table has the mount points of a namespace. The zero value has none.
+type Table struct {
 	mu sync.Mutex
-	fd int // an open mountinfo file, or -1
+	// fd is an open mountinfo file, if following.
+	fd        int
+	following bool
 	// byName has the mount points by their last component. Nil asks for a reading.
 	byName map[string][]Location
 }
 
-// FollowMounts takes over an open mountinfo file, and keeps the guest from
-// removing the mount points that it lists, now or later.
-func (s *Server) FollowMounts(fd int) {
-	m := &s.mounts
+// Follow takes over an open mountinfo file, in place of any other.
+func (m *Table) Follow(fd int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.fd >= 0 {
-		closeFD(m.fd)
+	if m.following {
+		_ = unix.Close(m.fd)
 	}
-	m.fd, m.byName = fd, nil
+	m.fd, m.following, m.byName = fd, true, nil
 }
 
-// named returns the mount points whose last component is name.
-func (m *hostMounts) named(name string) ([]Location, error) {
+// Named returns the mount points whose last component is name.
+func (m *Table) Named(name string) ([]Location, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.fd < 0 {
+	if !m.following {
 		return nil, nil
 	}
 	changed, err := unix.Ppoll([]unix.PollFd{{Fd: int32(m.fd), Events: unix.POLLPRI}}, &unix.Timespec{}, nil)
-	// Renaming a folder above a mount point raises no event, so a match is read anew.
+	// Renaming a directory above a mount point raises no event, so a match is read anew.
 	if changed != 0 || err != nil || m.byName == nil || m.byName[name] != nil {
 		if m.byName, err = readMountPoints(m.fd); err != nil {
 			return nil, fmt.Errorf("read the host's mounts: %w", err)
@@ -94,35 +94,4 @@ func readMountPoints(fd int) (map[string][]Location, error) {
 		}
 	}
 	return byName, nil
-}
-
-// checkNotMounted fails with EBUSY if something is mounted on p: a cover in the
-// export's own tree, or a mount of the host's that the tree leaves out.
-func (p place) checkNotMounted() error {
-	e := p.dir.export
-	dir, err := p.dir.descriptor(pathOnly)
-	if err != nil {
-		return err
-	}
-	if st, err := statAt(dir, p.name); err == nil && e.identify(&st).cover {
-		return unix.EBUSY
-	}
-	points, err := e.server.mounts.named(p.name)
-	if len(points) == 0 {
-		return err
-	}
-	// The path of a file in a detached mount starts at that mount's top.
-	fromTop, err := os.Readlink(e.pathOf(dir))
-	if err != nil {
-		return err
-	}
-	st, err := statAt(dir, "")
-	if err != nil || e.mounts[st.Mnt_id] == nil {
-		return unix.EBUSY
-	}
-	here := e.mounts[st.Mnt_id].Origin
-	if here.Path = path.Join(here.Path, fromTop, p.name); slices.Contains(points, here) {
-		return unix.EBUSY
-	}
-	return nil
 }

@@ -1,0 +1,247 @@
+package passthrough
+
+import (
+	"container/list"
+	"sync"
+	"time"
+
+	"github.com/csbx/csbx/pkg/internal/fileserver/filelock"
+	"github.com/csbx/csbx/pkg/internal/fileserver/listing"
+	"github.com/csbx/csbx/pkg/internal/fileserver/router"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+)
+
+// worker serves the exports that lie on one file system. Whatever would wait (a
+// lock, the write rate, fsync) is parked, so only the file system can hold it up.
+type worker struct {
+	server *Server
+	limits Limits
+	used   *usage
+	queue  *router.Queue
+
+	// mu guards all below and all that it leads to. It is never held while
+	// waiting for the guest, so a stalled guest cannot block Seal or Release.
+	mu sync.Mutex
+	// exports are those that have a tree, and connected those that the guest has mounted.
+	exports, connected map[fileshare.ExportID]*export
+	// lastID numbers nodes and handles, so that none is ever reused.
+	lastID uint64
+
+	out []byte // frames to send
+	// notices follow the reply being built, since they may supersede it.
+	notices []byte
+	batch   noticeBatch
+	delayed router.Delayed
+	waiters filelock.Waiters
+	// syncJobs counts the fsync calls that run beside the loop.
+	syncJobs int
+	// absent counts the names that the guest was told do not exist.
+	absent int
+
+	// cache lists the descriptors that are not pinned, from the last used.
+	cache    list.List
+	watcher  watcher
+	cursors  listing.Cursors
+	deferred deferredWork
+	pruneAt  int
+	prunedAt time.Time
+	// lastDetach is the last such barrier that the worker has reached.
+	lastDetach *router.Barrier
+}
+
+// startWorker needs the server's lock.
+func (s *Server) startWorker(queue *router.Queue) *worker {
+	w := s.newWorker(queue)
+	for _, other := range s.workers {
+		other.queue.Wake() // its share of the descriptor cache shrinks
+	}
+	s.used.workers.add(1)
+	go w.run()
+	return w
+}
+
+func (s *Server) newWorker(queue *router.Queue) *worker {
+	return &worker{
+		server:    s,
+		limits:    s.limits,
+		used:      &s.used,
+		queue:     queue,
+		exports:   map[fileshare.ExportID]*export{},
+		connected: map[fileshare.ExportID]*export{},
+		lastID:    firstTopID,
+		watcher:   newWatcher(),
+		deferred:  newDeferred(),
+	}
+}
+
+// share divides a limit among the workers that have exports.
+func (w *worker) share(limit int) int { return limit / max(w.used.workers.get()-1, 1) }
+
+func (w *worker) run() {
+	timer := time.NewTimer(idleAfter)
+	for {
+		again, deadline, done := w.turn()
+		if done {
+			break
+		}
+		if again {
+			continue
+		}
+		if deadline.IsZero() {
+			timer.Reset(idleAfter)
+		} else {
+			timer.Reset(time.Until(deadline))
+		}
+		select {
+		case <-w.queue.Woken():
+		case <-timer.C:
+			if deadline.IsZero() {
+				w.idle()
+			}
+		}
+	}
+	w.watcher.inotify.Close()
+	w.used.workers.add(-1)
+}
+
+// turn does what is due and a batch of jobs, and sends what comes of them.
+func (w *worker) turn() (again bool, deadline time.Time, done bool) {
+	w.queue.Begin()
+	w.mu.Lock()
+	w.out = router.NewBatch(w.out) // only this goroutine uses it
+	reached := w.runDue(time.Now())
+	again = w.work()
+	out, deadline, hung := w.out, w.deadline(), w.syncJobs >= maxSyncJobs
+	idle := w.delayed.Next().IsZero() && w.syncJobs == 0
+	w.mu.Unlock()
+	if !hung {
+		w.queue.End()
+	}
+	w.queue.Send(out, reached)
+	return again, deadline, idle && w.queue.Done()
+}
+
+// work reports whether it stopped only to send.
+func (w *worker) work() bool {
+	const batchBytes, batchJobs = 64 << 10, 64
+	for range batchJobs {
+		if w.delayed.Full() || w.syncJobs >= maxSyncJobs {
+			return false
+		}
+		if len(w.out) >= batchBytes {
+			break
+		}
+		j, ok := w.queue.Next()
+		if !ok {
+			return false
+		}
+		w.handle(j)
+		w.queue.Finish(j)
+	}
+	return true
+}
+
+func (w *worker) handle(j router.Job) {
+	switch e := w.exports[j.Export]; {
+	case j.Barrier != nil:
+		w.reach(j.Kind, j.Barrier)
+	case j.Kind != fileshare.KindUnmounted:
+		w.handleRequest(e, j.Frame)
+	case e != nil:
+		e.reset()
+	}
+	w.sendNotices()
+}
+
+// reach queues a barrier, after all that the guest must have had by its echo.
+func (w *worker) reach(kind fileshare.Kind, b *router.Barrier) {
+	w.closeWritable()
+	if kind != fileshare.KindFlush {
+		w.readEvents(nil)
+		w.repeatInvalidations()
+		w.invalidateAltered()
+		w.refreshOverlays(time.Now(), true)
+	}
+	due := w.delayed.LastWrite
+	// A detach waits as a sync does too: a clone's server would not echo an earlier one.
+	if kind == fileshare.KindSync || kind == fileshare.KindDetach && w.deferred.unwatchedUntil.After(due) {
+		due = w.deferred.unwatchedUntil
+	}
+	if kind == fileshare.KindDetach {
+		if w.lastDetach = b; w.syncJobs > 0 || w.waiters.Len() > 0 {
+			b.Unanswered.Store(true)
+		}
+	}
+	w.delayed.Add(router.Reply{Due: due, Barrier: b})
+}
+
+// idle waits for the next job with no buffers.
+func (w *worker) idle() {
+	w.mu.Lock()
+	w.out, w.notices = nil, append([]byte(nil), w.notices...)
+	w.mu.Unlock()
+	w.server.shrink.Reset(tidyInterval / 10)
+	<-w.queue.Woken()
+}
+
+func (w *worker) sendNotices() {
+	w.out = append(w.out, w.notices...)
+	w.notices = w.notices[:0]
+	w.batch++
+}
+
+// standsStill holds while the guest is detached. The worker then leaves the host's
+// changes unread, so that its table stays what the guest has been told.
+func (w *worker) standsStill() bool { return w.server.router.IsDetachedBy(w.lastDetach) }
+
+// runDue returns the barriers that follow what it has put out.
+func (w *worker) runDue(now time.Time) (barriers []*router.Barrier) {
+	if !w.standsStill() {
+		w.runDeferred(now)
+	}
+	w.trimCache(0)
+	w.sendNotices()
+	w.out, barriers = w.delayed.AppendDue(w.out, now)
+	return barriers
+}
+
+func (w *worker) runDeferred(now time.Time) {
+	if w.watcher.ready.Swap(false) {
+		w.readEvents(nil)
+	}
+	if reached(w.deferred.due, now) {
+		w.deferred.due = time.Time{}
+		w.closeWritable()
+		w.forgetRecent(now)
+		w.collectEmptied()
+		w.repeatInvalidations()
+		w.requestWriteBack()
+	}
+	if reached(w.deferred.refreshDue, now) {
+		w.refreshOverlays(now, false)
+	}
+	if reached(w.waiters.Due, now) {
+		w.waiters.Retry(now)
+	}
+}
+
+// deadline returns when runDue next has work, or zero.
+func (w *worker) deadline() (first time.Time) {
+	if w.standsStill() {
+		return w.delayed.Next()
+	}
+	for _, t := range [...]time.Time{w.deferred.due, w.deferred.refreshDue, w.waiters.Due, w.delayed.Next()} {
+		first = earlier(first, t)
+	}
+	return first
+}
+
+// earlier takes zero for never, as reached does.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func reached(deadline, now time.Time) bool { return !deadline.IsZero() && !now.Before(deadline) }

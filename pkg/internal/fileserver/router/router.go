@@ -1,0 +1,200 @@
+// Package router moves frames between an untrusted guest's stream and the queues
+// of the workers that answer them. It bounds what is queued, echoes the guest's
+// barriers, and keeps a worker that hangs from holding up the others.
+package router
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
+)
+
+// Router serves one guest, over one stream after another.
+type Router struct {
+	// sendMu guards the stream. While that is nil, senders wait for attached.
+	sendMu   sync.Mutex
+	stream   *os.File
+	attached sync.Cond
+	// detach is the barrier with which the guest has ended its stream, if it has.
+	detach atomic.Pointer[Barrier]
+
+	// mu guards what follows, and each queue. It is never held while waiting for
+	// the guest or for a worker.
+	mu sync.Mutex
+	// queues starts with the one for frames that have no route.
+	queues []*Queue
+	routes map[fileshare.ExportID]*Queue
+	// queued is the weight of all queues, and drained is signalled when it falls.
+	queued  int
+	drained sync.Cond
+}
+
+// New returns a router, and the queue that gets the frames of unknown exports.
+func New() (*Router, *Queue) {
+	r := &Router{routes: map[fileshare.ExportID]*Queue{}}
+	r.drained.L, r.attached.L = &r.mu, &r.sendMu
+	return r, r.NewQueue()
+}
+
+// Route sends an export's frames to a queue, or with nil makes the export unknown.
+func (r *Router) Route(id fileshare.ExportID, to *Queue) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.routes[id] = to; to == nil {
+		delete(r.routes, id)
+	}
+}
+
+// DetachedAt returns when the guest detached. It fails unless the guest has done
+// so, with a reply to each of its requests.
+func (r *Router) DetachedAt() (time.Time, error) {
+	switch b := r.detach.Load(); {
+	case b == nil:
+		return time.Time{}, errors.New("the guest has not detached")
+	case b.Unanswered.Load():
+		return time.Time{}, errors.New("a shared file system has yet to answer it; try again")
+	default:
+		return b.raised, nil
+	}
+}
+
+// ErrDetached says that the guest has ended its stream, and will come back on
+// another.
+var ErrDetached = errors.New("the guest has detached")
+
+// Serve answers the guest until it closes the stream, breaks the framing or
+// detaches. Only after the last can it be called again.
+func (r *Router) Serve(stream int) error {
+	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err := errors.Join(err, unix.SetNonblock(stream, true)); err != nil {
+		return fmt.Errorf("serve the guest: %w", err)
+	}
+	file := os.NewFile(uintptr(stream), "stream")
+	r.attach(file)
+	received, hungUp := make(chan error, 1), make(chan error, 1)
+	go func() { received <- r.receive(bufio.NewReader(file)) }()
+	// While the queues are full, no read would learn that the guest has gone.
+	go func() { hungUp <- awaitHangUp(stream, stop) }()
+	select {
+	case err = <-received:
+	case err = <-hungUp:
+	}
+	if errors.Is(err, ErrDetached) {
+		_, _ = unix.Write(stop, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot be full.
+		<-hungUp                                                          //nolint:errcheck // It has only been told to stop.
+		_ = unix.Close(stop)
+		r.endStream()
+		return err
+	}
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET) {
+		return nil
+	}
+	return fmt.Errorf("serve the guest: %w", err)
+}
+
+func (r *Router) attach(stream *os.File) {
+	r.sendMu.Lock()
+	r.stream = stream
+	r.attached.Broadcast()
+	r.sendMu.Unlock()
+
+	r.detach.Store(nil)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, q := range r.queues {
+		q.Wake()
+	}
+}
+
+// endStream echoes the guest's last frame, once every worker has reached it.
+func (r *Router) endStream() {
+	b := r.detach.Load()
+	<-b.passed
+	r.sendMu.Lock()
+	defer r.sendMu.Unlock()
+	_, _ = r.stream.Write(b.frame.Append(nil)) // A guest that is gone does not come back.
+	_ = r.stream.Close()
+	r.stream = nil
+}
+
+func awaitHangUp(fd, stop int) error {
+	for {
+		if _, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd)}, {Fd: int32(stop), Events: unix.POLLIN}}, nil, nil); err != unix.EINTR {
+			return err
+		}
+	}
+}
+
+func (r *Router) receive(in io.Reader) error {
+	header := make([]byte, fileshare.HeaderSize)
+	for {
+		if _, err := io.ReadFull(in, header); err != nil {
+			return err
+		}
+		size, id, kind := binary.LittleEndian.Uint32(header), binary.LittleEndian.Uint32(header[4:]), binary.LittleEndian.Uint32(header[8:])
+		if size > fileshare.MaxPayload {
+			return fmt.Errorf("frame of %d bytes exceeds the limit of %d", size, fileshare.MaxPayload)
+		}
+		f := fileshare.Frame{Kind: fileshare.Kind(kind), Export: fileshare.ExportID(id), Payload: newPayload(int(size))}
+		if _, err := io.ReadFull(in, f.Payload); err != nil {
+			return err
+		}
+		if err := checkFrame(f); err != nil {
+			return err
+		}
+		if r.enqueue(f); f.Kind == fileshare.KindDetach {
+			return ErrDetached
+		}
+	}
+}
+
+// checkFrame fails for a frame that is too broken to be answered.
+func checkFrame(f fileshare.Frame) error {
+	switch f.Kind {
+	case fileshare.KindMessage, fileshare.KindAnswered:
+		if _, ok := fuse.Parse(f.Payload); !ok {
+			return errors.New("a request's length does not match its frame")
+		}
+	case fileshare.KindSync, fileshare.KindFlush, fileshare.KindDetach:
+		if len(f.Payload) != fileshare.TokenSize {
+			return fmt.Errorf("token of %d bytes", len(f.Payload))
+		}
+	case fileshare.KindUnmounted:
+	default:
+		return fmt.Errorf("frame of unknown kind %d", f.Kind)
+	}
+	return nil
+}
+
+// stampSize is the length of a frame that holds the host's time.
+const stampSize = fileshare.HeaderSize + 8
+
+// NewBatch empties a buffer, for frames to be appended to it and given to [Queue.Send].
+func NewBatch(buffer []byte) []byte { return append(buffer[:0], make([]byte, stampSize)...) }
+
+// send writes a batch, after the host's time. No file that it describes was changed
+// later than that. A stream that fails has hung up, which Serve sees.
+func (r *Router) send(frames []byte) {
+	if len(frames) == stampSize {
+		return
+	}
+	r.sendMu.Lock()
+	defer r.sendMu.Unlock()
+	for r.stream == nil {
+		r.attached.Wait()
+	}
+	fileshare.PutHeader(frames[:stampSize], fileshare.KindTime, 0)
+	binary.LittleEndian.PutUint64(frames[fileshare.HeaderSize:], uint64(time.Now().UnixNano()))
+	_, _ = r.stream.Write(frames)
+}
