@@ -66,8 +66,8 @@ func withHostsPrograms(t *testing.T, b *fixture.Bundle) {
 // awaitCut starts two connections that only wait, and ends when both have been cut.
 const awaitCut = `(curl -sN https://one.test/wait; echo cut $?) & (curl -sN telnet://one.test:22 </dev/null; echo cut) & wait`
 
-// closeTheDoor empties the list of a sandbox that may reach one.test.
-func closeTheDoor(t *testing.T, b *fixture.Bundle) {
+// emptyTheList empties the list of a sandbox that may reach one.test.
+func emptyTheList(t *testing.T, b *fixture.Bundle) {
 	if t.Failed() {
 		t.FailNow() // The waits below would be in vain.
 	}
@@ -90,17 +90,17 @@ func closeTheDoor(t *testing.T, b *fixture.Bundle) {
 		fixture.Result{Stdout: "6\n7\n"})
 }
 
-func checkersPeakKiB(t *testing.T, b *fixture.Bundle) (peak int) {
+func proxysPeakKiB(t *testing.T, b *fixture.Bundle) (peak int) {
 	for _, pid := range b.HostPIDs() {
-		if command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); bytes.HasPrefix(command, []byte("csbx-checker")) {
+		if command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); bytes.HasPrefix(command, []byte("csbx-egress-proxy")) {
 			_, rest, _ := strings.Cut(fixture.ReadFile(t, fmt.Sprintf("/proc/%d/status", pid)), "VmHWM:")
 			_, err := fmt.Sscan(rest, &peak)
 			fixture.Check(t, err)
-			t.Logf("the checker peaked at %d KiB", peak)
+			t.Logf("the egress proxy peaked at %d KiB", peak)
 			return peak
 		}
 	}
-	t.Fatal("there is no checker")
+	t.Fatal("there is no egress proxy")
 	return 0
 }
 
@@ -117,10 +117,10 @@ func TestEgressIsBoundToTheName(t *testing.T) {
 	expect(t, b.Exec(clients+curlScript+toolsScript), fixture.Result{Stdout: curlOutput + curlOutput + toolsOutput})
 	expect(t, b.Exec(`bash -ec 'for i in {1..1000}; do exec {fd}<>/dev/tcp/203.0.113.1/443; printf "\26\3\1\77\0" >&$fd; done
 		curl -s https://one.test/page'`), fixture.Result{Stdout: "hello\n"})
-	if peak := checkersPeakKiB(t, b); peak > 96<<10 {
-		t.Errorf("1,000 unfinished hellos took the checker to %d KiB", peak)
+	if peak := proxysPeakKiB(t, b); peak > 96<<10 {
+		t.Errorf("1,000 unfinished ClientHellos took the egress proxy to %d KiB", peak)
 	}
-	closeTheDoor(t, b)
+	emptyTheList(t, b)
 	s.expectOnlyOne(t)
 	expectEvents(t, b,
 		protocol.Event{Kind: protocol.EventName, Detail: "other.test", Command: "curl"},
@@ -165,7 +165,7 @@ func TestEgressOfDo(t *testing.T) {
 	if during := describeHost(); during != before {
 		t.Errorf("the host's network has changed from\n%s\nto\n%s", before, during)
 	}
-	closeTheDoor(t, b)
+	emptyTheList(t, b)
 	s.expectOnlyOne(t)
 	expectEvents(t, b,
 		protocol.Event{Kind: protocol.EventName, Detail: "other.test", Command: "curl"},

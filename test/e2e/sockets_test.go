@@ -133,12 +133,12 @@ func TestForwardedSockets(t *testing.T) {
 			t.Fatalf("the container's cgroup has the helpers %v", helpers)
 		}
 		for _, pid := range helpers {
-			// Go's runtime keeps the files of its CPU quota open, for reading.
-			got := shellIn(t, fmt.Sprintf("/proc/%d", pid), `ls root/; ls root/proc | grep -c '^[0-9]'
+			// Its socket and the directory of its descriptors are detached mounts, which show as /.
+			got := shellIn(t, fmt.Sprintf("/proc/%d", pid), `ls -A root/
 				grep -hE '^(CapPrm|CapEff|NoNewPrivs|Seccomp|Groups):' task/*/status | sort -u
 				for ns in mnt pid net ipc uts; do [ $(readlink ns/$ns) != $(readlink /proc/self/ns/$ns) ]; done
-				readlink fd/* | grep ^/ | grep -v -e /log$ -e ^/dev/null -e /cpu.max$ -e /cpu.cfs_ || true`)
-			const want = "proc socket 1 CapEff: 0000000000000000 CapPrm: 0000000000000000 Groups: NoNewPrivs: 1 Seccomp: 2"
+				readlink fd/* | grep ^/ | grep -v -e /log$ -e ^/dev/null -e ^/$ || true`)
+			const want = "CapEff: 0000000000000000 CapPrm: 0000000000000000 Groups: NoNewPrivs: 1 Seccomp: 2"
 			if strings.Join(strings.Fields(got), " ") != want {
 				t.Errorf("a helper has\n%s", got)
 			}
