@@ -43,8 +43,6 @@ LINTER := $(CACHE)/tools/golangci-lint-v2.15.0
 CGO_PROGRAMS := cmd/csbx-runtime guest/agent pkg/container/example
 cgo = $(filter $(CGO_PROGRAMS),$*)
 $(STAGE)/cmd/%: LINK = -X github.com/csbx/csbx/pkg/internal/version.Commit=$(COMMIT)
-# The launcher must not start the Go runtime, so it has its own entry point.
-$(STAGE)/guest/launcher: LINK = -E main.start
 $(STAGE)/%: FORCE
 	@echo "==> Building $*"
 	@CGO_ENABLED=$(if $(cgo),1,0) go build -o $@ \

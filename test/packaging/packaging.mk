@@ -7,7 +7,7 @@ PACKAGING := $(CURDIR)/test/packaging
 .PHONY: notices install uninstall package test-package
 
 notices: build
-	@$(PACKAGING)/notices $(DEBIAN_KERNEL) $(COMMANDS:%=./cmd/%) $(GUEST_PROGRAMS:$(STAGE)/%=./%) >$(STAGE)/NOTICES
+	@$(PACKAGING)/notices $(DEBIAN_KERNEL) $(dir $(wildcard ./cmd/*/main.go ./guest/*/main.go)) >$(STAGE)/NOTICES
 
 install: notices
 	@$(PACKAGING)/files install '$(DESTDIR)' '$(PREFIX)'
