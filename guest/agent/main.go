@@ -5,19 +5,17 @@
 package main
 
 import (
-	"cmp"
-	"context"
-	"errors"
-	"fmt"
-	"net"
 	"os"
-	"slices"
 
-	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/guest/internal/memlimit"
 	"github.com/csbx/csbx/guest/internal/netconf"
 	"github.com/csbx/csbx/guest/internal/oci"
+	"github.com/csbx/csbx/guest/internal/overlay"
+	"github.com/csbx/csbx/guest/internal/service"
+	"github.com/csbx/csbx/guest/internal/supervisor"
+	"github.com/csbx/csbx/guest/internal/transport"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -28,124 +26,25 @@ func main() {
 	logrus.Fatal(serve())
 }
 
-// serve serves the host until the sandbox can no longer work.
 func serve() error {
-	transport := protocol.Transport(os.Getenv(protocol.TransportVariable))
-	host, err := openPorts(transport)
+	host, err := transport.Open(protocol.Transport(os.Getenv(protocol.TransportVariable)))
 	if err != nil {
 		return err
 	}
-	s, err := newSandbox(host)
+	containers, err := supervisor.New()
 	if err != nil {
 		return err
 	}
-	oci.ReapStrays()
-	server, err := ttrpc.NewServer()
+	memory, err := memlimit.New()
 	if err != nil {
 		return err
 	}
-	server.RegisterService(protocol.Service, &ttrpc.ServiceDesc{Methods: s.methods()})
-	calls := make(streamListener)
-
-	failed := make(chan error)
-	go func() { failed <- server.Serve(context.Background(), calls) }()
-	go func() { failed <- s.serveFiles() }()
-	go func() { failed <- s.serveControl(calls) }()
-	// A VM with a scratch disk has a profile. What all of those need goes in the snapshot.
+	// A VM with a scratch disk has a profile, and every profile needs these.
 	if os.Getenv(protocol.ScratchVariable) != "" {
-		if err := s.storage.prepare(overlayAt(1)); err != nil {
+		if err := overlay.Prepare(); err != nil {
 			return err
 		}
 		netconf.Preload()
 	}
-	fmt.Println(protocol.ReadyLine)
-	return <-failed
+	return service.Serve(host, containers, memory)
 }
-
-func (s *sandbox) serveFiles() error {
-	if err := errors.Join(s.share.KeepTime(), s.attachFiles()); err != nil {
-		return err
-	}
-	close(s.shareAttached)
-	<-s.share.Done()
-	return errRelayEnded
-}
-
-func (s *sandbox) attachFiles() error {
-	port, err := s.host.files.accept()
-	if err != nil {
-		return err
-	}
-	defer port.Close()
-	return s.share.Attach(port)
-}
-
-func (s *sandbox) serveControl(calls streamListener) error {
-	for {
-		if err := s.serveSession(calls); err != nil {
-			return err
-		}
-	}
-}
-
-// serveSession returns nil if the guest was detached, and waits for another.
-func (s *sandbox) serveSession(calls streamListener) error {
-	port, err := s.host.control.accept()
-	if err != nil {
-		return err
-	}
-	defer port.Close()
-	session, err := protocol.GuestSession(protocol.Lend(port))
-	if err != nil {
-		return err
-	}
-	s.session.Store(session)
-	for {
-		stream, err := session.Accept()
-		if err == nil {
-			go s.route(stream, calls)
-			continue
-		}
-		if s.detached.Load() == nil {
-			return fmt.Errorf("the host's session ended: %w", err)
-		}
-		// Closing waits for the session's last frame.
-		return cmp.Or(session.Close(), s.host.listen(), protocol.ConfirmHangUp(port))
-	}
-}
-
-func (s *sandbox) route(stream net.Conn, calls streamListener) {
-	header, err := protocol.Read[protocol.Header](stream)
-	switch {
-	case err != nil:
-		stream.Close()
-	case header.Kind == protocol.StreamRPC:
-		calls <- stream
-	case header.Kind == protocol.StreamForward:
-		s.network.Forward(stream)
-	case header.Kind == protocol.StreamInquiry:
-		s.network.Answer(stream)
-	case header.Kind == protocol.StreamKeep:
-		s.serveKeep(stream)
-	case header.Kind == protocol.StreamSocket:
-		s.sockets.serve(header.Process, stream)
-	case slices.Contains(viewKinds, header.Kind):
-		s.serveView(header.Kind, stream)
-	case slices.Contains(standInKinds, header.Kind):
-		if d := s.detached.Load(); d != nil {
-			d.streams[header.Kind] <- stream
-		} else {
-			s.standIns.attach(header, stream)
-		}
-	default:
-		stream.Close()
-		discard(stream)
-	}
-}
-
-// streamListener hands the streams that carry calls to the ttrpc server.
-type streamListener chan net.Conn
-
-func (l streamListener) Accept() (net.Conn, error) { return <-l, nil }
-func (l streamListener) Close() error              { return nil }
-func (l streamListener) Addr() net.Addr            { return &net.UnixAddr{Name: protocol.Service} }

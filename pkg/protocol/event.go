@@ -12,6 +12,7 @@ const (
 	EventPids      EventKind = "pids-limit"
 	EventCPUTime   EventKind = "cpu-time-limit"
 	EventWallClock EventKind = "wall-clock-limit"
+	EventOutput    EventKind = "output-limit"
 	EventDisk      EventKind = "disk-limit"
 	EventName      EventKind = "denied-name"
 	EventAddress   EventKind = "denied-address"

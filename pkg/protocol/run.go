@@ -13,9 +13,6 @@ import (
 // Usage says what a running container has used so far. Its Status is unset.
 const Usage Method[ContainerID, Exit] = "Usage"
 
-// EventOutput is for a run that wrote more than its limit.
-const EventOutput EventKind = "output-limit"
-
 // MaxRunEvents bounds the events in the result of a run.
 const MaxRunEvents = 32
 
@@ -127,6 +124,8 @@ type RunResult struct {
 	Events  []Event `json:"events,omitempty"`
 	// Truncated says that there were more events.
 	Truncated bool `json:"truncated,omitempty"`
+	// Routine is for an exec with no limit and no --report, such as a health check.
+	Routine bool `json:"routine,omitempty"`
 }
 
 // Culprit returns the run whose events may account for the status.

@@ -3,7 +3,9 @@
 package connlimit
 
 import (
+	"errors"
 	"io"
+	"net"
 	"sync"
 	"time"
 )
@@ -23,6 +25,25 @@ type Limit struct {
 // been idle for longest is closed, once that is as long as grace.
 func New(size int, grace time.Duration) *Limit {
 	return &Limit{size: size, grace: grace, slots: map[*Slot]struct{}{}, changed: make(chan struct{})}
+}
+
+// Serve gives each connection that accept returns a slot and a goroutine, until the
+// listener is closed.
+func Serve[Conn io.Closer](l *Limit, accept func() (Conn, error), serve func(Conn, *Slot)) {
+	for {
+		conn, err := accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			time.Sleep(100 * time.Millisecond) // Memory or descriptors are short, and no event tells of more.
+			continue
+		}
+		slot := l.Admit(conn)
+		go func() {
+			defer slot.Release()
+			serve(conn, slot)
+		}()
+	}
 }
 
 // Slot is one connection's.

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/crash"
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -93,7 +94,7 @@ func (w *Watcher) claim(dump *crash.Dump) (e *explanation, earlier []*explanatio
 	if d := w.denials[dump.PID]; w.take(d) {
 		e.event, e.watch = d.event, d.watch
 	} else if dump.IsCrash() {
-		e.event, e.watch = protocol.Event{Kind: protocol.EventCrash, PID: dump.PID, Command: commandOf(dump.PID)}, w.watchOf(dump.PID)
+		e.event, e.watch = protocol.Event{Kind: protocol.EventCrash, PID: dump.PID, Command: proc.Command(dump.PID)}, w.watchOf(dump.PID)
 	}
 	if c := e.watch; c == nil || !c.target.Crashes || c.counts[e.event.Kind] >= maxEventsPerKind {
 		return nil, nil
@@ -106,7 +107,7 @@ func (w *Watcher) claim(dump *crash.Dump) (e *explanation, earlier []*explanatio
 // explanations returns those for the watch and its runs.
 func (c *Watch) explanations() (all []*explanation) {
 	for e := range c.watcher.explanations {
-		if c.contains(e.watch.target.Cgroup) {
+		if c.contains(e.watch) {
 			all = append(all, e)
 		}
 	}
@@ -119,7 +120,7 @@ func (c *Watch) finishCrashes() {
 	w := c.watcher
 	w.mu.Lock()
 	for _, d := range w.denials {
-		if c.contains(d.watch.target.Cgroup) && w.take(d) {
+		if c.contains(d.watch) && w.take(d) {
 			d.watch.emit(d.event)
 		}
 	}

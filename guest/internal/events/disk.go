@@ -10,6 +10,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -62,7 +63,7 @@ func (d *disk) handle(records []byte) {
 		// The last record names the writer. A name is read anew each time,
 		// since exec changes it.
 		if pid := int(record.Pid); len(records) == 0 {
-			if command := commandOf(pid); command != "" || pid != d.writer.PID {
+			if command := proc.Command(pid); command != "" || pid != d.writer.PID {
 				d.writer = protocol.Event{PID: pid, Command: command}
 			}
 		}
@@ -129,9 +130,6 @@ func (d *disk) finish() {
 	if d.isFull() {
 		d.report()
 	}
-}
-
-func (d *disk) close() {
 	if d.writes != nil {
 		d.writes.close()
 	}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/memlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -29,21 +30,24 @@ func (w *Watcher) openKernelLog() error {
 		return errors.Join(err, unix.Close(fd))
 	}
 	kernelMessages() // Now, so that a snapshot has them.
-	w.kernel = newSource(fd, &w.mu, 0, func(record []byte) {
-		if event, ok := parseKernelRecord(string(record)); ok {
-			if event.Kind == protocol.EventOOM && w.atCeiling {
-				event.Ceiling = memlimit.Bytes()
-			}
-			w.route(event)
-		} else if reason, ok := strings.CutPrefix(kernelMessage(string(record)), "oom-kill:"); ok {
-			w.atCeiling = isCeiling(reason)
-		} else if device := failedDevice(string(record)); device != "" {
-			w.failDevice(device)
-		} else if cgroup, ok := strings.CutPrefix(kernelMessage(string(record)), refusedFork); ok {
-			w.refuseFork(cgroup)
-		}
-	})
+	w.kernel = newSource(fd, &w.mu, 0, w.handleKernelRecord)
 	return nil
+}
+
+func (w *Watcher) handleKernelRecord(record []byte) {
+	message := kernelMessage(string(record))
+	if event, ok := parseKernelMessage(message); ok {
+		if event.Kind == protocol.EventOOM && w.atCeiling {
+			event.Ceiling = memlimit.Bytes()
+		}
+		w.route(event)
+	} else if reason, ok := strings.CutPrefix(message, "oom-kill:"); ok {
+		w.atCeiling = isCeiling(reason)
+	} else if device := failedDevice(message); device != "" {
+		w.failDevice(device)
+	} else if name, ok := strings.CutPrefix(message, refusedFork); ok {
+		w.refuseFork(cgroup.Root.Join(name))
+	}
 }
 
 // kernelMessages are the messages that report a guard.
@@ -71,14 +75,14 @@ func kernelMessage(record string) string {
 // whole VM ran out, and not that of a container or a run.
 func isCeiling(reason string) bool {
 	scope, _, _ := strings.Cut(reason, ",task_memcg=")
-	return strings.HasSuffix(scope, ",global_oom") || strings.HasSuffix(scope, ",oom_memcg="+strings.TrimPrefix(memlimit.Cgroup, cgroupRoot))
+	return strings.HasSuffix(scope, ",global_oom") || strings.HasSuffix(scope, ",oom_memcg="+memlimit.Cgroup.Name())
 }
 
 // failedDevice returns the device on which the block layer reports a failed
 // request, or "". Nothing else tells of one that no process waits for.
-func failedDevice(record string) string {
+func failedDevice(message string) string {
 	for _, start := range []string{"I/O error, dev ", "critical space allocation error, dev "} {
-		if rest, ok := strings.CutPrefix(kernelMessage(record), start); ok {
+		if rest, ok := strings.CutPrefix(message, start); ok {
 			device, _, _ := strings.Cut(rest, ",")
 			return device
 		}
@@ -86,8 +90,7 @@ func failedDevice(record string) string {
 	return ""
 }
 
-func parseKernelRecord(record string) (protocol.Event, bool) {
-	message := kernelMessage(record)
+func parseKernelMessage(message string) (protocol.Event, bool) {
 	for kind, pattern := range kernelMessages() {
 		match := pattern.FindStringSubmatch(message)
 		if match == nil {

@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/cgroup"
 )
 
 // The kernel's process connector, from linux/connector.h and linux/cn_proc.h.
@@ -42,7 +44,7 @@ type processMessage struct {
 type lineage struct {
 	forks *source
 	// cgroups has at most an entry for each pid, replaced when that is reused.
-	cgroups map[int]string
+	cgroups map[int]cgroup.Dir
 }
 
 func (w *Watcher) followLineage(added *Watch) error {
@@ -65,7 +67,7 @@ func (w *Watcher) followLineage(added *Watch) error {
 	l.forks.drain()
 	for _, c := range unknown {
 		if c.target.Parent == nil {
-			for _, pid := range append(processesOf(c.target.Cgroup), c.target.InitPID) {
+			for _, pid := range append(c.target.Cgroup.Processes(), c.target.InitPID) {
 				l.cgroups[pid] = c.target.Cgroup
 			}
 		}
@@ -95,11 +97,11 @@ func (w *Watcher) handleProcess(data []byte) {
 	case processFork:
 		// A new thread is reported with its process's parent, so the live
 		// answer comes first.
-		cgroup := w.watchedCgroup(int(m.NewThread))
-		if cgroup == "" {
-			cgroup = cmp.Or(w.watchedCgroup(int(m.Process)), cgroups[int(m.Process)])
+		dir := w.watchedCgroup(int(m.NewThread))
+		if dir == "" {
+			dir = cmp.Or(w.watchedCgroup(int(m.Process)), cgroups[int(m.Process)])
 		}
-		cgroups[int(m.NewThread)] = cgroup
+		cgroups[int(m.NewThread)] = dir
 	case processExec:
 		// An exec is the agent's child, and is moved into its container later.
 		if cgroups[int(m.Process)] == "" {
@@ -110,9 +112,9 @@ func (w *Watcher) handleProcess(data []byte) {
 
 // watchedCgroup returns the cgroup of the innermost watch that has the process
 // now, or "".
-func (w *Watcher) watchedCgroup(pid int) string {
-	if cgroup := liveCgroup(pid); cgroup != "" {
-		if c := w.innermost(cgroup); c != nil {
+func (w *Watcher) watchedCgroup(pid int) cgroup.Dir {
+	if dir := cgroup.Of(pid); dir != "" {
+		if c := w.innermost(dir); c != nil {
 			return c.target.Cgroup
 		}
 	}
@@ -120,9 +122,9 @@ func (w *Watcher) watchedCgroup(pid int) string {
 }
 
 // cgroupOf returns the cgroup that a process has or had, or "" if unknown.
-func (l *lineage) cgroupOf(pid int) string {
-	if cgroup := liveCgroup(pid); cgroup != "" || l.forks == nil {
-		return cgroup
+func (l *lineage) cgroupOf(pid int) cgroup.Dir {
+	if dir := cgroup.Of(pid); dir != "" || l.forks == nil {
+		return dir
 	}
 	l.forks.drain()
 	return l.cgroups[pid]

@@ -1,50 +1,39 @@
 package events
 
 import (
-	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/csbx/csbx/guest/internal/proc"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // maxSample bounds the processes that busiest looks at. A fork loop competes
 // for the CPU, and may be over before a long look is.
 const maxSample = 16
 
-func procFile(pid int, name string) string {
-	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
-	return strings.TrimSuffix(string(data), "\n")
-}
-
-// commandOf returns the name of a process, or "" if it is gone.
-func commandOf(pid int) string { return procFile(pid, "comm") }
-
-// liveCgroup returns the cgroup of a process, or "" if it is gone.
-func liveCgroup(pid int) string {
-	_, cgroup, _ := strings.Cut(procFile(pid, "cgroup"), "0::")
-	return cgroup
-}
-
-// parentAndThreads returns zeros for a process that is gone.
-func parentAndThreads(pid int) (parent, threads int) {
-	// The places of the two in /proc/PID/stat, counted from after the name.
-	const parentField, threadsField = 1, 17
-	stat := procFile(pid, "stat")
-	if fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:]); len(fields) > threadsField {
-		parent, _ = strconv.Atoi(fields[parentField])
-		threads, _ = strconv.Atoi(fields[threadsField])
+// Describe returns an event with the process filled in, as far as it is known.
+// For a profile's init, or the waiter of a run, it describes the command, which
+// is the first child.
+func Describe(pid int) protocol.Event {
+	for strings.HasPrefix(proc.Read(pid, "cmdline"), protocol.ConfinementDir+"/") {
+		child := firstChild(pid)
+		if child == 0 {
+			break
+		}
+		pid = child
 	}
-	return parent, threads
+	return protocol.Event{PID: pid, Command: proc.Command(pid)}
 }
 
 // firstChild returns the child of a process that has the next pid after its own, or zero.
 func firstChild(parent int) (first int) {
 	entries, _ := os.ReadDir("/proc")
 	for _, entry := range entries {
-		if pid, _ := strconv.Atoi(entry.Name()); pid > parent && (first == 0 || pid < first) {
-			if its, _ := parentAndThreads(pid); its == parent {
-				first = pid
-			}
+		if pid, _ := strconv.Atoi(entry.Name()); pid > parent && (first == 0 || pid < first) && proc.StatOf(pid).Parent == parent {
+			first = pid
 		}
 	}
 	return first
@@ -53,11 +42,12 @@ func firstChild(parent int) (first int) {
 // busiest returns the process with the most children and threads among the
 // newest. The kernel does not say whose fork it refused, and this is the likeliest.
 func busiest(pids []int) (pid int, command string) {
+	slices.Sort(pids)
 	tasks := map[int]int{}
 	for _, sampled := range pids[max(0, len(pids)-maxSample):] {
-		parent, threads := parentAndThreads(sampled)
-		tasks[parent]++
-		tasks[sampled] += threads
+		stat := proc.StatOf(sampled)
+		tasks[stat.Parent]++
+		tasks[sampled] += stat.Threads
 	}
 	// Of equals it takes the newest, and so a command before its init.
 	for _, candidate := range pids {
@@ -65,5 +55,5 @@ func busiest(pids []int) (pid int, command string) {
 			pid = candidate
 		}
 	}
-	return pid, commandOf(pid)
+	return pid, proc.Command(pid)
 }

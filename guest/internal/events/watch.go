@@ -10,17 +10,14 @@ package events
 import (
 	"errors"
 	"fmt"
-	"path"
-	"strings"
 	"sync"
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/crash"
 	"github.com/csbx/csbx/pkg/protocol"
 )
-
-const cgroupRoot = "/sys/fs/cgroup"
 
 // maxEventsPerKind bounds what a container can make the agent send. It is one
 // more than a report holds, so that the report knows of the rest.
@@ -28,8 +25,7 @@ const maxEventsPerKind = 65
 
 // Target is a container to watch, or a run in one.
 type Target struct {
-	// Cgroup is the container's cgroup, under /sys/fs/cgroup.
-	Cgroup string
+	Cgroup cgroup.Dir
 	// InitPID is a container's first process.
 	InitPID int
 	// Parent is the watch on the container or run that a run is in. It gets the
@@ -50,6 +46,7 @@ type Target struct {
 
 // Watcher watches the containers of a guest.
 type Watcher struct {
+	// audit and kernel are nil until Listen.
 	audit  *auditLog
 	kernel *source
 
@@ -73,22 +70,27 @@ type Watch struct {
 	disk    *disk
 }
 
-// Start opens the kernel's logs. It keeps no state of any container, so a
+// New returns a watcher that knows only the events that it is given.
+func New() *Watcher {
+	return &Watcher{
+		watches: map[*Watch]bool{}, lineage: lineage{cgroups: map[int]cgroup.Dir{}},
+		denials: map[int]*denial{}, explanations: map[*explanation]bool{},
+	}
+}
+
+// Listen opens the kernel's logs. It keeps no state of any container, so a
 // guest can be snapshotted afterwards.
-func Start() (*Watcher, error) {
-	w := &Watcher{watches: map[*Watch]bool{}, lineage: lineage{cgroups: map[int]string{}}}
-	w.denials, w.explanations = map[int]*denial{}, map[*explanation]bool{}
+func (w *Watcher) Listen() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err := errors.Join(w.openAudit(), w.openKernelLog(), crash.Listen(w.handleDump)); err != nil {
-		return nil, fmt.Errorf("watch the guest's kernel: %w", err)
+		return fmt.Errorf("watch the guest's kernel: %w", err)
 	}
-	return w, nil
+	return nil
 }
 
 // Add starts to watch a container or a run. Call it before the command runs.
 func (w *Watcher) Add(target Target) (*Watch, error) {
-	target.Cgroup = path.Join("/", strings.TrimPrefix(target.Cgroup, cgroupRoot+"/"))
 	if target.Parent != nil {
 		target.Crashes = target.Parent.target.Crashes
 	} else if target.Crashes {
@@ -101,11 +103,10 @@ func (w *Watcher) Add(target Target) (*Watch, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err := watch.watchDisk(); err != nil {
-		watch.release()
 		return nil, fmt.Errorf("watch the cgroup %s: %w", target.Cgroup, err)
 	}
 	w.watches[watch] = true
-	if len(w.watches) > 1 {
+	if len(w.watches) > 1 && w.kernel != nil {
 		if err := w.followLineage(watch); err != nil {
 			logrus.WithError(err).Warn("events of short-lived processes may go unreported")
 		}
@@ -113,22 +114,11 @@ func (w *Watcher) Add(target Target) (*Watch, error) {
 	return watch, nil
 }
 
-// Describe returns an event with the process filled in, as far as it is known.
-// For a profile's init, or the waiter of a run, it describes the command, which
-// is the first child.
-func (w *Watcher) Describe(pid int) protocol.Event {
-	for strings.HasPrefix(procFile(pid, "cmdline"), protocol.ConfinementDir+"/") {
-		child := firstChild(pid)
-		if child == 0 {
-			break
-		}
-		pid = child
-	}
-	return protocol.Event{PID: pid, Command: commandOf(pid)}
-}
-
 // Flush returns once all that has happened so far has been emitted.
 func (w *Watcher) Flush() {
+	if w.kernel == nil {
+		return
+	}
 	w.flushAudit()
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -154,14 +144,7 @@ func (c *Watch) Close() {
 	if c.disk != nil {
 		c.disk.finish()
 	}
-	c.release()
 	delete(w.watches, c)
-}
-
-func (c *Watch) release() {
-	if c.disk != nil {
-		c.disk.close()
-	}
 }
 
 // Emit adds an event that the agent has seen itself. It goes to the innermost
@@ -214,15 +197,15 @@ func (w *Watcher) watchOf(pid int) *Watch { return w.innermost(w.lineage.cgroupO
 
 // innermost returns the deepest watch on a cgroup, or nil. An unknown cgroup is
 // the container's, if there is only one.
-func (w *Watcher) innermost(cgroup string) (found *Watch) {
+func (w *Watcher) innermost(dir cgroup.Dir) (found *Watch) {
 	for c := range w.watches {
 		switch {
-		case cgroup == "" && c.target.Parent == nil:
+		case dir == "" && c.target.Parent == nil:
 			if found != nil {
 				return nil
 			}
 			found = c
-		case c.contains(cgroup) && (found == nil || len(c.target.Cgroup) > len(found.target.Cgroup)):
+		case c.target.Cgroup.Contains(dir) && (found == nil || len(c.target.Cgroup) > len(found.target.Cgroup)):
 			found = c
 		}
 	}
@@ -231,12 +214,10 @@ func (w *Watcher) innermost(cgroup string) (found *Watch) {
 
 // narrowTo returns the innermost watch below c on a process, or else c.
 func (c *Watch) narrowTo(pid int) *Watch {
-	if inner := c.watcher.innermost(c.watcher.lineage.cgroupOf(pid)); inner != nil && c.contains(inner.target.Cgroup) {
+	if inner := c.watcher.watchOf(pid); inner != nil && c.contains(inner) {
 		return inner
 	}
 	return c
 }
 
-func (c *Watch) contains(cgroup string) bool {
-	return strings.HasPrefix(cgroup+"/", c.target.Cgroup+"/")
-}
+func (c *Watch) contains(other *Watch) bool { return c.target.Cgroup.Contains(other.target.Cgroup) }

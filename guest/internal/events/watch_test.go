@@ -1,10 +1,12 @@
 package events
 
 import (
+	"fmt"
 	"os"
 	"slices"
 	"testing"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -32,8 +34,17 @@ func TestParseKernelRecord(t *testing.T) {
 		"12,9,1,-;CPU Watchdog Timeout (soft): written by a process[5]\n":                           {},
 		"6,9,1,-;a: CPU Watchdog Timeout (soft): x[5]\n":                                            {},
 	} {
-		if got, ok := parseKernelRecord(record); got != want || ok != (want.PID != 0) {
+		if got, ok := parseKernelMessage(kernelMessage(record)); got != want || ok != (want.PID != 0) {
 			t.Errorf("%q: got %+v", record, got)
+		}
+	}
+}
+
+func TestOnlyTheWholeVMsMemoryIsTheCeiling(t *testing.T) {
+	const start = "constraint=CONSTRAINT_MEMCG,nodemask=(null),cpuset=job,mems_allowed=0,"
+	for scope, want := range map[string]bool{"oom_memcg=/csbx": true, "global_oom": true, "oom_memcg=/csbx/job": false, "oom_memcg=/csbx/job/csbx": false} {
+		if got := isCeiling(start + scope + ",task_memcg=/csbx/job,task=a,global_oom,pid=7,uid=0"); got != want {
+			t.Errorf("%s: got %t", scope, got)
 		}
 	}
 }
@@ -41,19 +52,62 @@ func TestParseKernelRecord(t *testing.T) {
 // gone is a pid that no process can have.
 const gone = 1 << 23
 
-func TestEventsGoToTheirOwnContainerOnceAndBounded(t *testing.T) {
-	w := &Watcher{watches: map[*Watch]bool{}, lineage: lineage{forks: &source{closed: true}, cgroups: map[int]string{gone: "/pod/a", gone + 1: "/pod/ab/child"}}}
-	got := map[string][]int{}
-	for _, cgroup := range []string{"/pod/a", "/pod/ab"} {
-		emit := func(event protocol.Event) { got[cgroup] = append(got[cgroup], event.PID) }
-		w.watches[&Watch{target: Target{Cgroup: cgroup, Emit: emit}, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}] = true
+// watchAll watches each cgroup, as a run of the one before if it lies in that. The
+// process gone+i was in cgroups[i], and its events come to got[i].
+func watchAll(t *testing.T, cgroups ...cgroup.Dir) (w *Watcher, got [][]protocol.Event) {
+	w, got = New(), make([][]protocol.Event, len(cgroups))
+	w.lineage.forks = &source{closed: true}
+	var last *Watch
+	for i, dir := range cgroups {
+		target := Target{Cgroup: dir, Disks: map[string]string{fmt.Sprint("loop", i): "/data"}, Emit: func(e protocol.Event) { got[i] = append(got[i], e) }}
+		if last != nil && last.target.Cgroup.Contains(dir) {
+			target.Parent, target.Run = last, i
+		}
+		var err error
+		if last, err = w.Add(target); err != nil {
+			t.Fatal(err)
+		}
+		last.Adopt(gone + i)
 	}
+	return w, got
+}
+
+func TestEventsGoToTheirOwnContainerOnceAndBounded(t *testing.T) {
+	w, got := watchAll(t, "/pod/a", "/pod/ab")
 	for i := range 1000 {
 		w.route(protocol.Event{Kind: protocol.EventSyscall, PID: gone, Detail: "ptrace"})
 		w.route(protocol.Event{Kind: protocol.EventSyscall, PID: gone + 1, Detail: callName(0, int32(i))})
 		w.route(protocol.Event{Kind: protocol.EventOOM, PID: os.Getpid()})
 	}
-	if !slices.Equal(got["/pod/a"], []int{gone}) || !slices.Equal(got["/pod/ab"], slices.Repeat([]int{gone + 1}, maxEventsPerKind)) {
+	if len(got[0]) != 1 || len(got[1]) != maxEventsPerKind || slices.ContainsFunc(got[1], func(e protocol.Event) bool { return e.PID != gone+1 }) {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestTheKernelsLogReachesARunAndThoseAroundIt(t *testing.T) {
+	const box = cgroup.Root + "/csbx/absent"
+	for message, want := range map[string]protocol.Event{
+		fmt.Sprintf("Out of memory: Killed process %d (cc1) total-vm:9kB", gone+1): {Kind: protocol.EventOOM, PID: gone + 1, Command: "cc1", Run: 1},
+		refusedFork + "/csbx/absent/outer/csbx-main":                               {Kind: protocol.EventPids, Run: 1},
+		"I/O error, dev loop1, sector 8":                                           {Kind: protocol.EventDiskFull, Detail: "/data", Run: 1},
+	} {
+		w, got := watchAll(t, box, box+"/outer", box+"/outer/inner", box+"-too")
+		w.handleKernelRecord([]byte("3,9,1,-;" + message + "\n"))
+		if one := []protocol.Event{want}; !slices.Equal(got[0], one) || !slices.Equal(got[1], one) || len(got[2])+len(got[3]) > 0 {
+			t.Errorf("%s: got %v", message, got)
+		}
+	}
+}
+
+func TestADeniedCallWithNoCoreIsReportedAtTheEnd(t *testing.T) {
+	w, got := watchAll(t, "/box")
+	c := w.watchOf(gone)
+	c.target.Crashes = true
+	w.deny(protocol.Event{Kind: protocol.EventSyscall, PID: gone, Detail: "ptrace"})
+	if len(got[0]) > 0 {
+		t.Error("it did not wait for its core")
+	}
+	if c.Close(); len(got[0]) != 1 {
 		t.Errorf("got %v", got)
 	}
 }

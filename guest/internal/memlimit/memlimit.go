@@ -4,6 +4,7 @@ package memlimit
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -13,43 +14,35 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/modules"
 )
 
 const (
 	// Cgroup holds the cgroup of every container, and nothing else.
-	Cgroup = "/sys/fs/cgroup/csbx"
+	Cgroup = cgroup.Root + "/csbx"
 	// reserve is the free memory that is left to the kernel, the agent and the relay.
 	reserve = 24 << 20
 	// mapShare is the part of added memory that the kernel takes to keep track of it.
 	mapShare = 64
 )
 
-// Ceiling is the limit of [Cgroup].
-type Ceiling struct {
+// Limit is the limit of [Cgroup].
+type Limit struct {
 	// bootTotal and bootSpare are the guest's memory and the limit, before any was added.
 	bootTotal, bootSpare int64
 	raising              sync.Mutex
 }
 
 // New makes the cgroup, with every controller.
-func New() (*Ceiling, error) {
-	controllers, err := os.ReadFile("/sys/fs/cgroup/cgroup.controllers")
-	if err != nil {
+func New() (*Limit, error) {
+	all := cgroup.Root.Controllers()
+	if err := errors.Join(cgroup.Root.Enable(all), Cgroup.Make(), Cgroup.Enable(all)); err != nil {
 		return nil, err
-	}
-	if err := os.Mkdir(Cgroup, 0o755); err != nil {
-		return nil, err
-	}
-	enable := "+" + strings.Join(strings.Fields(string(controllers)), " +")
-	for _, cgroup := range []string{"/sys/fs/cgroup", Cgroup} {
-		if err := os.WriteFile(cgroup+"/cgroup.subtree_control", []byte(enable), 0); err != nil {
-			return nil, err
-		}
 	}
 	total, free := memory()
 	spare := free + freeOnCPULists() - reserve
-	return &Ceiling{bootTotal: total, bootSpare: spare}, set(spare)
+	return &Limit{bootTotal: total, bootSpare: spare}, set(spare)
 }
 
 // freeOnCPULists returns the memory that the CPUs keep at hand, which the kernel
@@ -71,16 +64,10 @@ func memory() (total, free int64) {
 	return int64(info.Totalram) * int64(info.Unit), int64(info.Freeram) * int64(info.Unit)
 }
 
-func set(limit int64) error {
-	return os.WriteFile(Cgroup+"/memory.max", strconv.AppendInt(nil, limit, 10), 0)
-}
+func set(limit int64) error { return Cgroup.Write("memory.max", strconv.FormatInt(limit, 10)) }
 
 // Bytes returns the limit, or zero outside of a guest.
-func Bytes() int64 {
-	text, _ := os.ReadFile(Cgroup + "/memory.max")
-	limit, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	return limit
-}
+func Bytes() int64 { return Cgroup.Amount("memory.max") }
 
 // Expect readies the kernel for more memory.
 func Expect() error {
@@ -94,7 +81,7 @@ func Expect() error {
 }
 
 // Raise waits until the guest has gained this much since it booted, and passes it on.
-func (c *Ceiling) Raise(ctx context.Context, added int64) error {
+func (c *Limit) Raise(ctx context.Context, added int64) error {
 	// The driver raises no event that a process could wait for.
 	for total, _ := memory(); total < c.bootTotal+added-added/mapShare; total, _ = memory() {
 		select {

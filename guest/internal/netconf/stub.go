@@ -178,17 +178,11 @@ func (s *stub) answerOverUDP(query []byte, clientPort uint16) ([]byte, error) {
 }
 
 func (s *stub) serveTCP(listener *net.TCPListener) {
-	for clients := connlimit.New(maxClients, idleGrace); ; {
+	accept := func() (resetter, error) {
 		conn, err := listener.AcceptTCP()
-		if err != nil {
-			return
-		}
-		slot := clients.Admit(resetter{conn})
-		go func() {
-			defer slot.Release()
-			s.serveClient(conn, slot)
-		}()
+		return resetter{conn}, err
 	}
+	connlimit.Serve(connlimit.New(maxClients, idleGrace), accept, func(r resetter, slot *connlimit.Slot) { s.serveClient(r.conn, slot) })
 }
 
 // resetter closes a client's connection with a reset. The end that closes first

@@ -5,9 +5,7 @@ package oci
 import (
 	"errors"
 	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +18,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/memlimit"
 )
 
@@ -49,7 +48,7 @@ type Container struct {
 
 // New checks the spec and prepares a container for its first process.
 func New(id string, spec *specs.Spec, noNewKeyring bool) (*Container, error) {
-	spec.Linux.CgroupsPath = strings.TrimPrefix(filepath.Join(memlimit.Cgroup, id), fs2.UnifiedMountpoint)
+	spec.Linux.CgroupsPath = memlimit.Cgroup.Join(id).Name()
 	dropAbsentPageSizes(spec.Linux.Resources)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{
 		CgroupName:   id,
@@ -82,8 +81,8 @@ func dropAbsentPageSizes(resources *specs.LinuxResources) {
 	}
 }
 
-// Cgroup returns the folder of the container's cgroup.
-func (c *Container) Cgroup() string { return c.cgroup.Path("") }
+// Cgroup returns the container's.
+func (c *Container) Cgroup() cgroup.Dir { return cgroup.Dir(c.cgroup.Path("")) }
 
 // RootOwner returns the ids that the container's root has in the guest.
 func (c *Container) RootOwner() (uid, gid int, err error) {
@@ -109,7 +108,7 @@ func (c *Container) Resume() error { return c.cgroup.Freeze(cgroups.Thawed) }
 // SignalAll signals every process.
 func (c *Container) SignalAll(signal unix.Signal) error {
 	if signal == unix.SIGKILL {
-		return cgroups.WriteFile(c.Cgroup(), "cgroup.kill", "1")
+		return c.Cgroup().Kill()
 	}
 	pids, err := c.cgroup.GetAllPids()
 	for _, pid := range pids {

@@ -13,6 +13,9 @@ import (
 	"github.com/opencontainers/runc/libcontainer/utils"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/proc"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Launch describes a process to start in a container.
@@ -35,8 +38,6 @@ type Process struct {
 	PID int
 	// Terminal is the master of its terminal, if it has one.
 	Terminal *os.File
-	// State is set by Wait.
-	State *os.ProcessState
 }
 
 // Launch starts a process. A first process stops short of its program, until
@@ -113,19 +114,16 @@ func receiveTerminal(socket *os.File, bareNewlines bool) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "terminal"), nil
 }
 
-// Wait reaps the process, and returns its status as a shell would give it.
-func (p *Process) Wait() (int, error) {
+// Wait reaps the process, and returns how it ended and what it used.
+func (p *Process) Wait() (protocol.Exit, error) {
 	state, err := p.inner.Wait()
 	children.forget(p.PID)
 	if state == nil {
-		return 0, err
+		return protocol.Exit{}, err
 	}
-	p.State = state
-	status, ok := state.Sys().(syscall.WaitStatus)
-	if !ok {
-		return 0, errors.New("the process has no wait status")
-	}
-	return utils.ExitStatus(unix.WaitStatus(status)), nil
+	exit := proc.ExitOf(unix.WaitStatus(state.Sys().(syscall.WaitStatus)))
+	exit.CPUTime, exit.PeakMemory = state.UserTime()+state.SystemTime(), uint64(state.SysUsage().(*syscall.Rusage).Maxrss)<<10
+	return exit, nil
 }
 
 func convertProcess(spec *specs.Process) (*libcontainer.Process, error) {

@@ -1,13 +1,14 @@
 package oci
 
 import (
-	"fmt"
-	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/proc"
 )
 
 // startUpGrace is how long after its start a first process may still be on
@@ -41,30 +42,18 @@ func (p *Process) tooEarlyFor(signal unix.Signal) bool {
 	if !p.inner.Init || started == nil || time.Since(*started) > startUpGrace {
 		return false
 	}
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))
-	return err == nil && wouldMiss(string(status), signal)
+	return wouldMiss(proc.StatusOf(p.PID), signal)
 }
 
 // wouldMiss tells from the status file of a process that has just been started
 // whether it is not yet ready for a signal.
-func wouldMiss(status string, signal unix.Signal) bool {
+func wouldMiss(status proc.Status, signal unix.Signal) bool {
 	if signal < 1 || signal == unix.SIGKILL || signal == unix.SIGSTOP || signal == unix.SIGCONT {
 		return false
 	}
-	var isInit, isLibcontainer, isBusy bool
-	var expected uint64
-	for line := range strings.Lines(status) {
-		switch key, value, _ := strings.Cut(strings.TrimSpace(line), ":\t"); key {
-		case "Name":
-			isLibcontainer = value == initName
-		case "State":
-			isBusy = strings.HasPrefix(value, "R") || strings.HasPrefix(value, "D")
-		case "NSpid":
-			isInit = strings.HasSuffix(value, "\t1")
-		case "SigBlk", "SigCgt":
-			mask, _ := strconv.ParseUint(value, 16, 64) // The kernel wrote it.
-			expected |= mask
-		}
-	}
-	return isInit && (isLibcontainer || isBusy || expected>>(signal-1)&1 == 0)
+	last := func(key string) string { return strings.Join(status[key][max(0, len(status[key])-1):], "") }
+	blocked, _ := strconv.ParseUint(last("SigBlk"), 16, 64) // The kernel wrote both.
+	caught, _ := strconv.ParseUint(last("SigCgt"), 16, 64)
+	isBusy := slices.Contains(status["State"], "R") || slices.Contains(status["State"], "D")
+	return last("NSpid") == "1" && (last("Name") == initName || isBusy || (blocked|caught)>>(signal-1)&1 == 0)
 }

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/proc"
 )
 
 func TestWouldMiss(t *testing.T) {
@@ -26,7 +28,7 @@ func TestWouldMiss(t *testing.T) {
 		{"runc:[2:INIT]", "S", "90\t1", 0, term, unix.SIGTERM, true},
 	} {
 		status := fmt.Sprintf("Name:\t%s\nState:\t%s\nNSpid:\t%s\nSigBlk:\t%016x\nSigCgt:\t%016x\n", c.name, c.state, c.pids, c.blocked, c.caught)
-		if got := wouldMiss(status, c.signal); got != c.want {
+		if got := wouldMiss(proc.ParseStatus(status), c.signal); got != c.want {
 			t.Errorf("%+v: got %v", c, got)
 		}
 	}

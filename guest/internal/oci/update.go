@@ -26,9 +26,9 @@ func (c *Container) Update(resources *specs.LinuxResources) error {
 		return err
 	}
 	converted.SkipDevices = true
-	saved := cgroupfiles.Save([]string{c.Cgroup()}, converted.Unified)
+	saved := cgroupfiles.Save([]string{string(c.Cgroup())}, converted.Unified)
 	if converted.Memory > 0 {
-		err = lowerMemory(c.Cgroup(), uint64(converted.Memory))
+		err = lowerMemory(string(c.Cgroup()), uint64(converted.Memory))
 	}
 	if err == nil {
 		err = c.cgroup.Set(converted.Resources)
@@ -42,36 +42,36 @@ func (c *Container) Update(resources *specs.LinuxResources) error {
 // lowerMemory sets a memory limit only once the cgroup is within it, as cgroup v1
 // does. Writing memory.max alone would kill processes until it is. Writing
 // memory.high reclaims as much, and kills none.
-func lowerMemory(cgroup string, limit uint64) error {
-	if old, err := fscommon.GetCgroupParamUint(cgroup, "memory.max"); err != nil || old <= limit {
+func lowerMemory(dir string, limit uint64) error {
+	if old, err := fscommon.GetCgroupParamUint(dir, "memory.max"); err != nil || old <= limit {
 		return err
 	}
-	high, err := cgroups.ReadFile(cgroup, "memory.high")
+	high, err := cgroups.ReadFile(dir, "memory.high")
 	if err != nil {
 		return err
 	}
 	var usage uint64
 	for range reclaimTries {
 		// A limit that is hopeless must not cost the container its cache.
-		if unreclaimable(cgroup) <= limit {
-			if err := cgroups.WriteFile(cgroup, "memory.high", strconv.FormatUint(limit, 10)); err != nil {
+		if unreclaimable(dir) <= limit {
+			if err := cgroups.WriteFile(dir, "memory.high", strconv.FormatUint(limit, 10)); err != nil {
 				return err
 			}
 		}
-		if usage, err = fscommon.GetCgroupParamUint(cgroup, "memory.current"); err != nil {
+		if usage, err = fscommon.GetCgroupParamUint(dir, "memory.current"); err != nil {
 			return err
 		}
 		if usage <= limit {
-			return errors.Join(cgroups.WriteFile(cgroup, "memory.max", strconv.FormatUint(limit, 10)), cgroups.WriteFile(cgroup, "memory.high", high))
+			return errors.Join(cgroups.WriteFile(dir, "memory.max", strconv.FormatUint(limit, 10)), cgroups.WriteFile(dir, "memory.high", high))
 		}
 	}
 	return fmt.Errorf("unable to set memory limit to %d (current usage: %d); set a higher limit, or free memory in the container first", limit, usage)
 }
 
 // unreclaimable returns the memory that only swap could free, and a guest has none.
-func unreclaimable(cgroup string) (total uint64) {
+func unreclaimable(dir string) (total uint64) {
 	for _, list := range []string{"active_anon", "inactive_anon", "unevictable"} {
-		size, _ := fscommon.GetValueByKey(cgroup, "memory.stat", list) // Without it, reclaiming is tried.
+		size, _ := fscommon.GetValueByKey(dir, "memory.stat", list) // Without it, reclaiming is tried.
 		total += size
 	}
 	return total

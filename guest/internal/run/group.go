@@ -1,6 +1,6 @@
-// Package run keeps the runs of a container: its execs, and the programs that
-// /.csbx/run starts. A run has a cgroup below the container's. Its clocks, its
-// figures and its result are kept here, where the program cannot reach them.
+// Package run keeps the runs of a container: the container itself as run 0, its execs,
+// and the programs that /.csbx/run starts. A run has a cgroup. Its clock, its figures
+// and its result are kept here, where the program cannot reach them.
 package run
 
 import (
@@ -8,11 +8,9 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/events"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -26,9 +24,7 @@ const (
 
 // Container is what a group needs of its container.
 type Container struct {
-	// Cgroup is the folder of its cgroup.
-	Cgroup  string
-	InitPID int
+	events.Target
 	// Confinement is nil without a profile.
 	Confinement *protocol.Confinement
 	Watcher     *events.Watcher
@@ -39,8 +35,8 @@ type Container struct {
 // Group is the runs of one container.
 type Group struct {
 	container Container
-	// Watch is the watch on the container. It must be set before the first run.
-	Watch *events.Watch
+	// whole is run 0, which all others lie in.
+	whole *Run
 	// bare has the runs without a cgroup, by pid. The watcher reads it under
 	// its own lock, which is taken under mu.
 	bare sync.Map
@@ -51,12 +47,10 @@ type Group struct {
 	idle    sync.Cond
 	count   int
 	unended int
-	root    branch
-	// live has the runs that a new one may lie in.
+	// live has the other runs that a new one may lie in.
 	live []*Run
 	// lingering are the cgroups of ended runs that still had processes.
-	lingering []cgroup
-	lastInner ending
+	lingering []cgroup.Dir
 }
 
 // ending is a status, and the run whose events account for it.
@@ -70,11 +64,40 @@ func (e ending) passedOn(exit protocol.Exit) int {
 	return e.run
 }
 
-// NewGroup returns a group with no runs. It costs nothing until it has one.
-func NewGroup(container Container) *Group {
-	g := &Group{container: container, root: branch{cgroup: cgroup(container.Cgroup)}}
+// NewGroup starts to watch a container that has not been started. It ends with
+// [Group.End], or else with closing its watch.
+func NewGroup(container Container) (g *Group, err error) {
+	g = &Group{container: container}
 	g.idle.L = &g.mu
-	return g
+	g.whole = &Run{group: g, Request: Request{Caller: container.InitPID}, cgroup: branch{Dir: container.Cgroup}}
+	if c := container.Confinement; c != nil {
+		g.whole.Limits.WallClock, g.whole.processCPUTime = c.WallClock, c.CPUTime
+	}
+	target := container.Target
+	target.Emit = func(event protocol.Event) { container.Emit(g.claim(event)) }
+	g.whole.watch, err = container.Watcher.Add(target)
+	return g, err
+}
+
+// Watch returns the watch on the container.
+func (g *Group) Watch() *events.Watch { return g.whole.watch }
+
+// Start starts the container's clock.
+func (g *Group) Start() { g.whole.Start(g.container.InitPID) }
+
+// Usage returns the container's figures so far.
+func (g *Group) Usage() protocol.Exit {
+	g.whole.control.Lock()
+	defer g.whole.control.Unlock()
+	return g.whole.measure(protocol.Exit{})
+}
+
+// End takes the end of the container's first process, and returns that of the container.
+func (g *Group) End(exit protocol.Exit) protocol.Exit {
+	g.whole.End(exit)
+	g.whole.control.Lock()
+	defer g.whole.control.Unlock()
+	return g.whole.finalExit(exit.Status)
 }
 
 // Request describes a run.
@@ -86,6 +109,8 @@ type Request struct {
 	Contained bool
 	// Exec says that the run is an exec.
 	Exec bool
+	// Routine says that nobody asked for its result, as with a health check.
+	Routine bool
 	// Bare leaves an exec with no limits in its container's cgroup, as runc does.
 	// Its figures are then those that wait4 gives.
 	Bare bool
@@ -94,11 +119,23 @@ type Request struct {
 	Caller int
 }
 
-// Begin makes a run, which has no process yet. It ends with [Run.Abandon], or
+// Begin makes a run, which has no process but its caller. It ends with [Run.Abandon], or
 // with [Run.End] and [Run.Conclude].
 func (g *Group) Begin(request Request) (*Run, error) {
+	r, err := g.add(request)
+	if err != nil || r.Caller == 0 {
+		return r, err
+	}
+	if err := r.cgroup.Write("cgroup.procs", strconv.Itoa(r.Caller)); err != nil {
+		r.Abandon()
+		return nil, err
+	}
+	return r, nil
+}
+
+func (g *Group) add(request Request) (*Run, error) {
 	request.Command = request.Command[:min(len(request.Command), maxCommand)]
-	r := &Run{group: g, Request: request}
+	r := &Run{group: g, Request: request, outer: g.whole}
 	r.outputLeft.Store(request.Limits.Output)
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -120,19 +157,19 @@ func (g *Group) Begin(request Request) (*Run, error) {
 // place finds the run that r lies in, and refuses limits that are too wide there.
 func (g *Group) place(r *Run) error {
 	if r.Caller != 0 {
-		home := cgroupOf(r.Caller)
-		if !g.root.contains(home) {
+		home := cgroup.Of(r.Caller)
+		if !g.container.Cgroup.Contains(home) {
 			return errors.New("the process is not in the container")
 		}
 		// An inner run is younger than those around it.
 		for _, outer := range g.live {
-			if outer.contains(home) {
+			if outer.cgroup.Contains(home) {
 				r.outer, r.Exec = outer, outer.Exec
 			}
 		}
 	}
 	depth := 1
-	for outer := r.outer; outer != nil; outer = outer.outer {
+	for outer := r.outer; outer != g.whole; outer = outer.outer {
 		if depth++; depth > maxDepth {
 			return fmt.Errorf("at most %d runs may lie inside one another", maxDepth)
 		}
@@ -148,7 +185,7 @@ func (g *Group) place(r *Run) error {
 
 // limits are the container's own. An update may change that on memory.
 func (g *Group) limits() (limits protocol.Limits) {
-	limits.Memory = g.root.amount("memory.max")
+	limits.Memory = g.container.Cgroup.Amount("memory.max")
 	if c := g.container.Confinement; c != nil {
 		limits.CPUTime, limits.WallClock = c.ProcessCPUTime(), c.WallClock
 	}
@@ -156,29 +193,24 @@ func (g *Group) limits() (limits protocol.Limits) {
 }
 
 func (g *Group) build(r *Run) (err error) {
-	parent, parentWatch := &g.root, g.Watch
-	if r.outer != nil {
-		parent, parentWatch = &r.outer.branch, r.outer.watch
-	}
-	if r.cgroup, err = parent.grow(runPrefix + strconv.Itoa(r.number)); err != nil {
+	if r.cgroup.Dir, err = r.outer.cgroup.grow(runPrefix + strconv.Itoa(r.number)); err != nil {
 		return err
 	}
+	defer func() {
+		if err != nil {
+			r.releaseTracing()
+			r.cgroup.Remove()
+		}
+	}()
 	if r.Contained {
 		if err := tracing.restrict(); err != nil && r.Limits != (protocol.Limits{}) {
-			r.unfence()
-			r.remove()
 			return fmt.Errorf("the guest's kernel needs CONFIG_SECURITY_YAMA: %w", err)
 		}
 	}
-	if err = r.limitMemory(); err == nil {
-		r.watch, err = g.container.Watcher.Add(events.Target{
-			Cgroup: string(r.cgroup), Parent: parentWatch, Run: r.number, Exec: r.Exec, Emit: r.note,
-		})
+	if err := r.limitMemory(); err != nil {
+		return err
 	}
-	if err != nil {
-		r.unfence()
-		r.remove()
-	}
+	r.watch, err = g.container.Watcher.Add(events.Target{Cgroup: r.cgroup.Dir, Parent: r.outer.watch, Run: r.number, Exec: r.Exec, Emit: r.note})
 	return err
 }
 
@@ -188,22 +220,19 @@ func (g *Group) retire(r *Run) {
 		g.bare.CompareAndDelete(r.pid, r)
 		return
 	}
-	r.unfence()
+	r.releaseTracing()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.live = slices.DeleteFunc(g.live, func(other *Run) bool { return other == r })
-	g.lingering = slices.DeleteFunc(append([]cgroup{r.cgroup}, g.lingering...), cgroup.remove)
+	g.lingering = slices.DeleteFunc(append([]cgroup.Dir{r.cgroup.Dir}, g.lingering...), removeCgroup)
 }
 
-// tellOuter lets the runs around r, and the container, pass its status on.
+// tellOuter lets the run around r pass its status on. A container never passes on an exec's.
 func (g *Group) tellOuter(r *Run, end ending) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for outer := r.outer; outer != nil; outer = outer.outer {
-		outer.lastInner = end
-	}
-	if !r.Exec {
-		g.lastInner = end
+	if r.outer != g.whole || !r.Exec {
+		r.outer.lastInner = end
 	}
 }
 
@@ -214,7 +243,7 @@ func (g *Group) countEnd() {
 	g.idle.Broadcast()
 }
 
-// Wait returns when every run is over.
+// Wait returns when every run but the container is over.
 func (g *Group) Wait() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -223,19 +252,12 @@ func (g *Group) Wait() {
 	}
 }
 
-// EndedBy returns the run whose status the container's command passed on, or zero.
-func (g *Group) EndedBy(exit protocol.Exit) int {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.lastInner.passedOn(exit)
-}
-
 // Home returns the cgroup for a process that is in no run, relative to the
 // container's.
 func (g *Group) Home() string {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.root.leaf
+	return g.whole.cgroup.leaf
 }
 
 // Delegate lets the container's processes make cgroups with limits, by moving
@@ -243,38 +265,18 @@ func (g *Group) Home() string {
 func (g *Group) Delegate() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	all := "+" + strings.Join(strings.Fields(readFile(g.root.path("cgroup.controllers"))), " +")
-	if err := g.root.divide(delegatedLeaf, all); err != nil {
+	if err := g.whole.cgroup.divide(delegatedLeaf, g.container.Cgroup.Controllers()); err != nil {
 		return fmt.Errorf("delegate the container's cgroup: %w", err)
 	}
 	return nil
 }
 
-// Claim gives an event of the container to the bare run that has its process.
-func (g *Group) Claim(event protocol.Event) protocol.Event {
+// claim gives an event of the container to the bare run that has its process.
+func (g *Group) claim(event protocol.Event) protocol.Event {
 	found, _ := g.bare.Load(event.PID)
 	if r, ok := found.(*Run); ok && event.Run == 0 {
 		event.Run, event.Exec = r.number, true
 		r.note(event)
 	}
 	return event
-}
-
-// statField returns a number from /proc/PID/stat by its place in proc(5).
-func statField(pid, place int) (value int, zombie bool) {
-	const statePlace = 3
-	stat := readFile(fmt.Sprintf("/proc/%d/stat", pid))
-	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-	if len(fields) <= place-statePlace {
-		return 0, false
-	}
-	value, _ = strconv.Atoi(fields[place-statePlace]) // The kernel wrote it.
-	return value, fields[0] == "Z"
-}
-
-// isAgentsChild tells the first process of a container or of an exec.
-func isAgentsChild(pid int) bool {
-	const parentPlace = 4
-	parent, _ := statField(pid, parentPlace)
-	return parent == unix.Getpid()
 }

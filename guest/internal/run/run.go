@@ -2,8 +2,6 @@ package run
 
 import (
 	"errors"
-	"io"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/events"
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -27,12 +26,15 @@ var killed = protocol.Exit{Status: 128 + int(unix.SIGKILL), Signal: int(unix.SIG
 // Run is a tree of processes with limits and a result of its own.
 type Run struct {
 	Request
-	branch
-	group      *Group
-	number     int
-	outer      *Run
-	watch      *events.Watch
-	outputLeft atomic.Int64
+	cgroup branch
+	group  *Group
+	number int
+	outer  *Run
+	watch  *events.Watch
+	// processCPUTime is each process's limit, for a profile whose CPU time has a
+	// fraction of a second. RLIMIT_CPU has none, and so only backs this up.
+	processCPUTime time.Duration
+	outputLeft     atomic.Int64
 	// lastInner is guarded by the group's lock.
 	lastInner ending
 
@@ -42,9 +44,11 @@ type Run struct {
 	pid            int
 	started        time.Time
 	setUpCPU       time.Duration
-	timers         []*time.Timer
+	clock          *time.Timer
 	ended, stopped bool
 	exit           protocol.Exit
+	// signalled has the processes that are beyond processCPUTime.
+	signalled map[int]bool
 	// subject names the first process, for the event of a limit.
 	subject protocol.Event
 
@@ -58,10 +62,10 @@ func (r *Run) Cgroup() string {
 	if r.Bare {
 		return r.group.Home()
 	}
-	return strings.TrimPrefix(string(r.cgroup), r.group.container.Cgroup+"/")
+	return strings.TrimPrefix(string(r.cgroup.Dir), string(r.group.container.Cgroup)+"/")
 }
 
-func (r *Run) unfence() {
+func (r *Run) releaseTracing() {
 	if r.Contained {
 		tracing.release()
 	}
@@ -75,85 +79,40 @@ func (r *Run) limitMemory() error {
 	if r.Caller == 0 {
 		limit = max(limit, setUpMemory)
 	}
-	return errors.Join(r.write("memory.oom.group", "1"), r.write("memory.max", strconv.FormatInt(limit, 10)))
+	return errors.Join(r.cgroup.Write("memory.oom.group", "1"), r.cgroup.Write("memory.max", strconv.FormatInt(limit, 10)))
 }
 
-// Admit moves the caller into the run.
-func (r *Run) Admit() error { return r.write("cgroup.procs", strconv.Itoa(r.Caller)) }
-
-// Start starts the clocks, for a process that is in the run's cgroup.
+// Start starts the clock, for a process that is in the run's cgroup.
 func (r *Run) Start(pid int) {
-	r.control.Lock()
-	defer r.control.Unlock()
-	if r.ended {
-		return
-	}
-	r.pid, r.started = pid, time.Now()
-	if r.Caller == 0 {
-		r.setUpCPU = processCPUTime(pid)
-		r.group.setUpCPU.Store(pid, r.setUpCPU)
-	}
-	if r.Bare {
-		r.group.bare.Store(pid, r)
-		return
-	}
-	if r.Caller == 0 {
-		r.setUpCPU = r.cpuTime()
-		if limit := r.Limits.Memory; limit > 0 && limit < setUpMemory {
-			if err := r.write("memory.max", strconv.FormatInt(limit, 10)); err != nil {
+	r.unlessEnded(func() {
+		r.pid, r.started = pid, time.Now()
+		if r.Caller == 0 {
+			r.setUpCPU = proc.CPUTime(pid)
+			r.group.setUpCPU.Store(pid, r.setUpCPU)
+		}
+		if r.Bare {
+			r.group.bare.Store(pid, r)
+			return
+		}
+		r.setUpCPU = r.cgroup.CPUTime()
+		if limit := r.Limits.Memory; r.Caller == 0 && limit > 0 && limit < setUpMemory {
+			if err := r.cgroup.Write("memory.max", strconv.FormatInt(limit, 10)); err != nil {
 				logrus.Warnf("ending run %d, whose memory cannot be limited: %v", r.number, err)
 				r.kill()
 			}
 		}
-	}
-	r.watch.Adopt(pid)
-	if limit := r.Limits.WallClock; limit > 0 {
-		r.timers = append(r.timers, time.AfterFunc(limit, r.outOfTime))
-	}
-	if limit := r.Limits.CPUTime; limit > 0 {
-		r.timers = append(r.timers, time.AfterFunc(soonestUseOf(limit), r.checkCPU))
-	}
+		r.watch.Adopt(pid)
+		r.checkTime()
+	})
 }
 
-// soonestUseOf returns how long it takes at least to spend that much CPU time.
-// The kernel has no timer for a cgroup's.
-func soonestUseOf(cpuTime time.Duration) time.Duration {
-	return max(cpuTime/time.Duration(runtime.NumCPU()), time.Millisecond)
-}
-
-func (r *Run) outOfTime() {
+// unlessEnded calls action with control held.
+func (r *Run) unlessEnded(action func()) {
 	r.control.Lock()
 	defer r.control.Unlock()
 	if !r.ended {
-		r.stop(protocol.EventWallClock, protocol.LimitWallClock)
+		action()
 	}
-}
-
-func (r *Run) checkCPU() {
-	r.control.Lock()
-	defer r.control.Unlock()
-	if r.ended {
-		return
-	}
-	if left := r.Limits.CPUTime - (r.cpuTime() - r.setUpCPU); left > 0 {
-		r.timers[len(r.timers)-1].Reset(soonestUseOf(left))
-	} else {
-		r.stop(protocol.EventCPUTime, protocol.LimitCPUTime)
-	}
-}
-
-// allowOutput counts some output, and returns how much of it is within the limit.
-// The first byte beyond stops the run. That may show only after the end, when the
-// last of the output is read.
-func (r *Run) allowOutput(size int) int {
-	left := r.outputLeft.Add(-int64(size))
-	if left >= 0 || r.Limits.Output == 0 {
-		return size
-	}
-	r.control.Lock()
-	defer r.control.Unlock()
-	r.stop(protocol.EventOutput, protocol.LimitOutput)
-	return int(max(0, int64(size)+left))
 }
 
 // stop kills the run for the first limit that it meets. The caller holds control.
@@ -163,7 +122,7 @@ func (r *Run) stop(kind protocol.EventKind, limit protocol.Limit) {
 	}
 	r.stopped = true
 	if !r.ended {
-		r.subject = r.group.container.Watcher.Describe(r.pid)
+		r.subject = events.Describe(r.pid)
 		r.kill()
 	}
 	event := r.subject
@@ -171,12 +130,15 @@ func (r *Run) stop(kind protocol.EventKind, limit protocol.Limit) {
 		event.Command = r.Command[strings.LastIndexByte(r.Command, '/')+1:]
 	}
 	event.Kind, event.Detail = kind, r.Limits.Flag(limit)
+	if r == r.group.whole {
+		event.Detail = r.Limits.WallClock.String() // It is the profile's, and has no flag.
+	}
 	r.watch.EmitOwn(event)
 }
 
 // kill ends every process of the run.
 func (r *Run) kill() {
-	if err := r.write("cgroup.kill", "1"); err != nil {
+	if err := r.cgroup.Kill(); err != nil {
 		logrus.Warnf("kill run %d: %v", r.number, err)
 	}
 	if !r.ended {
@@ -185,67 +147,56 @@ func (r *Run) kill() {
 	}
 }
 
-func (r *Run) killUnlessEnded() {
-	r.control.Lock()
-	defer r.control.Unlock()
-	if !r.ended {
-		r.kill()
-	}
-}
-
-var errOutputLimit = errors.New("the output limit is reached")
-
-// LimitOutput returns a writer that counts towards the run's limit, and stops
-// the run at the first byte beyond it. A nil run has no limit.
-func (r *Run) LimitOutput(w io.Writer) io.Writer {
-	if r == nil || r.Limits.Output == 0 {
-		return w
-	}
-	return limitedOutput{r, w}
-}
-
-type limitedOutput struct {
-	run *Run
-	to  io.Writer
-}
-
-func (o limitedOutput) Write(data []byte) (int, error) {
-	n, err := o.to.Write(data[:o.run.allowOutput(len(data))])
-	if err == nil && n < len(data) {
-		err = errOutputLimit
-	}
-	return n, err
-}
-
-// End stops the clocks when the first process has ended, and leaves no process
+// End stops the clock when the first process has ended, and leaves no process
 // of a contained run. The figures in exit count only for a bare one.
 func (r *Run) End(exit protocol.Exit) {
 	r.control.Lock()
 	defer r.control.Unlock()
-	r.ended, r.exit, r.subject = true, exit, protocol.Event{PID: r.pid}
-	for _, timer := range r.timers {
-		timer.Stop()
+	r.ended, r.subject = true, protocol.Event{PID: r.pid}
+	if r.clock != nil {
+		r.clock.Stop()
 	}
 	r.group.setUpCPU.Delete(r.pid)
-	if !r.started.IsZero() {
-		r.exit.WallTime = time.Since(r.started)
-	}
-	if r.Contained && r.isPopulated() {
+	r.exit = r.measure(exit)
+	if wallTime := r.exit.WallTime; r.Contained && r.cgroup.IsPopulated() {
 		r.kill()
-		r.awaitEmpty()
+		r.cgroup.AwaitEmpty()
+		r.exit = r.measure(exit)
+		r.exit.WallTime = wallTime
 	}
-	if !r.Bare {
-		r.exit.CPUTime, r.exit.PeakMemory = r.cpuTime(), uint64(r.amount("memory.peak"))
-	}
-	r.exit.CPUTime = max(0, r.exit.CPUTime-r.setUpCPU)
 	// It may have passed the limit since the last look.
 	if limit := r.Limits.CPUTime; limit > 0 && r.exit.CPUTime > limit {
 		r.stop(protocol.EventCPUTime, protocol.LimitCPUTime)
 	}
 }
 
-// Conclude makes the result final, and returns once the host has it. status is
-// the first process's, which a limit overrides.
+// measure fills in the run's figures so far. The caller holds control.
+func (r *Run) measure(exit protocol.Exit) protocol.Exit {
+	if !r.Bare {
+		exit.CPUTime, exit.PeakMemory = r.cgroup.CPUTime(), uint64(r.cgroup.Amount("memory.peak"))
+	}
+	if r.started.IsZero() {
+		exit.CPUTime = 0
+	} else {
+		exit.CPUTime, exit.WallTime = max(0, exit.CPUTime-r.setUpCPU), time.Since(r.started)
+	}
+	return exit
+}
+
+// finalExit takes the status of the first process, which a limit overrides. The
+// caller holds control.
+func (r *Run) finalExit(status int) protocol.Exit {
+	exit := r.exit
+	if exit.Status = status; r.stopped {
+		exit.Status, exit.Signal = killed.Status, killed.Signal
+	}
+	r.group.mu.Lock()
+	defer r.group.mu.Unlock()
+	exit.EndedBy = r.lastInner.passedOn(exit)
+	return exit
+}
+
+// Conclude makes the result final, and returns once the host has it.
 func (r *Run) Conclude(status int) (protocol.RunResult, protocol.RunReceipt) {
 	g := r.group
 	defer g.countEnd()
@@ -260,25 +211,19 @@ func (r *Run) Conclude(status int) (protocol.RunResult, protocol.RunReceipt) {
 	}
 	g.retire(r)
 
-	exit := r.exit
-	if exit.Status = status; r.stopped {
-		exit.Status, exit.Signal = killed.Status, killed.Signal
-	}
-	g.mu.Lock()
-	exit.EndedBy = r.lastInner.passedOn(exit)
-	g.mu.Unlock()
+	result := protocol.RunResult{Number: r.number, Command: r.Command, Exit: r.finalExit(status), Routine: r.Routine}
 	r.noting.Lock()
-	result := protocol.RunResult{Number: r.number, Command: r.Command, Exit: exit, Events: slices.Clone(r.events), Truncated: r.truncated}
+	result.Events, result.Truncated = slices.Clone(r.events), r.truncated
 	r.noting.Unlock()
 	result.Fit()
-	g.tellOuter(r, ending{exit.Status, result.Culprit()})
+	g.tellOuter(r, ending{result.Exit.Status, result.Culprit()})
 	return result, g.container.Record(result)
 }
 
 // checkOOM stops a run that was killed as a whole for its memory. The kernel's
 // events may all have gone to inner runs.
 func (r *Run) checkOOM() {
-	if r.Limits.Memory == 0 || r.value("memory.events.local", "oom_group_kill") == 0 {
+	if r.Limits.Memory == 0 || r.cgroup.Value("memory.events.local", "oom_group_kill") == 0 {
 		return
 	}
 	r.noting.Lock()

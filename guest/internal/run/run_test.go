@@ -1,58 +1,102 @@
 package run
 
 import (
+	"fmt"
 	"os"
-	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
+	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
-func TestScratchIsRemovedAtAnyDepthAndNoLinkIsFollowed(t *testing.T) {
-	dir, outside := t.TempDir(), t.TempDir()
-	check := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
-	kept := filepath.Join(outside, "kept")
-	check(os.WriteFile(kept, nil, 0o644))
-	name, err := makeScratch(dir, &unix.Ucred{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())})
-	check(err)
-	deepest := filepath.Join(dir, name)
-	for range 200 {
-		check(os.Symlink(outside, filepath.Join(deepest, "link")))
-		deepest = filepath.Join(deepest, "d")
-		check(os.Mkdir(deepest, 0o700))
-	}
-	var usual unix.Rlimit
-	check(unix.Getrlimit(unix.RLIMIT_NOFILE, &usual))
-	check(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: usual.Max}))
-	err = removeScratch(dir, name)
-	check(unix.Setrlimit(unix.RLIMIT_NOFILE, &usual))
-	check(err)
-	if left, _ := os.ReadDir(dir); len(left) > 0 {
-		t.Errorf("%v is left", left)
-	}
-	_, err = os.Stat(kept)
-	check(err)
+// nestable lets a run start others.
+func nestable() *protocol.Confinement {
+	p := profile()
+	p.StepDown = p.Workload
+	return p
 }
 
-func TestARequestOfAnyShapeIsReadOrRefused(t *testing.T) {
-	for _, tc := range []struct {
-		words          []string
-		scratch, valid bool
+func TestWhatEndsAContainer(t *testing.T) {
+	const late = `$r --wall-clock 10ms sleep 86400; `
+	for name, tc := range map[string]struct {
+		script             string
+		wallClock, cpuTime time.Duration
+		status, endedBy    int
+		events             []string
 	}{
-		{[]string{""}, false, true},
-		{[]string{"memory", "8m", "scratch", "", "a.out"}, true, true},
-		{[]string{"memory", "a.out"}, false, true},
-		{[]string{"memory", "max", "a.out"}, false, false},
-		{[]string{"../cgroup.procs", "1", "a.out"}, false, false},
+		"its command":           {script: "exit 3", wallClock: time.Hour, cpuTime: time.Hour, status: 3},
+		"its wall clock":        {script: "sleep 86400", wallClock: 50 * time.Millisecond, status: 137, events: []string{"0 wall-clock-limit 50ms"}},
+		"a process's CPU time":  {script: "exec " + spin, cpuTime: 100 * time.Millisecond, status: 152, events: []string{"0 cpu-time-limit"}},
+		"a status passed on":    {script: late + "exit $?", status: 137, endedBy: 1, events: []string{"1 wall-clock-limit --wall-clock 10ms"}},
+		"a status of its own":   {script: late + "exit 3", status: 3, events: []string{"1 wall-clock-limit --wall-clock 10ms"}},
+		"a later run":           {script: late + "$r true; exit 137", status: 137, events: []string{"1 wall-clock-limit --wall-clock 10ms"}},
+		"the innermost run":     {script: "$r $r " + late, status: 137, endedBy: 3, events: []string{"3 wall-clock-limit --wall-clock 10ms"}},
+		"an outer run's limits": {script: "$r --cpu-time 200ms $r " + spin, status: 137, endedBy: 1, events: []string{"1 cpu-time-limit --cpu-time 200ms"}},
 	} {
-		request, scratch, err := parseRequest(tc.words)
-		if (err == nil) != tc.valid || scratch != tc.scratch || !request.Contained {
-			t.Errorf("%q: got %+v, %v", tc.words, request, err)
+		t.Run(name, func(t *testing.T) {
+			p := nestable()
+			p.WallClock, p.CPUTime = tc.wallClock, tc.cpuTime
+			c := create(t, p, tc.script)
+			if exit := c.run(); exit.Status != tc.status || exit.EndedBy != tc.endedBy || !slices.Equal(c.events, tc.events) {
+				t.Errorf("got %+v with %q, after %q", exit, c.events, &c.output)
+			}
+		})
+	}
+}
+
+func TestRunsInsideOneAnother(t *testing.T) {
+	c := create(t, nestable(), `$r --output 1k $r --output 2k true; `+strings.Repeat("$r ", maxDepth)+`echo deep; `+strings.Repeat("$r ", maxDepth+1)+`echo deeper`)
+	c.run()
+	const want = "csbx: --output 2KiB is wider than the enclosing run's limit of 1KiB; a run can only narrow it\n" +
+		"deep\ncsbx: at most 8 runs may lie inside one another\n"
+	if c.output.String() != want {
+		t.Errorf("got %q", &c.output)
+	}
+}
+
+func TestExecs(t *testing.T) {
+	c := create(t, profile(), "exit 137")
+	limited := func(limits protocol.Limits) Request { return Request{Limits: limits, Contained: true} }
+	const limit = 100 * time.Millisecond
+	if r, _ := c.exec(limited(protocol.Limits{CPUTime: limit}), "exec "+spin); r.Exit.Signal != killed.Signal || r.Exit.CPUTime < limit {
+		t.Errorf("at its CPU time: %+v", r)
+	}
+	if r, _ := c.exec(limited(protocol.Limits{WallClock: limit}), "exec sleep 86400"); r.Exit.Status != 137 || r.Exit.WallTime < limit {
+		t.Errorf("at its wall clock: %+v", r)
+	}
+	// This may well have ended by itself before its output is read.
+	if r, output := c.exec(limited(protocol.Limits{Output: 4}), "echo hello"); r.Exit.Status != 137 || output != "hell" {
+		t.Errorf("at its output: %+v after %q", r, output)
+	}
+	if r, _ := c.exec(Request{Bare: true, Routine: true}, "exit 137"); r.Number != 4 || r.Exit.Signal != 0 || !r.Routine || len(r.Events) > 0 {
+		t.Errorf("with no limit: %+v", r)
+	}
+	if before := c.Usage(); before.CPUTime != 0 || before.WallTime != 0 {
+		t.Errorf("before its start, the container has used %+v", before)
+	}
+	want := []string{"1 cpu-time-limit --cpu-time 100ms", "2 wall-clock-limit --wall-clock 100ms", "3 output-limit --output 4B"}
+	if exit := c.run(); exit.EndedBy != 0 || exit.WallTime <= 0 || !slices.Equal(c.events, want) {
+		t.Errorf("the container ended with %+v and %q", exit, c.events)
+	}
+}
+
+func TestOnlyALimitedExecTakesItsChildrenAlong(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	for _, contained := range []bool{true, false} {
+		r, _ := c.exec(Request{Contained: contained}, "sleep 86400 >/dev/null &")
+		if left := c.container.Cgroup.Join(fmt.Sprint(runPrefix, r.Number)).IsPopulated(); left == contained {
+			t.Errorf("contained is %t, and so is whether a child is left", contained)
 		}
+	}
+}
+
+func TestAProcessOfAnotherContainerGetsNoRun(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	if _, err := c.Begin(Request{Caller: os.Getpid()}); err == nil {
+		t.Error("it got one")
 	}
 }

@@ -1,6 +1,7 @@
 package run
 
 import (
+	"os"
 	"sync"
 
 	"github.com/sirupsen/logrus"
@@ -13,7 +14,7 @@ type tracingScope struct {
 	mu   sync.Mutex
 	runs int
 	// usual is the setting while there are none.
-	usual string
+	usual byte
 	err   error
 }
 
@@ -27,8 +28,11 @@ func (t *tracingScope) restrict() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.runs++; t.runs == 1 {
-		t.usual = readFile(tracingSetting)
-		t.err = writeFile(tracingSetting, max(t.usual, "1"))
+		var setting []byte
+		if setting, t.err = os.ReadFile(tracingSetting); t.err == nil {
+			t.usual = setting[0]
+			t.err = os.WriteFile(tracingSetting, []byte{max(t.usual, '1')}, 0)
+		}
 	}
 	return t.err
 }
@@ -37,7 +41,7 @@ func (t *tracingScope) release() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.runs--; t.runs == 0 && t.err == nil {
-		if err := writeFile(tracingSetting, t.usual); err != nil {
+		if err := os.WriteFile(tracingSetting, []byte{t.usual}, 0); err != nil {
 			logrus.Warnf("let debuggers attach again: %v", err)
 		}
 	}

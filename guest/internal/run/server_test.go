@@ -1,0 +1,59 @@
+package run
+
+import (
+	"io"
+	"net"
+	"path"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/guest/internal/launcher"
+	"github.com/csbx/csbx/pkg/protocol"
+)
+
+func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
+	dir := t.TempDir()
+	server, err := Listen(dir, filepath.Join(dir, "runs"), &protocol.Confinement{}, &specs.Spec{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	go server.Serve(nil)
+	var last net.Conn
+	for range maxCallers + 50 {
+		if last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(launcher.Socket))); err != nil {
+			t.Fatal(err)
+		}
+		defer last.Close()
+	}
+	// This is answered without a cgroup.
+	_ = last.SetDeadline(time.Now().Add(time.Minute))
+	if _, err := io.WriteString(last, "memory\x00plenty\x00a.out"); err != nil {
+		t.Fatal(err)
+	}
+	if answer, err := io.ReadAll(last); !strings.Contains(string(answer), "plenty") {
+		t.Errorf("got %q, %v", answer, err)
+	}
+}
+
+func TestARequestOfAnyShapeIsReadOrRefused(t *testing.T) {
+	for _, tc := range []struct {
+		words          []string
+		scratch, valid bool
+	}{
+		{[]string{""}, false, true},
+		{[]string{"memory", "8m", "scratch", "", "a.out"}, true, true},
+		{[]string{"memory", "a.out"}, false, true},
+		{[]string{"memory", "max", "a.out"}, false, false},
+		{[]string{"../cgroup.procs", "1", "a.out"}, false, false},
+	} {
+		request, scratch, err := parseRequest(tc.words)
+		if (err == nil) != tc.valid || scratch != tc.scratch || !request.Contained {
+			t.Errorf("%q: got %+v, %v", tc.words, request, err)
+		}
+	}
+}
