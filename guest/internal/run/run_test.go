@@ -77,8 +77,12 @@ func TestExecs(t *testing.T) {
 		t.Errorf("before its start, the container has used %+v", before)
 	}
 	want := []string{"1 cpu-time-limit --cpu-time 100ms", "2 wall-clock-limit --wall-clock 100ms", "3 output-limit --output 4B"}
-	if exit := c.run(); exit.EndedBy != 0 || exit.WallTime <= 0 || !slices.Equal(c.events, want) {
+	exit := c.run()
+	if exit.EndedBy != 0 || exit.WallTime <= 0 || !slices.Equal(c.events, want) {
 		t.Errorf("the container ended with %+v and %q", exit, c.events)
+	}
+	if all := c.container.Cgroup.CPUTime(); exit.CPUTime > all-limit {
+		t.Errorf("its %v of CPU time include what was spent before its start, of %v", exit.CPUTime, all)
 	}
 }
 

@@ -129,6 +129,7 @@ func TestTheLongestJournalIsReadToItsEnd(t *testing.T) {
 	}
 	for number := range maxRuns {
 		recorder.Run(protocol.RunResult{Number: number, Command: text, Events: []protocol.Event{{Kind: protocol.EventOOM, Detail: text}}})
+		recorder.Run(protocol.RunResult{Number: number, Command: text, Routine: true})
 	}
 	recorder.Exit(protocol.Exit{Status: 3})
 	f.Close()

@@ -2,7 +2,6 @@ package report
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,7 +9,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,7 +23,7 @@ const unexplained = "its process on the host ended without an exit status"
 
 // maxJournal is twice what a [Recorder] writes for a guest that fills every field
 // of every event and run with the bytes that have the longest escapes.
-const maxJournal = 16 << 20
+const maxJournal = 20 << 20
 
 // followInterval is how often [Follow] looks for events. To be woken instead,
 // each container would take one of the 128 inotify instances that root has.
@@ -61,16 +59,14 @@ func (j *journal) readAll(dir string) (*Report, error) {
 	if err := j.advance(func(protocol.Event) {}); err != nil {
 		return nil, err
 	}
-	if !live && j.report.Outcome == Running {
+	if !live && !j.hasEnded() {
 		failure := unexplained
 		if disk := new(unix.Statfs_t); unix.Statfs(dir, disk) == nil && disk.Blocks > 0 && disk.Bavail == 0 {
 			failure += ", or could not record one: the disk of " + dir + " is full"
 		}
-		j.report.add(entry{Failure: failure})
+		j.failure = failure
 	}
-	j.report.settle(0)
-	slices.SortStableFunc(j.report.Runs, func(a, b Run) int { return cmp.Compare(a.Number, b.Number) })
-	return j.report, nil
+	return j.report(), nil
 }
 
 // Follow calls each for every event of a container, from the first. It
@@ -94,7 +90,7 @@ func Follow(ctx context.Context, key Key, each func(protocol.Event)) error {
 	}()
 	for ticks := time.Tick(followInterval); ; {
 		live := isLive(j.file)
-		if err := j.advance(each); err != nil || !live || j.report.Outcome != Running {
+		if err := j.advance(each); err != nil || !live || j.hasEnded() {
 			return err
 		}
 		select {
@@ -109,8 +105,8 @@ func Follow(ctx context.Context, key Key, each func(protocol.Event)) error {
 // journal is a journal that is being read.
 type journal struct {
 	file   *os.File
-	offset int64 // of the first line that is not yet in the report
-	report *Report
+	offset int64 // of the first line that is not yet in the history
+	history
 }
 
 func openJournal(key Key) (*journal, error) {
@@ -125,9 +121,7 @@ func openJournal(key Key) (*journal, error) {
 }
 
 func newJournal(f *os.File, id string) *journal {
-	report := newReport()
-	report.ID = id
-	return &journal{file: f, report: report}
+	return &journal{file: f, history: history{header: header{ID: id}}}
 }
 
 func (j *journal) close() { _ = j.file.Close() }
@@ -147,13 +141,13 @@ func (j *journal) advance(each func(protocol.Event)) error {
 		var e entry
 		if json.Unmarshal(line, &e) != nil {
 			// A write that met a full disk ran into the next one.
-			j.report.Truncated = true
+			j.truncated = true
 			continue
 		}
 		if e.Header != nil && e.Header.Version != formatVersion {
 			return fmt.Errorf("%s has format %d, and this csbx reads format %d", j.file.Name(), e.Header.Version, formatVersion)
 		}
-		j.report.add(e)
+		j.add(e)
 		if e.Event != nil {
 			each(*e.Event)
 		}

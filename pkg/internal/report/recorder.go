@@ -32,30 +32,29 @@ const (
 // Recorder appends to a journal. It is safe for concurrent use, touches no
 // path, and trusts nothing that it is given.
 type Recorder struct {
-	mu     sync.Mutex
-	file   *os.File
-	report *Report
-	seen   map[protocol.Event]bool
-	counts map[protocol.EventKind]int
+	mu      sync.Mutex
+	file    *os.File
+	history history
+	seen    map[protocol.Event]bool
+	counts  map[protocol.EventKind]int
 	// dataFull is the event for a full data folder.
 	dataFull protocol.Event
 	// size is that of the journal, and room what it is sure to have on the disk.
 	size, room int64
 	// unwritten are the events that there was no room for.
-	unwritten []protocol.Event
-	// runs and runsBytes count the results that are in the journal.
-	runs, runsBytes int
+	unwritten         []protocol.Event
+	runs, routineRuns runBudget
 }
 
 // NewRecorder returns a recorder on a file from [Create].
 func NewRecorder(f *os.File) *Recorder {
-	r := &Recorder{file: f, report: newReport(), seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}
+	r := &Recorder{file: f, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}
 	// The header names the profile, on which the remedies depend.
 	var first entry
 	if err := json.NewDecoder(io.NewSectionReader(f, 0, maxHeader)).Decode(&first); err != nil {
 		logrus.WithError(err).Warn("cannot read the header of the container's report")
 	}
-	r.report.add(first)
+	r.history.add(first)
 	r.dataFull = protocol.Event{Kind: protocol.EventDiskFull, Detail: "the data folder"}
 	if first.Header != nil {
 		r.size, _ = f.Seek(0, io.SeekEnd) // It was just read.
@@ -83,7 +82,7 @@ func (r *Recorder) Event(event protocol.Event) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.seen[event], r.report.Outcome != Running:
+	case r.seen[event], r.history.hasEnded():
 	case r.counts[event.Kind] < MaxEventsPerKind:
 		r.seen[event] = true
 		r.counts[event.Kind]++
@@ -100,7 +99,7 @@ func (r *Recorder) addEvent(event protocol.Event) {
 		r.append(e)
 		return
 	}
-	r.report.add(e)
+	r.history.add(e)
 	r.unwritten = append(r.unwritten, event)
 	r.truncate()
 	if !r.seen[r.dataFull] {
@@ -121,7 +120,7 @@ func (r *Recorder) makeRoom(more int) bool {
 }
 
 func (r *Recorder) truncate() {
-	if !r.report.Truncated {
+	if !r.history.truncated {
 		r.append(entry{Truncated: true})
 	}
 }
@@ -130,12 +129,8 @@ func (r *Recorder) truncate() {
 func (r *Recorder) Exit(exit protocol.Exit) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.unwritten) > 0 && r.report.Outcome == Running {
-		ended := *r.report
-		ended.add(entry{Exit: &exit})
-		if cause, fatal := ended.chiefEvent(); fatal && slices.Contains(r.unwritten, cause.Event) {
-			r.write(entry{Event: &cause.Event})
-		}
+	if cause, found := lastFatal(r.history.events, exit.Status); found && !r.history.hasEnded() && slices.Contains(r.unwritten, cause) {
+		r.write(entry{Event: &cause})
 	}
 	r.append(entry{Exit: &exit})
 }
@@ -155,18 +150,15 @@ func (r *Recorder) Fail(reason string) {
 func (r *Recorder) Verdict() string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	report := *r.report
-	if told := report.settle(0); told || report.Verdict == "" {
-		return ""
-	}
-	return "csbx: " + report.Verdict
+	_, line := r.history.result(0)
+	return line
 }
 
 func (r *Recorder) append(e entry) {
-	if r.report.Outcome != Running {
+	if r.history.hasEnded() {
 		return
 	}
-	r.report.add(e)
+	r.history.add(e)
 	r.write(e)
 }
 

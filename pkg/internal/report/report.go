@@ -6,11 +6,12 @@
 package report
 
 import (
+	"cmp"
 	"encoding/json"
-	"syscall"
+	"errors"
+	"os"
+	"slices"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -40,51 +41,55 @@ type Report struct {
 	ID      string    `json:"id"`
 	Profile string    `json:"profile,omitempty"`
 	Created time.Time `json:"created"`
-	Outcome Outcome   `json:"outcome"`
-	// Cause is the guard that stopped the command.
-	Cause protocol.EventKind `json:"cause,omitempty"`
-	// Verdict is the reason and the remedy in one line.
-	Verdict string `json:"verdict,omitempty"`
-	*Usage
-	Events []Event `json:"events"`
-	// Truncated says that there were more events than a journal holds.
-	Truncated bool `json:"truncated,omitempty"`
+	Result
 	// Runs are the results of the container's runs, in the order of their start.
 	Runs []Run `json:"runs,omitempty"`
 	// RunsTruncated says that there were more runs than a journal holds.
 	RunsTruncated bool `json:"runsTruncated,omitempty"`
-
-	failure string
-	endedBy int
 }
 
-// AddUsage gives the report of a running container its figures so far.
-func AddUsage(r *Report, soFar protocol.Exit) {
-	soFar.Status, soFar.Signal = -1, 0
-	r.Usage = usageOf(soFar)
+// Result is how far a container or a run got, and why.
+type Result struct {
+	Outcome Outcome `json:"outcome"`
+	// Cause is the guard that stopped the command.
+	Cause protocol.EventKind `json:"cause,omitempty"`
+	// Verdict is the reason and the remedy in one line.
+	Verdict string `json:"verdict,omitempty"`
+	// Ending is nil unless the outcome is Exited or Stopped.
+	*Ending
+	// Usage is nil if the figures are not known.
+	*Usage
+	Events []Event `json:"events"`
+	// Truncated says that there were more events.
+	Truncated bool `json:"truncated,omitempty"`
 }
 
-// MarshalJSON leaves out the exit status of a container that has none yet.
-func (r Report) MarshalJSON() ([]byte, error) {
-	type plain Report
-	if r.Outcome != Running {
-		return json.Marshal(plain(r))
-	}
-	return json.Marshal(struct {
-		plain
-		Hidden *int `json:"exitStatus,omitempty"`
-	}{plain: plain(r)})
-}
-
-// Usage is how a container ended and what it used.
-type Usage struct {
-	// ExitStatus is -1 while the container is running.
+// Ending is how a command ended.
+type Ending struct {
 	ExitStatus int `json:"exitStatus"`
-	// Signal names the one that ended the command, where that is known.
-	Signal          string  `json:"signal,omitempty"`
+	// Signal names the one that ended it, where that is known.
+	Signal string `json:"signal,omitempty"`
+}
+
+// Usage is what a container or a run has used.
+type Usage struct {
 	CPUSeconds      float64 `json:"cpuSeconds"`
 	WallSeconds     float64 `json:"wallSeconds"`
 	PeakMemoryBytes uint64  `json:"peakMemoryBytes"`
+}
+
+// AddUsage gives the report of a running container its figures so far.
+func AddUsage(r *Report, soFar protocol.Exit) { r.Usage = usageOf(soFar) }
+
+// Write puts a result in the file that --report names, and closes that.
+func Write[R Report | Run](file *os.File, result *R) error {
+	_, err := file.Write(indented(result))
+	return errors.Join(err, file.Close())
+}
+
+func indented[R Report | Run](result *R) []byte {
+	text, _ := json.MarshalIndent(result, "", "  ") // Nothing in a result can fail to encode.
+	return append(text, '\n')
 }
 
 // Event is a meeting with a guard, and what to do about it.
@@ -115,41 +120,53 @@ type header struct {
 	Data string `json:"data,omitempty"`
 }
 
-func newReport() *Report {
-	return &Report{Version: formatVersion, Outcome: Running, Events: []Event{}}
-}
-
 // seconds prints with three decimals at most, which Duration.Seconds does not.
 func seconds(d time.Duration) float64 {
 	return float64(d.Round(time.Millisecond).Milliseconds()) / 1000
 }
 
 func usageOf(exit protocol.Exit) *Usage {
-	return &Usage{
-		ExitStatus:      exit.Status,
-		Signal:          unix.SignalName(syscall.Signal(exit.Signal)),
-		CPUSeconds:      seconds(exit.CPUTime),
-		WallSeconds:     seconds(exit.WallTime),
-		PeakMemoryBytes: exit.PeakMemory,
+	return &Usage{CPUSeconds: seconds(exit.CPUTime), WallSeconds: seconds(exit.WallTime), PeakMemoryBytes: exit.PeakMemory}
+}
+
+// history is what the entries of a journal add up to.
+type history struct {
+	header
+	events []protocol.Event
+	runs   []protocol.RunResult
+	// exit or failure is set once it has ended.
+	exit                     *protocol.Exit
+	failure                  string
+	truncated, runsTruncated bool
+}
+
+func (h *history) add(e entry) {
+	switch {
+	case e.Header != nil:
+		h.header = *e.Header
+	case e.Event != nil:
+		h.events = append(h.events, *e.Event)
+	case e.Truncated:
+		h.truncated = true
+	case e.Exit != nil:
+		h.exit = e.Exit
+	case e.Run != nil:
+		h.runs = append(h.runs, *e.Run)
+	case e.RunsTruncated:
+		h.runsTruncated = true
+	case e.Failure != "":
+		h.failure = e.Failure
 	}
 }
 
-// add folds the next entry of a journal into the report.
-func (r *Report) add(e entry) {
-	switch {
-	case e.Header != nil:
-		r.ID, r.Profile, r.Created = e.Header.ID, e.Header.Profile, e.Header.Created
-	case e.Event != nil:
-		r.Events = append(r.Events, Event{Event: *e.Event, Remedy: remedyOf(*e.Event, r.Profile)})
-	case e.Truncated:
-		r.Truncated = true
-	case e.Exit != nil:
-		r.Outcome, r.Usage, r.endedBy = Exited, usageOf(*e.Exit), e.Exit.EndedBy
-	case e.Run != nil:
-		r.Runs = append(r.Runs, wordRun(*e.Run, r.Profile))
-	case e.RunsTruncated:
-		r.RunsTruncated = true
-	case e.Failure != "":
-		r.Outcome, r.failure = Lost, e.Failure
+func (h *history) hasEnded() bool { return h.exit != nil || h.failure != "" }
+
+func (h *history) report() *Report {
+	r := &Report{Version: formatVersion, ID: h.ID, Profile: h.Profile, Created: h.Created, RunsTruncated: h.runsTruncated}
+	r.Result, _ = h.result(0)
+	for _, run := range h.runs {
+		r.Runs = append(r.Runs, wordRun(run, h.Profile))
 	}
+	slices.SortStableFunc(r.Runs, func(a, b Run) int { return cmp.Compare(a.Number, b.Number) })
+	return r
 }

@@ -54,6 +54,18 @@ func TestRunsAreListedInOrderUpToTheBound(t *testing.T) {
 	}
 }
 
+func TestHealthChecksLeaveRoomForOtherRuns(t *testing.T) {
+	dir, recorder := startRecorder(t)
+	for number := range maxRuns + 1 {
+		recorder.Run(protocol.RunResult{Number: number + 1, Routine: true})
+	}
+	recorder.Run(protocol.RunResult{Number: 2001})
+	recorder.Run(protocol.RunResult{Number: 2002, Routine: true, Events: []protocol.Event{oom}})
+	if r := read(t, dir, "c"); len(r.Runs) != maxRuns+2 || r.Runs[maxRuns].Number != 2001 || !r.RunsTruncated {
+		t.Errorf("got %d runs", len(r.Runs))
+	}
+}
+
 func TestAHostileResultIsBounded(t *testing.T) {
 	dir, recorder := startRecorder(t)
 	text := strings.Repeat("\x1b<", 4096)
@@ -76,7 +88,7 @@ func TestARunningContainerHasFiguresAndNoStatus(t *testing.T) {
 	r := read(t, dir, "c")
 	AddUsage(r, protocol.Exit{PeakMemory: 7})
 	text, err := json.Marshal(r)
-	if err != nil || r.ExitStatus == 0 || strings.Contains(string(text), "exitStatus") || !strings.Contains(string(text), `"peakMemoryBytes":7`) {
+	if err != nil || strings.Contains(string(text), "exitStatus") || !strings.Contains(string(text), `"peakMemoryBytes":7`) {
 		t.Errorf("got %s, %v", text, err)
 	}
 }

@@ -1,10 +1,13 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -14,6 +17,8 @@ type guard struct {
 	// action completes a sentence about the process. A %s takes the detail.
 	action string
 	remedy string
+	// advice takes its place for a limit that a flag has set.
+	advice string
 	// signals are those with which the guard ends a process.
 	signals []syscall.Signal
 }
@@ -26,20 +31,24 @@ var guards = map[protocol.EventKind]guard{
 	protocol.EventOOM: {
 		action:  "was killed at the memory limit",
 		remedy:  "use less memory, or raise the limit",
+		advice:  "use less memory",
 		signals: []syscall.Signal{syscall.SIGKILL},
 	},
 	protocol.EventCPUTime: {
 		action:  "reached the CPU-time limit",
 		remedy:  "look for an endless loop, or raise limits.cpu_time",
+		advice:  "look for an endless loop",
 		signals: []syscall.Signal{syscall.SIGXCPU, syscall.SIGKILL},
 	},
 	protocol.EventWallClock: {
 		action:  "was killed at the wall-clock limit",
 		remedy:  "look for a hang, or raise limits.wall_clock",
+		advice:  "look for a hang",
 		signals: []syscall.Signal{syscall.SIGKILL},
 	},
 	protocol.EventOutput: {
 		action:  "was killed at the output limit",
+		advice:  "look for a loop that prints",
 		signals: []syscall.Signal{syscall.SIGKILL},
 	},
 	protocol.EventPids: {
@@ -77,6 +86,8 @@ func remedy(event protocol.Event, profile string) string {
 		return crashRemedy(event)
 	case isAtCeiling(event):
 		return "give the container a memory limit, which sizes its VM, or raise default_memory in config.toml"
+	case guards[event.Kind].advice != "" && strings.HasPrefix(event.Detail, "--"):
+		return guards[event.Kind].advice + ", or allow more than " + event.Detail
 	case event.Kind != protocol.EventSyscall:
 		return guards[event.Kind].remedy
 	case profile == "":
@@ -107,54 +118,105 @@ func isAtCeiling(event protocol.Event) bool {
 	return event.Kind == protocol.EventOOM && event.Ceiling > 0
 }
 
-// conclude sets the cause and the verdict from what has been added.
-func (r *Report) conclude() {
-	if r.Outcome == Lost {
-		r.Verdict = "the sandbox was lost: " + r.failure
-		return
+// result judges the run with that number, which is 0 for the container. line is for
+// its stderr, and is empty if an inner run has printed all there is to say.
+func (h *history) result(number int) (r Result, line string) {
+	r = Result{Outcome: Running, Events: []Event{}, Truncated: h.truncated}
+	for _, event := range h.events {
+		r.Events = append(r.Events, Event{event, remedy(event, h.Profile)})
 	}
-	if len(r.Events) == 0 {
-		return
+	if h.failure != "" {
+		r.Outcome, r.Verdict = Lost, "the sandbox was lost: "+h.failure
+		return r, "csbx: " + r.Verdict
 	}
-	chief, fatal := r.chiefEvent()
-	if fatal {
-		r.Cause = chief.Kind
+	if h.exit != nil {
+		r.Outcome, r.Usage = Exited, usageOf(*h.exit)
+		r.Ending = &Ending{ExitStatus: h.exit.Status, Signal: unix.SignalName(syscall.Signal(h.exit.Signal))}
+	}
+	events, told := h.telling(number)
+	if len(events) == 0 {
+		return r, ""
+	}
+	// With no cause it is the first that killed a child, or else the first of all, since
+	// later ones tend to follow from it.
+	chief := events[max(0, slices.IndexFunc(events, canKill))]
+	if cause, own := h.cause(number); own != nil {
+		chief, events, told = cause, own, cause.Run != number
+		r.Cause = cause.Kind
+		// An init or a shell may have turned the signal into a status.
+		r.Signal = cmp.Or(r.Signal, unix.SignalName(syscall.Signal(r.ExitStatus-128)))
 		// No guard has stopped a command that crashes.
-		if chief.Kind != protocol.EventCrash {
+		if cause.Kind != protocol.EventCrash {
 			r.Outcome = Stopped
 		}
 	}
-	r.Verdict = describe(chief.Event)
-	if others := len(r.Events) - 1; others > 0 {
-		r.Verdict += fmt.Sprintf(" (and %d more in the report)", others)
+	if r.Verdict = verdict(chief, len(events)-1, h.Profile); told {
+		return r, ""
 	}
-	if chief.Remedy != "" {
-		r.Verdict += "; " + chief.Remedy
-	}
-	if caller := describeCaller(chief.Event); caller != "" && chief.Kind == protocol.EventSyscall {
-		r.Verdict += "; " + caller
-	}
+	return r, "csbx: " + r.Verdict
 }
 
-// chiefEvent returns the last event that accounts for the exit status. Failing
-// that it returns the first that killed a child, or else the first of all,
-// since later ones tend to follow from it.
-func (r *Report) chiefEvent() (chief Event, fatal bool) {
-	if r.Usage != nil {
-		for _, event := range slices.Backward(r.Events) {
-			if slices.Contains(guards[event.Kind].signals, syscall.Signal(r.ExitStatus-128)) {
-				return event, true
-			}
-		}
-		// After the guards: a full disk ends a process with a crash's signal.
-		for _, event := range slices.Backward(r.Events) {
-			if isCrashWith(event.Event, r.ExitStatus) {
-				return event, true
+func (h *history) eventsWhere(holds func(protocol.Event) bool) []protocol.Event {
+	return slices.DeleteFunc(slices.Clone(h.events), func(e protocol.Event) bool { return !holds(e) })
+}
+
+// telling returns the events that a run's stderr has not been told of, or else all.
+func (h *history) telling(number int) (events []protocol.Event, told bool) {
+	// An exec's line went to another stderr than the container's.
+	if events = h.eventsWhere(func(e protocol.Event) bool { return e.Run == number || number == 0 && e.Exec }); len(events) > 0 {
+		return events, false
+	}
+	return h.events, true
+}
+
+// cause returns the event that accounts for a run's status, and all of the same run's.
+//
+// The events of an inner run count only if its status was passed on. Or a judge that
+// is killed would seem to have met its last test's limit.
+func (h *history) cause(number int) (protocol.Event, []protocol.Event) {
+	if h.exit != nil {
+		for _, run := range []int{cmp.Or(h.exit.EndedBy, number), number} {
+			events := h.eventsWhere(func(e protocol.Event) bool { return e.Run == run })
+			if cause, found := lastFatal(events, h.exit.Status); found {
+				return cause, events
 			}
 		}
 	}
-	killed := slices.IndexFunc(r.Events, func(e Event) bool { return guards[e.Kind].signals != nil || e.Kind == protocol.EventCrash })
-	return r.Events[max(killed, 0)], false
+	return protocol.Event{}, nil
+}
+
+// lastFatal returns the last event that gives an exit status.
+func lastFatal(events []protocol.Event, status int) (protocol.Event, bool) {
+	for _, event := range slices.Backward(events) {
+		if slices.Contains(guards[event.Kind].signals, syscall.Signal(status-128)) {
+			return event, true
+		}
+	}
+	// After the guards: a full disk ends a process with a crash's signal.
+	for _, event := range slices.Backward(events) {
+		if isCrashWith(event, status) {
+			return event, true
+		}
+	}
+	return protocol.Event{}, false
+}
+
+func canKill(e protocol.Event) bool {
+	return guards[e.Kind].signals != nil || e.Kind == protocol.EventCrash
+}
+
+func verdict(chief protocol.Event, others int, profile string) string {
+	text := describe(chief)
+	if others > 0 {
+		text += fmt.Sprintf(" (and %d more in the report)", others)
+	}
+	if remedy := remedy(chief, profile); remedy != "" {
+		text += "; " + remedy
+	}
+	if caller := describeCaller(chief); caller != "" && chief.Kind == protocol.EventSyscall {
+		text += "; " + caller
+	}
+	return text
 }
 
 // Explain returns an event and its remedy as a line for stderr.
