@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
 	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
@@ -20,7 +21,7 @@ import (
 type Export = passthrough.Export
 
 // Budget limits what a container may write.
-type Budget = passthrough.Budget
+type Budget = budget.Budget
 
 // Shared is what the guest needs to mount a source.
 type Shared struct {

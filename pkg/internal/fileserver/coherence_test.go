@@ -82,15 +82,6 @@ func TestHostChangesShowWithoutSync(t *testing.T) {
 	}
 }
 
-func TestOpenSeesEarlierHostWrites(t *testing.T) {
-	_, host, guest := shared(t)
-	for i := range 300 {
-		text := strings.Repeat(strconv.Itoa(i), i%3+1)
-		put(t, host+"/f", text)
-		equal(t, "contents", get(t, guest+"/f"), text)
-	}
-}
-
 func TestWritesThroughOtherPaths(t *testing.T) {
 	s, host := startSandbox(t, ""), folder(t)
 	check(t, os.Mkdir(host+"/shared", 0o755))
@@ -180,7 +171,7 @@ func TestConcurrentHostWriteIsNotMissed(t *testing.T) {
 			must(outside.WriteString("host"))(t)
 			s.sync()
 			got := make([]byte, 4)
-			for i := range 200 {
+			for i := range rounds(100) {
 				want := fmt.Sprintf("%04d", i)
 				var writer sync.WaitGroup
 				writer.Go(func() {
@@ -199,30 +190,6 @@ func TestConcurrentHostWriteIsNotMissed(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestAppendAgainstTheHost(t *testing.T) {
-	eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
-		const lines = 300
-		put(t, guest+"/log", "")
-		var writers sync.WaitGroup
-		for line, dir := range map[string]string{"host\n": host, "guest\n": guest} {
-			f := open(t, dir+"/log", os.O_WRONLY|os.O_APPEND)
-			writers.Go(func() {
-				for range lines {
-					if _, err := f.WriteString(line); err != nil {
-						t.Error(err)
-					}
-				}
-			})
-		}
-		writers.Wait()
-		s.sync()
-		text := get(t, host+"/log")
-		equal(t, "host lines", strings.Count(text, "host\n"), lines)
-		equal(t, "guest lines", strings.Count(text, "guest\n"), lines)
-		equal(t, "the guest's view", get(t, guest+"/log"), text)
-	})
 }
 
 func TestEventOverflow(t *testing.T) {

@@ -3,16 +3,12 @@ package fileserver
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
-	"github.com/csbx/csbx/pkg/internal/helper"
 )
 
 func TestConfinement(t *testing.T) {
@@ -58,36 +54,5 @@ func TestConfinement(t *testing.T) {
 	}
 	for fd := range 3 {
 		equal(t, "stdio is a pipe", strings.HasPrefix(must(os.Readlink(d.proc(fmt.Sprint("fd/", fd))))(t), "pipe:"), true)
-	}
-}
-
-// These two are going away.
-var systemCalls = helper.FileServer.Seccomp
-
-func serve(limits func() (passthrough.Limits, error)) error {
-	hostLimits = limits
-	return Main()
-}
-
-// filterProbes each make one harmless call under the server's filter.
-var filterProbes = map[string]func(){
-	"allowed": func() { unix.Umask(0) },
-	"socket":  func() { _, _ = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0) },
-	"exec":    func() { _ = unix.Exec("", nil, nil) },
-	"setuid":  func() { _, _, _ = unix.RawSyscall(unix.SYS_SETUID, 0, 0, 0) },
-	"code":    func() { _, _ = unix.Mmap(-1, 0, 4096, unix.PROT_EXEC, unix.MAP_PRIVATE|unix.MAP_ANON) },
-	"process": func() { _, _, _ = unix.RawSyscall(unix.SYS_CLONE, unix.CLONE_SIGHAND, 0, 0) },
-}
-
-func TestFilterKillsOnOtherCalls(t *testing.T) {
-	for name := range filterProbes {
-		cmd := exec.Command("/proc/self/exe", probeArg, name)
-		cmd.Dir = t.TempDir() // for any core dump
-		err := cmd.Run()
-		if name == "allowed" {
-			check(t, err)
-		} else {
-			equal(t, name, cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(), unix.SIGSYS)
-		}
 	}
 }

@@ -1,11 +1,11 @@
 package fileserver
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
+	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
 )
 
 // trace is an inotify instance whose events are compared with another's.
@@ -33,32 +33,49 @@ func startTrace(t *testing.T, dir string, paths ...string) *trace {
 	return tr
 }
 
-// until returns the events of each watch in order, up to the making of a name. The
-// two halves of a move show their cookie, and repeats are left out.
-func (tr *trace) until(last string) string {
+// until returns the events of each watch in order, up to the making of a name. The two
+// halves of a move show their cookie, counted for each top directory. Repeats are left out.
+func (tr *trace) until(last string) map[string][]string {
 	check(tr.t, tr.file.SetReadDeadline(time.Now().Add(testDeadline)))
-	byWatch, cookies := map[string][]string{}, []uint32{0}
+	byWatch, cookies := map[string][]string{}, map[string][]uint32{}
 	for buffer := make([]byte, 64<<10); ; {
 		n, err := tr.file.Read(buffer)
 		if err != nil {
 			tr.t.Fatalf("after %v: %v", byWatch, err)
 		}
-		for events := buffer[:n]; len(events) > 0; {
-			event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
-			name, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
-			if events = rest[event.Len:]; string(name) == last {
-				return fmt.Sprint(byWatch)
+		for event := range inotify.Decode(buffer[:n]) {
+			if event.Name == last {
+				return byWatch
 			}
-			if !slices.Contains(cookies, event.Cookie) {
-				cookies = append(cookies, event.Cookie)
+			path := tr.paths[event.Wd]
+			top, _, _ := strings.Cut(path, "/")
+			if event.Cookie != 0 && !slices.Contains(cookies[top], event.Cookie) {
+				cookies[top] = append(cookies[top], event.Cookie)
 			}
-			path, line := tr.paths[event.Wd], fmt.Sprintf("%s:%#x:%d", name, event.Mask, slices.Index(cookies, event.Cookie))
+			line := fmt.Sprintf("%s:%#x:%d", event.Name, event.Mask, 1+slices.Index(cookies[top], event.Cookie))
 			byWatch[path] = slices.Compact(append(byWatch[path], line))
 		}
 	}
 }
 
+// groupings returns each way to cut a script into runs of commands.
+func groupings(script string) [][]string {
+	first, rest, more := strings.Cut(script, "; ")
+	if !more {
+		return [][]string{{first}}
+	}
+	var all [][]string
+	for _, runs := range groupings(rest) {
+		all = append(all, append([]string{first}, runs...), append([]string{first + "; " + runs[0]}, runs[1:]...))
+	}
+	return all
+}
+
+// The server may read its events after any command, and the guest may look at the result
+// before it has the events. No such order is left to chance: each has its own directory.
 func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
+	var phases [5]string
+	setUp, watched := "", []string{"."}
 	for name, script := range map[string]string{
 		"a write":                 "echo more >>w/file",
 		"a new program":           "cp /bin/true w/program; chmod 700 w/program",
@@ -75,39 +92,42 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 		"links and special files": "ln -s file w/link; mkfifo w/fifo; ln w/file w/same",
 		"a tree's removal":        "rm -r w/dir",
 	} {
-		// The guest may look at the result before it has the events, and the server
-		// may read the first of them only after the last change.
-		for _, timing := range []string{"prompt", "the guest looks first", "the server is late"} {
-			t.Run(name+", "+timing, func(t *testing.T) {
-				t.Parallel()
-				eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
-					check(t, as(0, 0, nil, host, "mkdir -p w/dir out unseen; touch w/file w/dir/inner out/file unseen/file"))
-					watched := []string{"w", "w/dir", "w/file"}
-					get(t, guest+"/out/file")
-					inGuest, onHost := startTrace(t, guest, watched...), startTrace(t, host, watched...)
-					awaitReplay(t, host, guest)
-
-					check(t, unix.Kill(s.agent, unix.SIGSTOP))
-					var err error
-					change := func() { err = as(0, 0, nil, host, script) }
-					if timing == "the server is late" {
-						s.whileStopped(change)
-					} else {
-						change()
-					}
-					if timing != "prompt" {
-						snapshot(t, guest+"/w")
-					}
-					check(t, unix.Kill(s.agent, unix.SIGCONT))
-					check(t, err)
-					awaitReplay(t, host, guest)
-					check(t, os.Mkdir(host+"/w/end", 0o755))
-					want := onHost.until("end")
-					equal(t, "events", inGuest.until("end"), want)
-					equal(t, "the tree", snapshot(t, guest), snapshot(t, host))
-				})
-			})
+		for i, runs := range groupings(script) {
+			dir := fmt.Sprint(name, " ", i)
+			setUp += fmt.Sprintf("mkdir %[1]q; cd %[1]q; mkdir -p w/dir out unseen; : >w/file >w/dir/inner >out/file >unseen/file; cd ..\n", dir)
+			watched = append(watched, dir+"/w", dir+"/w/dir", dir+"/w/file")
+			for phase, run := range runs {
+				phases[phase] += fmt.Sprintf("cd %q; %s; cd ..\n", dir, run)
+			}
 		}
+	}
+	for _, looksFirst := range []bool{false, true} {
+		eachKind(t, "", func(t *testing.T, s *sandbox, host, guest string) {
+			check(t, as(0, 0, nil, host, setUp))
+			for _, path := range must(filepath.Glob(guest + "/*/out/file"))(t) {
+				get(t, path)
+			}
+			inGuest, onHost := startTrace(t, guest, watched...), startTrace(t, host, watched...)
+			awaitReplay(t, host, guest)
+			whileStopped(t, s.agent, func() {
+				for _, script := range phases {
+					s.whileStopped(func() { check(t, as(0, 0, nil, host, script)) })
+					open(t, guest, os.O_RDONLY) // The server reads its events before an open.
+				}
+				for _, dir := range must(filepath.Glob(host + "/*/w"))(t) {
+					if looksFirst {
+						snapshot(t, guest+strings.TrimPrefix(dir, host))
+					}
+				}
+			})
+			awaitReplay(t, host, guest)
+			check(t, os.Mkdir(host+"/end", 0o755))
+			want, got := onHost.until("end"), inGuest.until("end")
+			for _, path := range watched[1:] {
+				equal(t, fmt.Sprintf("%s (the guest looks first: %t)", path, looksFirst), fmt.Sprint(got[path]), fmt.Sprint(want[path]))
+			}
+			equal(t, "the tree", snapshot(t, guest), snapshot(t, host))
+		})
 	}
 }
 
@@ -117,7 +137,7 @@ func TestAFileThatWasMovedOutOfReachIsNotTakenForRemoved(t *testing.T) {
 	guest := s.share(Export{Source: host})
 	inGuest := startTrace(t, guest, "file", ".")
 	check(t, errors.Join(os.Rename(host+"/file", host+"/unseen/file"), os.Mkdir(host+"/end", 0o755)))
-	equal(t, "events", inGuest.until("end"), "map[.:[file:0x40:1] file:[:0x800:0]]")
+	equal(t, "events", fmt.Sprint(inGuest.until("end")), "map[.:[file:0x40:1] file:[:0x800:0]]")
 }
 
 // awaitReplay returns when the guest has raised the events of all earlier changes.
@@ -130,7 +150,7 @@ func awaitReplay(t *testing.T, host, guest string) {
 func TestAProgramRunsWheneverItsWatcherWakes(t *testing.T) {
 	_, host, guest := shared(t)
 	program := []byte(get(t, "/bin/true"))
-	for i := range map[bool]int{false: 12, true: 200}[stress] {
+	for i := range rounds(12) {
 		name, wakeOn := fmt.Sprint(i), []uint32{unix.IN_CLOSE_WRITE, unix.IN_MODIFY}[i%2]
 		w := watch(t, guest, unix.IN_MODIFY|unix.IN_CLOSE_WRITE)
 		check(t, os.WriteFile(host+"/"+name, program, 0o755))

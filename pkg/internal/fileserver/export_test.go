@@ -90,7 +90,7 @@ func TestServerDeathReachesBothSides(t *testing.T) {
 	put(t, guest+"/f", "alive")
 	server := s.server
 	s.server = nil
-	check(t, unix.Kill(server.pid, unix.SIGKILL))
+	check(t, unix.Kill(server.process.PID(), unix.SIGKILL))
 	if err := server.Wait(); err == nil || !strings.Contains(err.Error(), "killed") {
 		t.Errorf("Wait returned %v", err)
 	}

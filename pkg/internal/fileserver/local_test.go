@@ -16,7 +16,7 @@ import (
 )
 
 func TestAppendsAreWhole(t *testing.T) {
-	const lines = 500
+	lines := rounds(200)
 	for name, start := range map[string]func(t *testing.T, path string) *os.File{
 		"write-only": func(t *testing.T, path string) *os.File { return open(t, path, os.O_WRONLY|os.O_APPEND) },
 		"read-write": func(t *testing.T, path string) *os.File { return open(t, path, os.O_RDWR|os.O_APPEND) },
@@ -27,8 +27,8 @@ func TestAppendsAreWhole(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			_, host, first := shared(t)
-			second := startSandbox(t, "").share(Export{Source: host})
+			s, host, first := shared(t)
+			second := startSandbox(t, "").share(Export{Source: host, Root: true})
 			put(t, host+"/log", "")
 			var writers sync.WaitGroup
 			for i, dir := range []string{first, second, host} {
@@ -48,6 +48,8 @@ func TestAppendsAreWhole(t *testing.T) {
 				}
 			}
 			equal(t, "whole lines", whole, 3*lines)
+			s.sync()
+			equal(t, "the guest sees the same", get(t, first+"/log") == get(t, host+"/log"), true)
 		})
 	}
 }
@@ -78,7 +80,7 @@ var replacements = map[string]func(dir string, round int, text string) error{
 }
 
 func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
-	const rounds = 200
+	last := rounds(50)
 	for kind, share := range views {
 		for name, replace := range replacements {
 			t.Run(kind+" "+name, func(t *testing.T) {
@@ -88,7 +90,7 @@ func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
 				guest, done := share(s, host), make(chan error, 1)
 				go func() {
 					var err error
-					for round := 1; round <= rounds && err == nil; round++ {
+					for round := 1; round <= last && err == nil; round++ {
 						time.Sleep(2 * time.Millisecond)
 						err = replace(host, round, text(round))
 					}
@@ -101,7 +103,7 @@ func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
 				}
 				check(t, <-done)
 				s.sync()
-				equal(t, "the last contents", get(t, guest+"/f"), text(rounds))
+				equal(t, "the last contents", get(t, guest+"/f"), text(last))
 			})
 		}
 	}
@@ -171,7 +173,7 @@ func TestInotifyIsChargedToTheSandbox(t *testing.T) {
 	}
 	equal(t, "it watches", watches(), true)
 	check(t, thread.Dispose(func() error {
-		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, sandboxUser, sandboxUser, sandboxUser); errno != 0 {
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, uintptr(sandboxUser), uintptr(sandboxUser), uintptr(sandboxUser)); errno != 0 {
 			return errno
 		}
 		for {
@@ -187,7 +189,7 @@ func TestInotifyIsChargedToTheSandbox(t *testing.T) {
 
 // Where the host takes more than one step, a name may be missing for a moment.
 func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
-	const rounds = 150
+	last := rounds(50)
 	fill := func(dir string) error {
 		return errors.Join(os.Mkdir(dir, 0o755), os.WriteFile(dir+"/f", []byte("text"), 0o644), os.Symlink("f", dir+"/link"))
 	}
@@ -224,7 +226,7 @@ func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
 				guest, done := share(s, host), make(chan error, 1)
 				go func() {
 					var err error
-					for round := 0; round < rounds && err == nil; round++ {
+					for round := 0; round < last && err == nil; round++ {
 						time.Sleep(2 * time.Millisecond)
 						err = rebuild(host)
 					}

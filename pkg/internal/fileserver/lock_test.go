@@ -100,7 +100,7 @@ func TestBlockedLockStallsNothingAndCanBeKilled(t *testing.T) {
 }
 
 func TestLockHandsOverTheData(t *testing.T) {
-	const rounds = 100
+	const turns = 100
 	host, first, second := threeViews(t)
 	increment := func(f *os.File) error {
 		if err := flock(f, unix.LOCK_EX); err != nil {
@@ -114,13 +114,13 @@ func TestLockHandsOverTheData(t *testing.T) {
 	}
 	// In turns, so that every read follows a write from elsewhere; then in a race.
 	files := []*os.File{open(t, host, os.O_RDWR), open(t, first, os.O_RDWR), open(t, second, os.O_RDWR)}
-	for i := range 3 * rounds {
+	for i := range 3 * turns {
 		check(t, increment(files[i%3]))
 	}
 	var racers sync.WaitGroup
 	for _, f := range files {
 		racers.Go(func() {
-			for range rounds {
+			for range turns {
 				if err := increment(f); err != nil {
 					t.Error(err)
 				}
@@ -128,5 +128,5 @@ func TestLockHandsOverTheData(t *testing.T) {
 		})
 	}
 	racers.Wait()
-	equal(t, "count", get(t, host), strconv.Itoa(6*rounds))
+	equal(t, "count", get(t, host), strconv.Itoa(6*turns))
 }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/fileserver/router"
 	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -48,7 +49,7 @@ func run(self *helper.Self, user int) error {
 			go func() {
 				serving.Lock()
 				defer serving.Unlock()
-				if err := server.Serve(streams[0]); !errors.Is(err, passthrough.ErrDetached) {
+				if err := server.Serve(streams[0]); !errors.Is(err, router.ErrDetached) {
 					result <- err
 				}
 			}()

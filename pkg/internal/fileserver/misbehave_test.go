@@ -103,7 +103,7 @@ func requestWhileSwapping(d *double, a, b string) {
 	file := d.lookup(dir, "marker")
 	var swapper sync.WaitGroup
 	defer swapper.Wait()
-	for range 300 {
+	for range rounds(100) {
 		// The number is odd, so that rounds start from both states.
 		swapper.Go(func() {
 			for range 51 {

@@ -9,8 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
-	"sync"
 	"syscall"
 	"testing"
 
@@ -158,36 +156,6 @@ func TestFlushWritesBackMappings(t *testing.T) {
 	})
 }
 
-func TestSQLite(t *testing.T) {
-	if _, err := exec.LookPath("sqlite3"); err != nil {
-		t.Skip("sqlite3 is not installed")
-	}
-	sql := func(dir, statements string) string {
-		out, err := exec.Command("sqlite3", "-cmd", ".timeout 60000", dir+"/db", statements).CombinedOutput()
-		if err != nil {
-			t.Errorf("sqlite3: %v: %s", err, out)
-		}
-		return string(out)
-	}
-	race := func(t *testing.T, mode, host string, dirs ...string) {
-		sql(dirs[0], "pragma journal_mode="+mode+"; create table t(n); insert into t values(0)")
-		var writers sync.WaitGroup
-		for _, dir := range dirs {
-			writers.Go(func() { sql(dir, "pragma synchronous=off;"+strings.Repeat("update t set n=n+1;", 50)) })
-		}
-		writers.Wait()
-		equal(t, "result", sql(host, "select n from t; pragma integrity_check"), "100\nok\n")
-	}
-	t.Run("WAL within the guest", func(t *testing.T) {
-		_, host, guest := shared(t)
-		race(t, "wal", host, guest, guest)
-	})
-	t.Run("a journal against the host", func(t *testing.T) {
-		_, host, guest := shared(t)
-		race(t, "delete", host, guest, host)
-	})
-}
-
 func TestSocketsAndFIFOs(t *testing.T) {
 	s, host, guest := shared(t)
 	listener := must(net.Listen("unix", guest+"/s"))(t)
@@ -269,6 +237,9 @@ func TestTreeLargerThanTheLimits(t *testing.T) {
 	}
 	guest := s.share(Export{Source: host})
 	for i := range folders * perFolder {
+		if i%perFolder == 0 {
+			s.sync() // or on a busy machine the limit comes before the guest has forgotten anything
+		}
 		equal(t, "contents", get(t, guest+name(i)), name(i))
 	}
 	equal(t, "the first file again", get(t, guest+name(0)), name(0))

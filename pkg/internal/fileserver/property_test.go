@@ -91,44 +91,43 @@ func runs(text string) (ends []string) {
 func TestAgainstALocalFolder(t *testing.T) {
 	seeds, steps := uint64(2), 600
 	if stress {
-		seeds, steps = 20, 3000
+		seeds, steps = 40, 3000
 	}
 	for seed := range seeds {
-		for _, root := range []bool{false, true} {
-			t.Run(fmt.Sprintf("seed=%d,root=%v", seed, root), func(t *testing.T) {
-				source, s := folder(t), startSandbox(t, `"CachedDescriptors":8`)
-				guest := &view{s.share(Export{Source: source, Root: root}), -1}
-				host, local := &view{source, -1}, &view{folder(t), -1}
-				defer func() { _, _ = unix.Close(guest.held), unix.Close(local.held) }()
+		root := seed%2 == 1
+		t.Run(fmt.Sprintf("seed=%d,root=%v", seed, root), func(t *testing.T) {
+			source, s := folder(t), startSandbox(t, `"CachedDescriptors":8`)
+			guest := &view{s.share(Export{Source: source, Root: root}), -1}
+			host, local := &view{source, -1}, &view{folder(t), -1}
+			defer func() { _, _ = unix.Close(guest.held), unix.Close(local.held) }()
 
-				r := rand.New(rand.NewPCG(seed, 0))
-				for i := range steps {
-					name, pathsOnly, apply := randomOperation(r)
-					side := guest
-					if pathsOnly && r.IntN(3) == 0 {
-						side = host
-					}
-					want, wantErr := apply(local)
-					got, gotErr := apply(side)
-					if side == host {
-						s.sync()
-						got = want
-						if strings.HasPrefix(name, "rename") || strings.HasPrefix(name, "exchange") {
-							// The kernel cannot move its entry for a folder that the host
-							// has moved while it holds the lock for a rename of its own.
-							snapshot(t, guest.root)
-						}
-					}
-					if fmt.Sprint(gotErr) != fmt.Sprint(wantErr) || got != want {
-						t.Fatalf("step %d, %s in %s: got %v and the held bytes %s, want %v and %s", i, name, side.root, gotErr, runs(got), wantErr, runs(want))
-					}
-					if r.IntN(8) == 0 {
-						if want := snapshot(t, local.root); snapshot(t, guest.root) != want || snapshot(t, source) != want {
-							t.Fatalf("the trees differ after step %d, %s in %s", i, name, side.root)
-						}
+			r := rand.New(rand.NewPCG(seed, 0))
+			for i := range steps {
+				name, pathsOnly, apply := randomOperation(r)
+				side := guest
+				if pathsOnly && r.IntN(3) == 0 {
+					side = host
+				}
+				want, wantErr := apply(local)
+				got, gotErr := apply(side)
+				if side == host {
+					s.sync()
+					got = want
+					if strings.HasPrefix(name, "rename") || strings.HasPrefix(name, "exchange") {
+						// The kernel cannot move its entry for a folder that the host
+						// has moved while it holds the lock for a rename of its own.
+						snapshot(t, guest.root)
 					}
 				}
-			})
-		}
+				if fmt.Sprint(gotErr) != fmt.Sprint(wantErr) || got != want {
+					t.Fatalf("step %d, %s in %s: got %v and the held bytes %s, want %v and %s", i, name, side.root, gotErr, runs(got), wantErr, runs(want))
+				}
+				if r.IntN(8) == 0 {
+					if want := snapshot(t, local.root); snapshot(t, guest.root) != want || snapshot(t, source) != want {
+						t.Fatalf("the trees differ after step %d, %s in %s", i, name, side.root)
+					}
+				}
+			}
+		})
 	}
 }

@@ -29,7 +29,7 @@ func (s *sandbox) save() (saved, error) {
 }
 
 func (h *host) kill() {
-	check(h.t, unix.Kill(h.server.pid, unix.SIGKILL))
+	check(h.t, unix.Kill(h.server.process.PID(), unix.SIGKILL))
 	_, h.server = h.server.Wait(), nil
 }
 

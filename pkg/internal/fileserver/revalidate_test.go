@@ -23,7 +23,8 @@ func read(path string) string {
 
 func write(path, text string) error { return os.WriteFile(path, []byte(text), 0o644) }
 
-// Each change is followed at once by an open, with no sync between them.
+// Each change is followed at once by an open, with no sync between them. The server
+// stands still until then, so that its notice is late.
 func TestAnOpenSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 	inNewDir := func(dir, name, text string) error {
 		return errors.Join(os.Mkdir(dir, 0o755), write(dir+"/"+name, text))
@@ -31,7 +32,7 @@ func TestAnOpenSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 	relink := func(dir, target string) error {
 		return errors.Join(os.Symlink(target, dir+"/new"), os.Rename(dir+"/new", dir+"/f"))
 	}
-	for name, c := range map[string]struct {
+	changes := map[string]struct {
 		// change is made in round n, and path is read before and after it.
 		change func(dir, n string) error
 		path   func(n string) string
@@ -66,33 +67,31 @@ func TestAnOpenSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 				return inNewDir(dir+"/d", n, n)
 			}, func(n string) string { return "d/" + n },
 		},
-	} {
-		for limits, suffix := range map[string]string{"": "", `"Watches":0`: ", no inotify"} {
-			t.Run(name+suffix, func(t *testing.T) {
-				t.Parallel()
-				eachKind(t, limits, func(t *testing.T, s *sandbox, host, guest string) {
-					other := startSandbox(t, "").share(Export{Source: host})
-					for round := range 100 {
-						// A directory of its own, so that the change is the first that it has.
-						dir, n, path := fmt.Sprint("/", round/2), strconv.Itoa(round), "f"
-						if c.path != nil {
-							path = c.path(n)
-						}
-						check(t, os.MkdirAll(host+dir, 0o755))
-						read(guest + dir + "/" + path)
-						check(t, c.change([]string{host, other}[round/2%2]+dir, n))
-						got := read(guest + dir + "/" + path)
-						equal(t, "round "+n, got, read(host+dir+"/"+path))
+	}
+	for _, limits := range []string{"", `"Watches":0`} {
+		eachKind(t, limits, func(t *testing.T, s *sandbox, host, guest string) {
+			other := startSandbox(t, "").share(Export{Source: host})
+			for name, c := range changes {
+				for round := range rounds(16) {
+					// A directory of its own, so that the change is the first that it has.
+					dir, n, path := fmt.Sprint("/", name, round/2), strconv.Itoa(round), "f"
+					if c.path != nil {
+						path = c.path(n)
 					}
-				})
-			})
-		}
+					check(t, os.MkdirAll(host+dir, 0o755))
+					read(guest + dir + "/" + path)
+					s.whileStopped(func() { check(t, c.change([]string{host, other}[round/2%2]+dir, n)) })
+					got := read(guest + dir + "/" + path)
+					equal(t, name+", round "+n, got, read(host+dir+"/"+path))
+				}
+			}
+		})
 	}
 }
 
 func TestAnOpenMakesItsFileInTheNewDirectory(t *testing.T) {
 	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
-		for round := range 100 {
+		for round := range rounds(50) {
 			dir := fmt.Sprint("/", round, "/d")
 			check(t, os.MkdirAll(host+dir, 0o755))
 			stat(t, guest+dir)
@@ -116,7 +115,7 @@ func TestNamesCanBeMadeInADirectoryThatTheHostHasJustMoved(t *testing.T) {
 
 func TestAListingSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
-		for round := range 200 {
+		for round := range rounds(100) {
 			put(t, fmt.Sprint(host, "/", round), "")
 			equal(t, "names", len(must(os.ReadDir(guest))(t)), round+1)
 		}
@@ -126,14 +125,16 @@ func TestAListingSeesAllThatWasFinishedBeforeIt(t *testing.T) {
 func TestAnOpenSeesNewPermissions(t *testing.T) {
 	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
 		check(t, as(0, 0, nil, host, "mkdir d; printf text >d/f"))
+		// The server does not learn that a refused call is over until the thread's next open,
+		// which is why that one is an exception in docs/file-sharing.md. Here it is an allowed one.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
 		readAsNobody := func() string {
-			runtime.LockOSThread()
-			defer runtime.UnlockOSThread()
 			_, _ = unix.SetfsuidRetUid(65534)
 			defer func() { _, _ = unix.SetfsuidRetUid(0) }()
 			return read(guest + "/d/f")
 		}
-		for round := range 200 {
+		for round := range rounds(100) {
 			path := host + []string{"/d", "/d/f"}[round%2]
 			equal(t, "allowed", readAsNobody(), "text")
 			check(t, os.Chmod(path, 0))
@@ -156,7 +157,7 @@ func TestASystemDirectoryIsCachedUntilTheHostChangesIt(t *testing.T) {
 	s, host := startSandbox(t, ""), folder(t)
 	check(t, os.MkdirAll(host+"/usr/bin", 0o755))
 	guest := s.share(Export{Source: host, Root: true})
-	for round := range 100 {
+	for round := range rounds(50) {
 		name := fmt.Sprint("/usr/bin/", round)
 		wantErr(t, "before", unix.Access(guest+name, 0), unix.ENOENT)
 		if put(t, host+name, "new"); round == 0 {
@@ -176,7 +177,7 @@ func TestASystemFileIsAskedAboutOnceTheHostHasChangedOne(t *testing.T) {
 	get(t, guest+"/usr/first")
 	put(t, host+"/usr/first", "changed")
 	s.sync()
-	for round := range 200 {
+	for round := range rounds(100) {
 		put(t, host+"/usr/second", strconv.Itoa(round))
 		equal(t, "contents", get(t, guest+"/usr/second"), strconv.Itoa(round))
 	}

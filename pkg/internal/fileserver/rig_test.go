@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -20,37 +22,42 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
+	"github.com/csbx/csbx/pkg/internal/helper"
 )
 
 const (
-	serveArg     = "serve-files"
-	probeArg     = "probe-filter"
 	scratchEnv   = "CSBX_FILESERVER_TEST_DIR"
 	testDeadline = time.Minute
-	sandboxUser  = 61234
+	// raceOptions make a race end the process that has it, which fails the test.
+	raceOptions = "GORACE=halt_on_error=1 atexit_sleep_ms=0"
 )
 
-var stress = os.Getenv("CSBX_STRESS") == "1"
+var (
+	stress = os.Getenv("CSBX_STRESS") == "1"
+	// sandboxUser shares its limits on inotify with no other run of the tests.
+	sandboxUser = 1<<30 + os.Getpid()
+)
+
+// rounds returns how often to try what a fault would pass by chance.
+func rounds(usual int) int {
+	if stress {
+		return 20 * usual
+	}
+	return usual
+}
 
 // TestMain is also the file server, and moves the tests to a mount namespace of
 // their own.
 func TestMain(m *testing.M) {
+	hostLimits = func() (passthrough.Limits, error) {
+		limits, err := passthrough.HostLimits()
+		return limits, errors.Join(err, json.Unmarshal([]byte(os.Args[1]), &limits))
+	}
+	policy := helper.FileServer
+	policy.Env = append(policy.Env, raceOptions)
+	program = helper.Register(policy, run)
+	helper.Dispatch()
 	switch {
-	case len(os.Args) == 3 && os.Args[1] == serveArg:
-		err := serve(func() (passthrough.Limits, error) {
-			limits, err := passthrough.HostLimits()
-			return limits, errors.Join(err, json.Unmarshal([]byte(os.Args[2]), &limits))
-		})
-		if err != nil {
-			log.Fatal(err)
-		}
-		syscall.Exit(0)
-	case len(os.Args) == 3 && os.Args[1] == probeArg:
-		if err := systemCalls.Load(); err != nil {
-			log.Fatal(err)
-		}
-		filterProbes[os.Args[2]]()
-		syscall.Exit(0)
 	case os.Getuid() != 0:
 	case os.Getenv(scratchEnv) == "":
 		os.Exit(runInNamespace())
@@ -81,13 +88,17 @@ func runInNamespace() int {
 	return 0
 }
 
+// buildGuest gives the programs the race detector if the tests have it.
 var buildGuest = sync.OnceValues(func() (string, error) {
 	dir := filepath.Join(os.Getenv(scratchEnv), "bin") + "/"
-	out, err := exec.Command("go", "build", "-o", dir, "../../../guest/relay", "../../../guest/internal/share/testdata/agent").CombinedOutput()
+	info, _ := debug.ReadBuildInfo()
+	race := fmt.Sprint("-race=", slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}))
+	out, err := exec.Command("go", "build", race, "-o", dir, "../../../guest/relay", "../../../guest/internal/share/testdata/agent").CombinedOutput()
 	if err != nil {
 		return "", fmt.Errorf("%w: %s", err, out)
 	}
-	return dir, nil
+	// The relay gets none of the agent's environment.
+	return dir, os.WriteFile(dir+"run-relay", fmt.Appendf(nil, "#!/bin/sh\nexec env '%s' %srelay", raceOptions, dir), 0o755)
 })
 
 func check(t testing.TB, err error) {
@@ -204,7 +215,7 @@ func startDetachedHost(t testing.TB, limits string) *host {
 	address := &net.UnixAddr{Net: "unix", Name: filepath.Join(folder(t), "s")}
 	listener := must(net.ListenUnix("unix", address))(t)
 	control := must(listener.File())(t)
-	server := must(Start([]string{"/proc/self/exe", serveArg, "{" + limits + "}"}, control, sandboxUser))(t)
+	server := must(Launch(helper.Options{Args: []string{"{" + limits + "}"}}, control, sandboxUser))(t)
 	client := NewClient(must(net.DialUnix("unix", nil, address))(t))
 	check(t, errors.Join(control.Close(), listener.Close()))
 
@@ -227,14 +238,20 @@ func (h *host) add(e Export) Shared {
 }
 
 // proc returns a path in the server's folder of /proc.
-func (h *host) proc(name string) string { return fmt.Sprintf("/proc/%d/%s", h.server.pid, name) }
+func (h *host) proc(name string) string {
+	return fmt.Sprintf("/proc/%d/%s", h.server.process.PID(), name)
+}
 
-// whileStopped runs f while the server cannot.
-func (h *host) whileStopped(f func()) {
-	h.t.Helper()
-	check(h.t, unix.Kill(h.server.pid, unix.SIGSTOP))
-	defer func() { check(h.t, unix.Kill(h.server.pid, unix.SIGCONT)) }()
-	eventually(h.t, "the server has stopped", func() bool { return strings.Contains(get(h.t, h.proc("status")), "(stopped)") })
+func (h *host) whileStopped(f func()) { whileStopped(h.t, h.server.process.PID(), f) }
+
+// whileStopped runs f while no thread of a process can.
+func whileStopped(t testing.TB, pid int, f func()) {
+	t.Helper()
+	check(t, unix.Kill(pid, unix.SIGSTOP))
+	defer func() { check(t, unix.Kill(pid, unix.SIGCONT)) }()
+	// Its parent hears of it only when the last thread has stopped.
+	var info unix.Siginfo
+	check(t, unix.Waitid(unix.P_PID, pid, &info, unix.WSTOPPED, nil))
 	f()
 }
 
@@ -253,13 +270,18 @@ func startSandbox(t testing.TB, limits string) *sandbox {
 		t.Skipf("this kernel cannot play the guest: %v", err)
 	}
 	bin := must(buildGuest())(t)
-	cmd := exec.Command(bin+"agent", bin+"relay")
-	cmd.ExtraFiles = []*os.File{h.stream}
+	cmd := exec.Command(bin+"agent", bin+"run-relay")
+	var stderr strings.Builder
+	cmd.Env, cmd.Stderr, cmd.ExtraFiles = []string{raceOptions}, &stderr, []*os.File{h.stream}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
 	stdin, stdout := must(cmd.StdinPipe())(t), must(cmd.StdoutPipe())(t)
 	check(t, cmd.Start())
 	check(t, h.stream.Close())
-	t.Cleanup(func() { check(t, errors.Join(stdin.Close(), cmd.Wait())) })
+	t.Cleanup(func() {
+		if err := errors.Join(stdin.Close(), cmd.Wait()); err != nil || strings.Contains(stderr.String(), "DATA RACE") {
+			t.Errorf("the guest ended with %v: %s", err, &stderr)
+		}
+	})
 	return &sandbox{host: h, agent: cmd.Process.Pid, commands: stdin, answers: bufio.NewScanner(stdout)}
 }
 

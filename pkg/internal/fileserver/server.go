@@ -21,7 +21,6 @@ import (
 // guest's streams to it, and notes for the log back. It exits when the link closes.
 type Server struct {
 	process *helper.Process
-	pid     int
 	wait    func() error
 }
 
@@ -33,7 +32,7 @@ func Launch(options helper.Options, control *os.File, user int) (*Server, error)
 	if err != nil {
 		return nil, err
 	}
-	return &Server{process: process, pid: process.PID(), wait: sync.OnceValue(func() error {
+	return &Server{process: process, wait: sync.OnceValue(func() error {
 		logNotes(process)
 		if err := process.Wait(); err != nil {
 			return fmt.Errorf("the file server %w", err)

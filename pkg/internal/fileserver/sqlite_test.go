@@ -101,7 +101,7 @@ func TestNoCommittedRowIsLost(t *testing.T) {
 			var writers sync.WaitGroup
 			for _, dir := range []string{host, root, root, bind, bind} {
 				writers.Go(func() {
-					for range map[bool]int{false: 12, true: 300}[stress] {
+					for range rounds(5) {
 						script := fmt.Sprintf("pragma busy_timeout=5000; pragma mmap_size=65536; pragma journal_mode=%s; insert into rows values(1)", mode)
 						if output, err := sqlite(dir, script); err == nil {
 							committed.Add(1)

@@ -14,6 +14,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/mountpoint"
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
 	"github.com/csbx/csbx/pkg/internal/kernelfs"
 )
@@ -31,7 +32,7 @@ type part struct {
 	kind   uint16
 	flags  int64 // as statfs gives them
 	mount  uint64
-	origin passthrough.Location
+	origin mountpoint.Location
 	// covers lead from its top to the parts that are mounted on it.
 	covers []string
 }
@@ -79,7 +80,7 @@ func (s *survey) read(e Export) error {
 	}
 	for _, p := range s.parts {
 		if i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return uint64(m.ID) == p.mount }); i >= 0 {
-			p.origin = passthrough.Locate(mounts[i], filepath.Join(source, p.path))
+			p.origin = mountpoint.Locate(mounts[i], filepath.Join(source, p.path))
 		}
 	}
 	return err

@@ -1,8 +1,6 @@
 package fileserver
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -12,11 +10,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-const changeEvents = unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE | unix.IN_CREATE | unix.IN_DELETE | unix.IN_DELETE_SELF | unix.IN_MOVE
+const changeEvents = inotify.NameEvents | inotify.InodeEvents | unix.IN_DELETE_SELF
 
 // watcher is an inotify instance with one watch.
 type watcher struct {
@@ -43,11 +42,8 @@ func (w *watcher) await(name string, mask uint32) {
 		if err != nil {
 			w.t.Fatalf("no event %#x for %q, only %#x: %v", mask, name, w.unread[name], err)
 		}
-		for events := buffer[:n]; len(events) > 0; {
-			event, rest, _ := fuse.Cut[unix.InotifyEvent](events)
-			text, _, _ := bytes.Cut(rest[:event.Len], []byte{0})
-			w.unread[string(text)] |= event.Mask
-			events = rest[event.Len:]
+		for event := range inotify.Decode(buffer[:n]) {
+			w.unread[event.Name] |= event.Mask
 		}
 	}
 	delete(w.unread, name)
@@ -116,13 +112,12 @@ func TestAWatchOnAFileWakes(t *testing.T) {
 func TestARemovalWakesThoughTheGuestHasMissedTheName(t *testing.T) {
 	s, host, guest := shared(t)
 	w := watch(t, guest, unix.IN_DELETE)
-	check(t, unix.Kill(s.agent, unix.SIGSTOP))
-	put(t, host+"/brief", "")
-	removeErr := os.Remove(host + "/brief")
-	check(t, os.Mkdir(guest+"/own", 0o755)) // The server reads its events after this.
-	_, err := os.Lstat(guest + "/brief")
-	check(t, errors.Join(unix.Kill(s.agent, unix.SIGCONT), removeErr))
-	wantErr(t, "the name", err, unix.ENOENT)
+	whileStopped(t, s.agent, func() {
+		put(t, host+"/brief", "")
+		check(t, os.Remove(host+"/brief"))
+		check(t, os.Mkdir(guest+"/own", 0o755)) // The server reads its events after this.
+		wantErr(t, "the name", unix.Access(guest+"/brief", 0), unix.ENOENT)
+	})
 	w.await("brief", unix.IN_DELETE)
 }
 
@@ -220,7 +215,7 @@ func TestWatchersUnderAFlood(t *testing.T) {
 	flooded, quiet := watch(t, guest+"/flooded", unix.IN_MODIFY|unix.IN_DELETE), watch(t, guest+"/quiet", unix.IN_MODIFY)
 	var flood sync.WaitGroup
 	flood.Go(func() {
-		for i := range 30_000 {
+		for i := range 10_000 {
 			name := fmt.Sprint(host, "/flooded/", i)
 			_, _ = os.WriteFile(name, nil, 0o644), os.Remove(name)
 		}

@@ -9,9 +9,6 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
-// Budget is in package budget.
-type Budget = budget.Budget
-
 func (s *Server) openAccount(owner string, b budget.Budget) error {
 	if b.Bytes < 0 || b.BytesPerSecond < 0 {
 		return errors.New("a write budget cannot be negative")

@@ -73,12 +73,9 @@ func New(fdDir string, limits Limits, log func(line string)) *Server {
 	return s
 }
 
-// ErrDetached says that the guest will come back on another stream. Until then the
-// workers stand still, and [Server.Save] can be called.
-var ErrDetached = router.ErrDetached
-
 // Serve answers the guest until it closes the stream, breaks the framing or
-// detaches. Only after the last can it be called again.
+// detaches. After [router.ErrDetached] the workers stand still, [Server.Save] can be
+// called, and so can Serve again.
 func (s *Server) Serve(stream int) error { return s.router.Serve(stream) }
 
 // FollowMounts takes over an open mountinfo file, and keeps the guest from

@@ -240,9 +240,3 @@ func (e *export) withdraw(trees []*tree) {
 func (t *tree) overlaps(other *tree) bool {
 	return t.key.top == other.key.top || nested(t.key.source, other.key.source)
 }
-
-// Location is in package mountpoint.
-type Location = mountpoint.Location
-
-// Locate is in package mountpoint.
-var Locate = mountpoint.Locate
