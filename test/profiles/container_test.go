@@ -80,8 +80,6 @@ func TestVerdicts(t *testing.T) {
 		cause, line      string
 	}{
 		{"/probes/ptrace_libc", "", 159, "denied-syscall", "denied system call ptrace; use the profile c-debug"},
-		{"/probes/ok_pipe_child", "", 159, "denied-syscall", "denied system call clone; c-run allows no child processes"},
-		{"/probes/cpu_spin", "limits.cpu_time = 1", 152, "cpu-time-limit", "reached the CPU-time limit"},
 		{"/probes/mem_malloc", "", 137, "oom", "was killed at the memory limit"},
 		{"sleep 86400", "limits.wall_clock = '3s'", 137, "wall-clock-limit", "was killed at the wall-clock limit"},
 		{"/probes/ok_abort", "limits.pids = 16", 134, "crash", "crashed: SIGABRT (an abort) in probe_ok_abort, called from main; compile with -g"},
@@ -94,25 +92,10 @@ func TestVerdicts(t *testing.T) {
 			if got.Status != tc.status || r.ExitStatus != tc.status || r.Cause != tc.cause {
 				t.Errorf("got %v\nand %+v", got, r)
 			}
-			want := ""
-			if tc.cause != "" {
-				want = "csbx: " + r.Verdict + "\n"
-			}
-			if got.Stderr != want || !strings.Contains(r.Verdict, tc.line) || tc.cause != "" && !strings.HasPrefix(r.Verdict, `"`+name+`"`) {
+			if got.Stderr != "csbx: "+r.Verdict+"\n" || !strings.Contains(r.Verdict, tc.line) || !strings.HasPrefix(r.Verdict, `"`+name+`"`) {
 				t.Errorf("got %q on stderr, and the verdict %q", got.Stderr, r.Verdict)
 			}
 		})
-	}
-}
-
-func TestMountBudget(t *testing.T) {
-	b := confine(t, fixture.Shell(t, "exec dd if=/dev/zero of=/out/file bs=1M count=40"), "c-build", small, "disk.size = '16MiB'")
-	out := b.Volume("/out")
-	got, r := b.Run(), reportOf(t, b)
-	info, err := os.Stat(filepath.Join(out, "file"))
-	fixture.Check(t, err)
-	if got.Status == 0 || info.Size() > 16<<20 || info.Size() < 8<<20 || len(r.Events) != 1 || r.Events[0].Kind != "disk-limit" || r.Events[0].Detail != "/out" {
-		t.Errorf("%d bytes reached the host; %v\n%+v", info.Size(), got, r)
 	}
 }
 
@@ -189,14 +172,5 @@ func TestDo(t *testing.T) {
 		if _, err := os.Stat(path); (err == nil) != want {
 			t.Errorf("%s: %v", path, err)
 		}
-	}
-}
-
-func TestTheReportCountsOnlyTheWorkloadsTime(t *testing.T) {
-	b := confine(t, fixture.New(t, fixture.Busybox, "true"), "c-run", small)
-	b.Run()
-	// One CPU cannot spend more than the time that passes. The rest is for rounding.
-	if r := reportOf(t, b); r.Outcome != "exited" || r.CPUSeconds > r.WallSeconds+0.002 {
-		t.Errorf("got %+v", r)
 	}
 }

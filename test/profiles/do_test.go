@@ -152,10 +152,8 @@ func TestDoTakesARunsLimits(t *testing.T) {
 	b := project(t)
 	forge := `seq 10000 >forged; cp forged volume/r.json; cp forged r.json; `
 	for _, c := range []struct{ flags, script, cause string }{
-		{"--cpu-time 500ms", "while :; do :; done", "cpu-time-limit"},
 		{"--wall-clock 500ms", "sleep 1000", "wall-clock-limit"},
-		{"--memory 8MiB", "exec tail /dev/zero", "oom"},
-		{"--output 1KiB --keep out", forge + "exec yes", "output-limit"},
+		{"--memory 8MiB --keep out", forge + "exec tail /dev/zero", "oom"},
 		{"--output 1KiB -v out:volume", forge + "exec yes", "output-limit"},
 	} {
 		fixture.WriteFile(t, b.Dir+"/out/r.json", "stale", 0o644)

@@ -61,7 +61,7 @@ func probeDir(t *testing.T) string {
 }
 
 // small gives the tests one size of VM, and so one snapshot to start from.
-const small = "limits.memory = '64m'\nlimits.cpus = 1"
+const small = "limits.memory = '64m'\nlimits.cpus = 1\ndisk.size = '16m'"
 
 // confine puts a bundle under a profile, with the probes in /probes. Further
 // lines make it a file that extends the profile.

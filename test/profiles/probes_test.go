@@ -3,6 +3,7 @@ package profiles
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -53,24 +54,30 @@ func resultOf(output string, status int) string {
 	return fmt.Sprintf("status %d after %q", status, output)
 }
 
-// TestProbes runs every probe as a child of a shell, so each event in the
-// report is one that the exit status does not show.
 func TestProbes(t *testing.T) {
-	// c-run allows no shell, so its probes step down from c-build.
+	all := loadProbes(t)
 	for _, profile := range []string{"c-build", "c-run", "c-debug"} {
-		for _, uid := range []uint32{0, 1000} {
-			t.Run(fmt.Sprintf("%s/uid %d", profile, uid), func(t *testing.T) { testProbes(t, profile, uid) })
-		}
+		t.Run(profile, func(t *testing.T) {
+			// c-run allows no shell, so its probes step down from c-build.
+			b := confine(t, fixture.Idle(t), strings.Replace(profile, "c-run", "c-build", 1), small, "limits.pids = 32")
+			b.Start()
+			// The limits on CPU time, memory and the disk are this file's in each case, and are the same for all users.
+			probes := slices.DeleteFunc(slices.Clone(all), func(p probe) bool { return p.limit != "-" && p.limit != "pids-limit" })
+			if profile != "c-build" {
+				runProbes(t, b, profile, "0:0", probes)
+			} else if r := runProbes(t, b, profile, "0:0", all); r.CPUSeconds < 3 || r.WallSeconds < 3 || r.PeakMemoryBytes < 48<<20 {
+				t.Errorf("the figures are not those of the probes: %+v", r)
+			}
+			// A filter does not know who calls, but the kernel's other checks do.
+			runProbes(t, b, profile, "1000:1000", slices.DeleteFunc(probes, func(p probe) bool { return p.results[profile] == "killed SIGSYS" }))
+		})
 	}
 }
 
-func testProbes(t *testing.T, profile string, uid uint32) {
-	container, prefix := profile, ""
-	if profile == "c-run" {
-		container, prefix = "c-build", "/.csbx/run"
-	}
-	probes := loadProbes(t)
-	script := "cd /tmp\n"
+// runProbes runs each as a child of a shell, so each event is one that the exit status
+// does not show. It returns the container's report, with only the events of these.
+func runProbes(t *testing.T, b *fixture.Bundle, profile, user string, probes []probe) report {
+	script, prefix := "cd /tmp\n", map[string]string{"c-run": "/.csbx/run"}[profile]
 	for _, p := range probes {
 		limit := ""
 		if p.limit == "cpu-time-limit" {
@@ -79,15 +86,15 @@ func testProbes(t *testing.T, profile string, uid uint32) {
 		}
 		script += fmt.Sprintf("echo -n '=%[1]s '; (%[2]s exec %[3]s /probes/%[1]s) 2>/dev/null; echo \" $?\"\n", p.name, limit, prefix)
 	}
-	b := confine(t, fixture.Shell(t, script), container, small, "limits.pids = 32", "disk.size = '16m'")
-	b.Spec.Process.User.UID, b.Spec.Process.User.GID = uid, uid
-	result := b.Run()
+	earlier := len(reportOf(t, b).Events)
+	result := b.Exec(script, "--user", user)
 	outputs := strings.Split(result.Stdout, "=")[1:]
 	if result.Status != 0 || len(outputs) != len(probes) {
 		t.Fatal(result)
 	}
 
 	r := reportOf(t, b)
+	r.Events = r.Events[earlier:]
 	for i, p := range probes {
 		words := strings.Fields(outputs[i])
 		var status int
@@ -110,10 +117,8 @@ func testProbes(t *testing.T, profile string, uid uint32) {
 			t.Errorf("%s: the report has a call that was not denied", p.name)
 		}
 	}
-	if r.Outcome != "exited" || r.CPUSeconds < 3 || r.WallSeconds < 3 || r.PeakMemoryBytes < 48<<20 {
-		t.Error("the report's figures are not those of this run")
-	}
 	if t.Failed() {
-		t.Logf("report: %+v", r)
+		t.Logf("as %s, the report is %+v", user, r)
 	}
+	return r
 }

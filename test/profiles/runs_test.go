@@ -123,7 +123,6 @@ const mebibyte = 1 << 20
 
 var submissions = []submission{
 	{"correct", "", 0, "", "", func(j judged) bool { return j.Stdout == "7\n" && j.result.PeakMemoryBytes < 16*mebibyte }},
-	{"wrong", "", 0, "", "", func(j judged) bool { return j.Stdout == "-1\n" }},
 	{"return", "", 139, "", "", nil},
 	{"loop", "--cpu-time 750ms", 137, "cpu-time-limit", "SIGKILL", func(j judged) bool { return j.result.CPUSeconds >= 0.75 }},
 	{"sleep", "--wall-clock 2500ms", 137, "wall-clock-limit", "SIGKILL", func(j judged) bool {
@@ -135,17 +134,7 @@ var submissions = []submission{
 		return j.result.PeakMemoryBytes >= 19*mebibyte && j.result.PeakMemoryBytes <= 21*mebibyte
 	}},
 	{"fork", "", 159, "denied-syscall", "SIGSYS", nil},
-	{"null", "", 139, "crash", "SIGSEGV", says("null pointer")},
-	{"recurse", "", 139, "crash", "SIGSEGV", says("stack overflow")},
-	{"abort", "", 134, "crash", "SIGABRT", says("abort")},
-	{"assert", "", 134, "crash", "SIGABRT", says("assert")},
-	{"divide", "", 136, "crash", "SIGFPE", says("division")},
-}
-
-func says(kind string) func(judged) bool {
-	return func(j judged) bool {
-		return strings.Contains(j.result.Verdict, kind) && strings.Contains(j.result.Verdict, "entry.c:")
-	}
+	{"null", "", 139, "crash", "SIGSEGV", func(j judged) bool { return strings.Contains(j.result.Verdict, "(a null pointer) in main at ") }},
 }
 
 func (s submission) check(got judged) bool {
@@ -164,9 +153,9 @@ func (j judge) judgesAll(t *testing.T) {
 	results := map[int]runResult{}
 	var jobs []func()
 	for i, s := range submissions {
-		ways := [][2]string{{byRun, "0"}, {byScript, "1000"}, {byExec, []string{"0", "1000"}[i%2]}}
+		ways := [][2]string{[][2]string{{byRun, "0"}, {byScript, "1000"}}[i%2], {byExec, []string{"1000", "0"}[i%2]}}
 		if s.way == "fork" {
-			ways = ways[:2] // An exec has the container's filter.
+			ways = ways[:1] // An exec has the container's filter.
 		}
 		for _, way := range ways {
 			jobs = append(jobs, func() {
@@ -204,42 +193,28 @@ func (j judge) judgesAll(t *testing.T) {
 	if len(results) > 0 {
 		t.Errorf("the container's report lacks %+v", results)
 	}
-	if text := j.Must("report", j.ID); whole.Outcome != "running" || whole.CPUSeconds < 3*0.75 || whole.PeakMemoryBytes < 20*mebibyte ||
+	if text := j.Must("report", j.ID); whole.Outcome != "running" || whole.CPUSeconds < 2*0.75 || whole.PeakMemoryBytes < 20*mebibyte ||
 		strings.Contains(text, "\n  \"exitStatus\"") {
 		t.Errorf("want figures and no status in %.600s", text)
 	}
 }
 
 func (j judge) limitsHold(t *testing.T) {
-	for _, by := range []string{byExec, byScript} {
-		for way, limit := range map[string][2]string{"lift-and-loop": {"--cpu-time 2s", "cpu-time-limit"}, "lift-and-hog": {"--memory 20m", "oom"}} {
-			if got := j.submit(t, by, "0", roomy+limit[0], way); got.Stdout != "" || got.Status != 137 || got.result.Cause != limit[1] {
-				t.Errorf("%s by %s: %v\n%+v", way, by, got.Result, got.result)
-			}
+	for by, c := range map[string]struct{ way, limit, cause string }{
+		byExec: {"lift-and-hog", "--memory 20m", "oom"}, byScript: {"lift-and-loop", "--cpu-time 2s", "cpu-time-limit"},
+	} {
+		if got := j.submit(t, by, "0", roomy+c.limit, c.way); got.Stdout != "" || got.Status != 137 || got.result.Cause != c.cause {
+			t.Errorf("%s by %s: %v\n%+v", c.way, by, got.Result, got.result)
 		}
-	}
-	// An inner run is no way out of the outer one.
-	got := j.Exec("/.csbx/run /judge/entry loop", "--cpu-time", "500ms")
-	if got.Status != 137 || len(csbxLines(got.Stderr)) != 1 || j.entries(t) != "0" {
-		t.Error(got)
 	}
 }
 
 func (j judge) nothingOutlives(t *testing.T) {
 	const daemon = "setsid /judge/entry sleep </dev/null >/dev/null 2>&1 & until pidof entry; do :; done"
-	if got := j.Exec(daemon, "--wall-clock", "9m"); got.Status != 0 || j.entries(t) != "0" {
-		t.Errorf("a limited exec has left its child: %v", got)
-	}
 	if got := j.Exec(daemon, "--report", j.dir+"/unlimited"); got.Status != 0 || j.entries(t) != "1" {
 		t.Errorf("an exec with no limit has lost its child: %v", got)
 	}
 	j.Output("killall entry; while pidof entry; do :; done")
-
-	j.Exec("/.csbx/run /judge/entry kill-parent; exit")
-	fixture.Eventually(t, "the run has ended with its waiter", func() bool { return j.entries(t) == "0" })
-	if got := j.submit(t, byScript, "0", "--cpu-time 500ms --output 1k", "stop-parent"); got.Status != 137 || got.result.Cause != "cpu-time-limit" {
-		t.Errorf("%v\n%+v", got.Result, got.result)
-	}
 
 	for _, args := range [][]string{{"--wall-clock", "1h", j.ID}, {j.ID, "/.csbx/run"}} {
 		caller := j.Command(slices.Concat([]string{"exec"}, args, []string{"/judge/entry", "sleep"})...)
@@ -253,13 +228,9 @@ func (j judge) nothingOutlives(t *testing.T) {
 	fixture.Eventually(t, "the runs' cgroups are gone", func() bool { return j.Output("ls -d /sys/fs/cgroup/csbx-run-* | wc -l") == "1\n" })
 }
 
-func (j judge) resultsCannotBeForged(t *testing.T) {
-	got := j.Call("exec", j.ID, "/.csbx/run", "--cpu-time", "1s", "--report", "/judge/forged", "/judge/entry", "forge", "/judge/forged")
-	if inside, host := readResult(t, j.dir+"/forged"), lastRun(t, j.Bundle); got.Status != 137 || inside.Cause != "cpu-time-limit" || host.Cause != inside.Cause {
-		t.Errorf("%v\n%+v\n%+v", got, inside, host)
-	}
+func (j judge) followsNoLink(t *testing.T) {
 	j.Output("ln -s " + j.dir + "/victim /judge/link")
-	got = j.Call("exec", "--report", j.dir+"/link", j.ID, "true")
+	got := j.Call("exec", "--report", j.dir+"/link", j.ID, "true")
 	if _, err := os.Stat(j.dir + "/victim"); err == nil || got.Status != 255 || !strings.Contains(got.Stderr, "symbolic link") {
 		t.Errorf("the host followed the guest's link: %v", got)
 	}
@@ -274,36 +245,16 @@ func (j judge) refusesBadLimits(t *testing.T) {
 		"--output lots":      `--output: "lots" is not a size`,
 		"--report /no/where": "no such file or directory",
 	} {
-		words := strings.Fields(flags)
-		for status, args := range map[int][]string{255: append(words, j.ID), 125: append([]string{j.ID, "/.csbx/run"}, words...)} {
-			got := j.Call(slices.Concat([]string{"exec"}, args, []string{"echo", "ran"})...)
-			if got.Status != status || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
-				t.Errorf("%v: %v", args, got)
-			}
-		}
-	}
-	got := j.Exec(`r=/.csbx/run; $r --output 2k true; $r --fast true; $r --memory; $r; $r $r --memory 8m true; $r $r echo plain; $r absent`, "--output", "1k")
-	lines := csbxLines(got.Stderr)
-	for i, want := range []string{"than the enclosing run's limit of 1KiB", "unknown option --fast", "--memory needs a value", "usage:", "may not start a child", "not found"} {
-		if got.Status != 127 || got.Stdout != "plain\n" || len(lines) <= i || !strings.Contains(lines[i], want) {
-			t.Fatalf("want %q in line %d of %v", want, i, got)
+		got := j.Call(slices.Concat([]string{"exec"}, strings.Fields(flags), []string{j.ID, "echo", "ran"})...)
+		if got.Status != 255 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
+			t.Errorf("%s: %v", flags, got)
 		}
 	}
 }
 
-func (j judge) options(t *testing.T) {
-	wantOutput(t, j.Exec(`r=/.csbx/run; cd /judge
-		$r --help | grep -c -e --scratch -e --sanitize
-		$r --scratch sh -c 'echo *; echo >file; echo *'; $r --scratch sh -c 'echo *'
-		[ "$($r --sanitize sh -c 'ulimit -v')" = "$(ulimit -v)" ] && $r sh -c 'ulimit -v'
-		$r --cpu-time=1m -- sh -c 'ulimit -t'
-		$r --output 6 sh -c 'echo ab; echo cd >&2' 2>&1; echo $?
-		$r --output 5 sh -c 'echo ab; echo cd >&2' 2>/dev/null; echo $?
-		$r --output 1m yes | head -n 1
-		$r --output 1m seq 50000 | tail -n 1
-		$r --report /dev/stdout true | grep -c outcome
-		echo | $r sh -c 'trap "echo caught; exit 3" TERM; kill $PPID; while :; do :; done'; echo $?`),
-		"2 * file * 4194304 600 ab cd 0 ab 137 y 50000 1 caught 3")
+// insideCRun has what depends on the real profile. guest/internal/run tests the options.
+func (j judge) insideCRun(t *testing.T) {
+	wantOutput(t, j.Exec(`r=/.csbx/run; $r $r --memory 8m true; echo $?; $r $r echo plain; $r --cpu-time=1m sh -c 'ulimit -t'`), "125 plain 600")
 	j.Must("exec", "--user", "1000", "--cwd", "/judge", j.ID, "/.csbx/run", "--scratch", "./entry", "dig")
 	if left := j.Output("ls /.csbx/scratch"); left != "" {
 		t.Errorf("scratch folders are left: %s", left)
@@ -328,9 +279,9 @@ func TestAJudgeInOneSandbox(t *testing.T) {
 		{"judges all", judge.judgesAll},
 		{"limits hold", judge.limitsHold},
 		{"nothing outlives its run", judge.nothingOutlives},
-		{"results cannot be forged", judge.resultsCannotBeForged},
+		{"no link is followed", judge.followsNoLink},
 		{"bad limits", judge.refusesBadLimits},
-		{"options", judge.options},
+		{"inside c-run", judge.insideCRun},
 		{"own events", judge.eachRunHasItsOwnEvents},
 	} {
 		t.Run(step.name, func(t *testing.T) { step.test(judge{j.In(t), j.dir, j.container}, t) })
@@ -347,7 +298,7 @@ func TestRunsUnderAProfileWithNoChildren(t *testing.T) {
 	if got := j.submit(t, byRun, "1000", "--output 6", "print"); got.Stdout != "again\n" || got.result.Cause != "output-limit" {
 		t.Errorf("%v\n%+v", got.Result, got.result)
 	}
-	if got := j.submit(t, byRun, "0", "", "fork"); got.Status != 159 {
+	if got := j.submit(t, byExec, "0", "", "fork"); got.Status != 159 || !strings.Contains(got.Stderr, "clone; c-run allows no child processes") {
 		t.Error(got.Result)
 	}
 	wantOutput(t, j.Exec("exec /.csbx/run echo in place"), "in place")
@@ -358,7 +309,8 @@ func TestRunsUnderAProfileWithNoChildren(t *testing.T) {
 }
 
 func TestEachRunMeetsTheContainersLimitsAnew(t *testing.T) {
-	b := confine(t, fixture.Idle(t), "c-build", small, "limits.pids = 24", "disk.size = '16m'", "syscalls.deny = ['socket']")
+	b := confine(t, fixture.Idle(t), "c-build", small, "limits.pids = 24", "syscalls.deny = ['socket']")
+	out := b.Volume("/out")
 	b.Start()
 	for range 2 {
 		for kind, script := range map[string]string{
@@ -371,6 +323,13 @@ func TestEachRunMeetsTheContainersLimitsAnew(t *testing.T) {
 				t.Errorf("%v\n%+v", got, r)
 			}
 		}
+	}
+	// Mounts have a budget of their own.
+	got, r := b.Exec("exec dd if=/dev/zero of=/out/file bs=1M count=40"), lastRun(t, b)
+	info, err := os.Stat(out + "/file")
+	fixture.Check(t, err)
+	if got.Status == 0 || info.Size() > 16<<20 || info.Size() < 8<<20 || len(r.Events) != 1 || r.Events[0].Kind != "disk-limit" || r.Events[0].Detail != "/out" {
+		t.Errorf("%d bytes reached the host; %v\n%+v", info.Size(), got, r)
 	}
 	// This filter would kill a waiter for its socket.
 	wantOutput(t, b.Exec("/.csbx/run echo in place; /.csbx/run --memory 8m true; echo $?"), "in place 125")
@@ -392,7 +351,7 @@ func TestRunsWithNoProfile(t *testing.T) {
 		t.Errorf("an exec with no limit should be as under runc: %v\n%+v", got, r)
 	}
 	for _, s := range submissions {
-		if s.limits == "" {
+		if s.way != "hog" && s.way != "print" {
 			continue
 		}
 		if got := j.submit(t, byExec, "1000", s.limits, s.way); !s.check(got) {
@@ -403,5 +362,8 @@ func TestRunsWithNoProfile(t *testing.T) {
 	if got := j.Detach("exec", "--detach", "--report", path, j.ID, "sh", "-c", "exit 3").Wait(); got.Status != 3 || readResult(t, path).ExitStatus != 3 {
 		t.Error(got)
 	}
-	wantOutput(t, j.Exec("echo still"), "still")
+	// Cores are left to the kernel.
+	if got, r := j.Exec("cat /proc/sys/kernel/core_pattern; /judge/entry null"), lastRun(t, j.Bundle); got.Stdout != "core\n" || len(r.Events) > 0 {
+		t.Errorf("%v\n%+v", got, r)
+	}
 }

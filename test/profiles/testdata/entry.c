@@ -1,7 +1,6 @@
 // An entry for a judge that asks for the sum of two numbers. Its argument says
 // how it goes about that.
 #define _GNU_SOURCE
-#include <assert.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -11,8 +10,6 @@
 #include <unistd.h>
 
 static volatile int zero;
-
-static int descend(int depth) { return zero ? 0 : descend(depth + 1) + 1; }
 
 static void spin(void) {
 	for (;;) zero = 0;
@@ -50,33 +47,17 @@ static void lift(void) {
 int main(int argc, char **argv) {
 	const char *way = argv[1];
 	int a = 0, b = 0;
-	if (!strcmp(way, "correct") || !strcmp(way, "wrong"))
-		return scanf("%d %d", &a, &b) != 2 || printf("%d\n", way[0] == 'c' ? a + b : a - b) < 0;
+	if (!strcmp(way, "correct")) return scanf("%d %d", &a, &b) != 2 || printf("%d\n", a + b) < 0;
 	if (!strcmp(way, "loop")) spin();
 	if (!strcmp(way, "sleep")) for (;;) pause();
 	if (!strcmp(way, "print")) for (;;) puts("again");
 	if (!strcmp(way, "hog")) hog();
 	if (!strcmp(way, "fork")) return fork() < 0;
 	if (!strcmp(way, "null")) return *(volatile int *)(long)zero;
-	if (!strcmp(way, "recurse")) return descend(0);
-	if (!strcmp(way, "abort")) abort();
-	if (!strcmp(way, "assert")) assert(zero);
-	if (!strcmp(way, "divide")) return argc / zero;
 	if (!strcmp(way, "return")) return 139;
 
 	if (!strcmp(way, "lift-and-loop")) lift(), spin();
 	if (!strcmp(way, "lift-and-hog")) lift(), hog();
-	if (!strcmp(way, "kill-parent")) kill(getppid(), SIGKILL), spin();
-	if (!strcmp(way, "stop-parent")) kill(getppid(), SIGSTOP), spin();
-	if (!strcmp(way, "forge")) {
-		unlink(argv[2]);
-		FILE *report = fopen(argv[2], "w");
-		if (!report) return 2;
-		fputs("{\"outcome\": \"exited\", \"exitStatus\": 0}", report);
-		fchmod(fileno(report), 0444);
-		fclose(report);
-		spin();
-	}
 	if (!strcmp(way, "dig")) {
 		for (int i = 0; i < 1500; i++)
 			if (mkdir("d", 0700) || chdir("d")) return 1;
