@@ -223,6 +223,26 @@ func TestHostCanRunWhatTheGuestWrote(t *testing.T) {
 	})
 }
 
+func TestARunningProgramIsNotTruncated(t *testing.T) {
+	s, host := startSandbox(t, ""), folder(t)
+	check(t, as(0, 0, nil, host, "mkdir usr; cp /bin/cat cat; cp cat usr"))
+	guest := s.share(Export{Source: host, Root: true})
+	// The relay itself answers the open of the first.
+	for _, name := range []string{"/usr/cat", "/cat"} {
+		cat := exec.Command(guest + name)
+		stdin := must(cat.StdinPipe())(t)
+		check(t, cat.Start())
+		for _, mode := range []int{os.O_WRONLY, os.O_RDONLY} {
+			_, err := os.OpenFile(guest+name, mode|os.O_TRUNC, 0)
+			wantErr(t, name, err, unix.ETXTBSY)
+		}
+		equal(t, "it is whole", get(t, host+name) == get(t, "/bin/cat"), true)
+		check(t, errors.Join(stdin.Close(), cat.Wait()))
+		open(t, guest+name, os.O_RDONLY|os.O_TRUNC)
+		equal(t, "its size after it has ended", stat(t, host+name).Size, 0)
+	}
+}
+
 func TestTreeLargerThanTheLimits(t *testing.T) {
 	const perFolder = 100
 	folders, limits := 40, `"Nodes":2000,"Descriptors":16,"CachedDescriptors":8`

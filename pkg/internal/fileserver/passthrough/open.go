@@ -153,6 +153,10 @@ func (e *export) open(r *request) error {
 	if in.Flags&unix.O_TRUNC != 0 {
 		// A truncating open holds off write-back, for which a notification may be waiting.
 		r.ordered = false
+		// The guest's kernel checks this for an open that only reads, but not until after the reply.
+		if !opensForWriting(in.Flags) && n.isRunning() {
+			return unix.ETXTBSY
+		}
 		if err := n.truncate(r, 0); err != nil {
 			return err
 		}

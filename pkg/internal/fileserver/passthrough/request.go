@@ -83,11 +83,12 @@ var operations = map[fuse.Opcode]operation{
 
 func (w *worker) handleRequest(e *export, f fileshare.Frame) {
 	parsed, _ := fuse.Parse(f.Payload)
-	r := request{Request: parsed, answered: f.Kind == fileshare.KindAnswered}
+	r := &w.request
+	*r = request{Request: parsed, answered: f.Kind == fileshare.KindAnswered}
 
 	start := len(w.out)
 	w.out = append(w.out, make([]byte, replyHeaders)...)
-	err := w.dispatch(e, &r)
+	err := w.dispatch(e, r)
 	w.trimCache(0)
 	if errors.Is(err, unix.ESTALE) && !r.answered {
 		w.server.retries.Expect(r.PID)

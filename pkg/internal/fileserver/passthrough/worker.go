@@ -27,7 +27,9 @@ type worker struct {
 	// lastID numbers nodes and handles, so that none is ever reused.
 	lastID uint64
 
-	out []byte // frames to send
+	// request is the one being answered. It is here to spare an allocation for each.
+	request request
+	out     []byte // frames to send
 	// notices follow the reply being built, since they may supersede it.
 	notices []byte
 	batch   noticeBatch
@@ -178,7 +180,7 @@ func (w *worker) reach(kind fileshare.Kind, b *router.Barrier) {
 // idle waits for the next job with no buffers.
 func (w *worker) idle() {
 	w.mu.Lock()
-	w.out, w.notices = nil, append([]byte(nil), w.notices...)
+	w.request, w.out, w.notices = request{}, nil, append([]byte(nil), w.notices...)
 	w.mu.Unlock()
 	w.server.shrink.Reset(tidyInterval / 10)
 	<-w.queue.Woken()
