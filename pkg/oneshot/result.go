@@ -1,13 +1,13 @@
 package oneshot
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
 	"github.com/csbx/csbx/pkg/container"
+	"github.com/csbx/csbx/pkg/internal/report"
 )
 
 // resultFile is the file of do's --report. The command may be able to write to
@@ -38,7 +38,7 @@ func (r *resultFile) write(runtime *container.Runtime, id string) error {
 	if r == nil {
 		return nil
 	}
-	report, err := runtime.Report(id)
+	result, err := runtime.Report(id)
 	if err != nil {
 		return err
 	}
@@ -49,13 +49,10 @@ func (r *resultFile) write(runtime *container.Runtime, id string) error {
 			return err
 		}
 	}
-	encoder := json.NewEncoder(r.file)
-	encoder.SetIndent("", "  ")
-	err = encoder.Encode(report)
 	if found, _ := os.Stat(path); r.dir != nil && !r.is(found) {
-		err = fmt.Errorf("a directory above %s was replaced; ask `report %s` instead", path, report.ID)
+		return errors.Join(fmt.Errorf("a directory above %s was replaced; ask `report %s` instead", path, id), r.file.Close())
 	}
-	return errors.Join(err, r.file.Close())
+	return report.Write(r.file, result)
 }
 
 // reclaim leaves an empty file of this process's own under the name.

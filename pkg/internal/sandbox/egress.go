@@ -62,9 +62,9 @@ func narrowSaved(s *state.Sandbox, allow []string) (err error) {
 	if err != nil {
 		return err
 	}
-	// A list within one that needs no checker needs none itself.
-	if current == nil && wanted.NeedsChecker() {
-		return egress.ErrNoChecker
+	// A list within one that needs no proxy needs none itself.
+	if current == nil && wanted.NeedsProxy() {
+		return egress.ErrNoProxy
 	}
 	s.FirstEgress = cmp.Or(s.FirstEgress, new(s.Egress))
 	s.Egress.Filtered, s.Egress.Allow = true, wanted.Strings()
