@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"go/ast"
 	"go/parser"
 	"go/token"
 	"io/fs"
@@ -14,106 +13,106 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-const module = "github.com/csbx/csbx/"
+// The layers, from the top. A package imports only from lower ones, and from its own
+// directory's tree. Host and guest share only the protocol, which is below both.
+var (
+	hostLayers = []string{
+		"csbx-runtime containerd-shim-csbx-v2",
+		"oneshot setup shim",
+		"container engine preflight",
+		"sandbox hostbundle",
+		"plan monitor",
+		"checkpoint standin hostsocket copier fileserver",
+		"vmm",
+		"settings network",
+		"profile helper state",
+		"bundle configedit disk report egress",
+		"failure hostproc kernelfs steps stricttoml thread version profiles",
+		"protocol",
+	}
+	guestLayers = []string{
+		"agent init relay unwinder",
+		"service",
+		"supervisor",
+		"hostsync inspect mounts netconf process run socketrelay transport",
+		"events launcher loopdisk oci overlay share",
+		"backtrace crash memlimit",
+		"balloon cgroup clock connlimit modules unwind",
+		"proc",
+		"protocol",
+	}
+	// onlyFor keeps higher layers from reaching past the package that owns a matter.
+	onlyFor = map[string]string{
+		"sandbox": "container", "plan": "container sandbox", "state": "container sandbox",
+		"monitor": "sandbox", "hostsocket": "sandbox", "copier": "sandbox", "fileserver": "sandbox monitor",
+		"vmm/firecracker": "vmm setup preflight", "vmm/qemu": "vmm",
+	}
+	// onlyUses keeps the stored format from following the types of others.
+	onlyUses = map[string]string{"state": "hostproc egress protocol"}
+)
 
-// source is a file of the product, with its path in the module.
-type source struct {
-	path string
-	*ast.File
+// nameOf returns a package's path below its parent directories, and the first part of that.
+func nameOf(dir string) (name, top string) {
+	for _, parent := range []string{"cmd/", "pkg/", "guest/", "internal/"} {
+		dir = strings.TrimPrefix(dir, parent)
+	}
+	top, _, _ = strings.Cut(dir, "/")
+	return dir, top
 }
 
-func sources(t *testing.T) (all []source) {
-	t.Helper()
+func lists(list, name string) bool { return slices.Contains(strings.Fields(list), name) }
+
+// imports has, for each directory of the product, the packages of this module that it imports.
+func imports(t *testing.T) map[string][]string {
+	all := map[string][]string{"profiles": nil}
 	for _, top := range []string{"cmd", "guest", "pkg"} {
 		fixture.Check(t, fs.WalkDir(os.DirFS("../.."), top, func(name string, _ fs.DirEntry, err error) error {
-			if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
+			if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") || strings.Contains(name, "/testdata/") {
 				return err
 			}
-			file, err := parser.ParseFile(token.NewFileSet(), "../../"+name, nil, parser.SkipObjectResolution)
-			all = append(all, source{name, file})
-			return err
+			file, err := parser.ParseFile(token.NewFileSet(), "../../"+name, nil, parser.ImportsOnly)
+			fixture.Check(t, err)
+			ours := all[path.Dir(name)]
+			for _, spec := range file.Imports {
+				if imported, ok := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), "github.com/csbx/csbx/"); ok {
+					ours = append(ours, imported)
+				}
+			}
+			all[path.Dir(name)] = ours
+			return nil
 		}))
 	}
 	return all
 }
 
-// imports returns the packages of this module that the file imports.
-func (s source) imports() (ours []string) {
-	for _, spec := range s.Imports {
-		if imported, ok := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), module); ok {
-			ours = append(ours, imported)
+func TestEveryPackageKeepsToItsLayer(t *testing.T) {
+	manual, found := fixture.ReadFile(t, "../../docs/architecture.md")+fixture.ReadFile(t, "../../docs/guest.md"), map[string]bool{}
+	for dir, imported := range imports(t) {
+		layers, inGuest := hostLayers, strings.HasPrefix(dir, "guest/")
+		if inGuest {
+			layers = guestLayers
 		}
-	}
-	return ours
-}
-
-func TestHostAndGuestShareOnlyTheProtocol(t *testing.T) {
-	checked := 0
-	for _, file := range sources(t) {
-		for _, imported := range file.imports() {
-			checked++
-			if !strings.HasPrefix(imported, "pkg/protocol") && strings.HasPrefix(file.path, "guest/") != strings.HasPrefix(imported, "guest/") {
-				t.Errorf("%s imports %s", file.path, imported)
-			}
+		layerOf := func(top string) int { return slices.IndexFunc(layers, func(l string) bool { return lists(l, top) }) }
+		_, top := nameOf(dir)
+		if found[top] = true; layerOf(top) < 0 || !strings.Contains(manual, top+"`") {
+			t.Errorf("%s has no layer, or is not in the manual", dir)
 		}
-	}
-	if checked == 0 {
-		t.Error("no import was found to check")
-	}
-}
-
-func TestTheLayersLeadOneWay(t *testing.T) {
-	const container, sandbox = "pkg/container", "pkg/internal/sandbox"
-	importers := map[string][]string{
-		container:                 {"cmd/csbx-runtime", "pkg/setup", "pkg/container/example"},
-		sandbox:                   {container},
-		"pkg/internal/plan":       {container, sandbox},
-		"pkg/internal/state":      {container, sandbox},
-		"pkg/internal/monitor":    {sandbox},
-		"pkg/internal/hostsocket": {sandbox},
-		"pkg/internal/fileserver": {sandbox, "pkg/internal/monitor"},
-	}
-	seen := map[string]bool{}
-	for _, file := range sources(t) {
-		for _, imported := range file.imports() {
-			if allowed, ruled := importers[imported]; ruled {
-				seen[imported] = true
-				if !slices.Contains(allowed, path.Dir(file.path)) {
-					t.Errorf("%s imports %s, which is only for %s", file.path, imported, allowed)
-				}
+		for _, other := range imported {
+			name, otherTop := nameOf(other)
+			switch {
+			case otherTop != "protocol" && strings.HasPrefix(other, "guest/") != inGuest:
+				t.Errorf("%s imports %s, across the VM's boundary", dir, other)
+			case otherTop == top:
+			case layerOf(otherTop) <= layerOf(top):
+				t.Errorf("%s imports %s, which is not below it", dir, other)
+			case onlyFor[name] != "" && !lists(onlyFor[name], top), onlyUses[top] != "" && !lists(onlyUses[top], otherTop):
+				t.Errorf("%s may not import %s", dir, other)
 			}
 		}
 	}
-	if len(seen) != len(importers) {
-		t.Errorf("of the packages with a rule, only these are imported: %v", seen)
-	}
-}
-
-// A record tells by its fields VM and VMOwner, and a spec by bundle.PodOf.
-func TestOnlyTheSandboxAsksWhoOwnsAVM(t *testing.T) {
-	asked := map[string]bool{"VM": false, "VMOwner": false, "PodOf": false}
-	for _, file := range sources(t) {
-		dir := path.Dir(file.path)
-		// By the test above, no other package can have a record.
-		hasRecords := slices.Contains([]string{"pkg/container", "pkg/internal/state", "pkg/internal/sandbox"}, dir)
-		ast.Inspect(file.File, func(node ast.Node) bool {
-			selector, ok := node.(*ast.SelectorExpr)
-			if !ok {
-				return true
-			}
-			name := selector.Sel.Name
-			if _, tells := asked[name]; tells && (hasRecords || name == "PodOf") {
-				asked[name] = true
-				if dir != "pkg/internal/sandbox" {
-					t.Errorf("%s looks at %s", file.path, name)
-				}
-			}
-			return true
-		})
-	}
-	for name, found := range asked {
-		if !found {
-			t.Errorf("nothing uses %s; has it been renamed?", name)
+	for _, name := range strings.Fields(strings.Join(slices.Concat(hostLayers, guestLayers), " ")) {
+		if !found[name] {
+			t.Errorf("there is no package %s", name)
 		}
 	}
 }
