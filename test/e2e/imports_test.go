@@ -34,11 +34,12 @@ var (
 		"agent init relay unwinder",
 		"service",
 		"supervisor",
-		"hostsync inspect mounts netconf process run socketrelay transport",
-		"events launcher loopdisk oci overlay share",
-		"backtrace crash memlimit",
-		"balloon cgroup clock connlimit modules unwind",
-		"proc",
+		"run process mounts inspect",
+		"transport hostsync netconf socketrelay",
+		"oci events launcher overlay loopdisk share",
+		"memlimit crash backtrace",
+		"cgroup modules balloon clock connlimit",
+		"proc unwind",
 		"protocol",
 	}
 	// onlyFor keeps higher layers from reaching past the package that owns a matter.

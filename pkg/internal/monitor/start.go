@@ -8,8 +8,8 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/helper"
-	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/standin"
 	"github.com/csbx/csbx/pkg/internal/vmm"

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 

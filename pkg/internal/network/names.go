@@ -9,7 +9,7 @@ import (
 	"github.com/miekg/dns"
 	"github.com/sirupsen/logrus"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 )
 
 const (

@@ -22,7 +22,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/vishvananda/netlink"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/network/proxy"
 	"github.com/csbx/csbx/pkg/internal/network/resolver"
 	"github.com/csbx/csbx/pkg/protocol"

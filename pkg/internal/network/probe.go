@@ -4,7 +4,7 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 

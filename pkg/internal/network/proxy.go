@@ -8,7 +8,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/network/proxy"
 	"github.com/csbx/csbx/pkg/protocol"
 )

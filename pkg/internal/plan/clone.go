@@ -10,7 +10,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 )
 
 // termsOf adds to the bundle's own settings the others that a guest takes on.

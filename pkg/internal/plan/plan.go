@@ -10,7 +10,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"

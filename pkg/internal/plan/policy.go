@@ -7,7 +7,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/stricttoml"
 )

@@ -17,8 +17,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/failure"
-	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm/firecracker"

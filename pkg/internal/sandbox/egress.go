@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"net"
 
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/monitor"
-	"github.com/csbx/csbx/pkg/internal/network/egress"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 )
 
 // errNotHTTP is for bytes whose sender would make nothing of an answer.

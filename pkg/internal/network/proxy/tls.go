@@ -10,7 +10,7 @@ import (
 	"io"
 	"net"
 
-	"github.com/csbx/csbx/pkg/internal/network/egress"
+	"github.com/csbx/csbx/pkg/internal/egress"
 )
 
 // From RFC 8446.
