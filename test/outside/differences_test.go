@@ -99,7 +99,6 @@ var batsDifferences = known.List{
 	},
 	"it joins a namespace of another sandbox": {
 		"kill: kill KILL [shared pidns]",
-		"run: runc run [joining existing container namespaces]",
 		"userns: userns join other container userns",
 		"userns: userns join other container userns [bind-mounted nsfd]",
 	},
