@@ -51,11 +51,14 @@ func Diff(initPID int, add func(protocol.Difference) error) error {
 
 func (d differ) compare(path string, lower part, name string, now *os.File) error {
 	before, err := lower.open(name)
+	if err != nil {
+		return err
+	}
 	defer before.Close()
 	kind := protocol.Changed
 	switch {
-	case err != nil || now == nil && before == nil:
-		return err
+	case now == nil && before == nil:
+		return nil
 	case now == nil:
 		kind = protocol.Deleted
 	case before == nil:

@@ -1,11 +1,17 @@
 package run
 
 import (
+	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
+	"syscall"
 	"testing"
 
+	"github.com/containerd/console"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/launcher"
 )
 
 const spin = `sh -c 'while :; do :; done'`
@@ -53,6 +59,10 @@ func TestScripts(t *testing.T) {
 		"both outputs count":   {`$r --output 5 sh -c 'echo ab; echo cd >&2' >out 2>err; echo $?; cat out err | grep -c output-limit`, "137\n1\n"},
 		"exactly the limit":    {`$r --output 100000 yes 2>/dev/null | wc -c`, "100000\n"},
 		"long output is whole": {`[ "$($r --output 1m seq 50000)" = "$(seq 50000)" ] && echo same`, "same\n"},
+		"a reader that stalls": {
+			`mkfifo out ready; exec 3<>out; $r --output 1g sh -c 'head -c 70000 /dev/zero; echo >ready; exec sleep 86400' >out &
+			read line <ready; while [ -d /sys/fs/cgroup/container/csbx-run-1 ]; do kill $!; done 2>/dev/null; wait $!; echo $?`, "143\n",
+		},
 		"a reader that leaves": {`{ $r --output 1g yes; echo $? >&2; } | true`, "141\n"},
 
 		"a report":           {`echo stale >report; $r --report report sh -c 'cat report; exit 3'; cat report`, "status 3\n"},
@@ -73,6 +83,20 @@ func TestScripts(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheCommandGetsInitsTerminal(t *testing.T) {
+	defer create(t, profile(), "").run()
+	master, name, err := console.NewPty()
+	check(t, err)
+	defer master.Close()
+	terminal, err := os.OpenFile(name, os.O_RDWR|unix.O_NOCTTY, 0)
+	check(t, err)
+	defer terminal.Close()
+	// Only a process with a controlling terminal can open this, and a hang-up would end it.
+	cmd := exec.Command(launcher.Init, "/bin/sh", "-c", "echo >/dev/tty")
+	cmd.Stdin, cmd.SysProcAttr = terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
+	check(t, cmd.Run())
 }
 
 func TestAProfileThatWouldKillAWaiterGetsNone(t *testing.T) {
