@@ -136,7 +136,9 @@ func (g *guest) methods() map[string]ttrpc.Method {
 	})
 	protocol.ConfigureNetwork.Handle(table, agree)
 	protocol.Start.Handle(table, agree)
-	protocol.Exec.Handle(table, func(context.Context, protocol.ExecRequest) (protocol.Warnings, error) { return protocol.Warnings{}, nil })
+	protocol.Exec.Handle(table, func(context.Context, protocol.ExecRequest) (protocol.Warnings, error) {
+		return protocol.Warnings{}, nil
+	})
 	protocol.Kill.Handle(table, func(_ context.Context, request protocol.KillRequest) (protocol.Empty, error) {
 		g.exit(128+request.Signal, int64(len(doneLine)))
 		return protocol.Empty{}, nil
