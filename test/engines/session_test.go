@@ -39,7 +39,7 @@ func newSession(t *testing.T, i *installation) *session {
 	return s
 }
 
-var csbxProcess = regexp.MustCompile(`(?m)^\S*(csbx-runtime|shim-csbx|qemu-system|firecracker|/proc/self/exe).*`)
+var csbxProcess = regexp.MustCompile(`(?m)^(csbx-|\S*(csbx-runtime|shim-csbx|qemu-system|firecracker)).*`)
 
 // processes lists the command lines of the host's processes.
 func (s *session) processes() string {
