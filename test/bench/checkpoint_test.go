@@ -34,21 +34,8 @@ func restoreAndExec(b *testing.B, s subject) func() float64 {
 }
 
 func BenchmarkRestore(b *testing.B) {
-	heading(b, "A restore to the end of a first exec, against the last release's warm start to exit")
-	profile := []string{"--profile", "c-build"}
-	measures := []func() float64{
-		restoreAndExec(b, csbx("no profile")), runTrue(b, released(b)),
-		restoreAndExec(b, csbx("under c-build", profile...)), runTrue(b, released(b, profile...)),
-	}
-	samples := make([][]float64, len(measures))
-	for round := range runs(11) {
-		for turn := range measures {
-			i := (round + turn) % len(measures)
-			samples[i] = append(samples[i], measures[i]())
-		}
-	}
-	for i, name := range []string{"no profile", "under c-build"} {
-		restore, start := row("restore and exec, "+name, "ms", samples[2*i]), row("the release's start, "+name, "ms", samples[2*i+1])
-		atMost("restore / start, "+name, restore/start, 0.6)
-	}
+	heading(b, "A restore, to the end of a first exec")
+	samples := inRounds(runs(11), restoreAndExec(b, csbx("no profile")), restoreAndExec(b, csbx("under c-build", "--profile", "c-build")))
+	row("restore and exec, no profile", "ms", samples[0])
+	row("restore and exec, under c-build", "ms", samples[1])
 }

@@ -62,11 +62,7 @@ func download(b *testing.B, s subject) float64 {
 func BenchmarkEgress(b *testing.B) {
 	heading(b, fmt.Sprintf("A download over HTTP, %d MiB", downloadMiB))
 	unfiltered, checked := csbx("with no egress list"), csbx("through the check of its name", "--allow-egress", "site.test")
-	// They take turns, so that a change of load meets both.
-	var without, with []float64
-	for range runs(5) {
-		without, with = append(without, download(b, unfiltered)), append(with, download(b, checked))
-	}
-	base := row(unfiltered.name, "MiB/s", without)
-	atLeast("checked / unfiltered", row(checked.name, "MiB/s", with)/base, 0.7)
+	samples := inRounds(runs(5), func() float64 { return download(b, unfiltered) }, func() float64 { return download(b, checked) })
+	base := row(unfiltered.name, "MiB/s", samples[0])
+	atLeast("checked / unfiltered", row(checked.name, "MiB/s", samples[1])/base, 0.7)
 }

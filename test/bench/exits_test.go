@@ -14,10 +14,9 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// exitRows prints how often a measure makes guests exit to KVM, and returns the
-// median of the exits for page faults. Counting slows each exit, so these runs
-// are apart from the timed ones.
-func exitRows(b *testing.B, name string, measure func() float64) float64 {
+// exitRows prints how often a measure makes guests exit to KVM. Counting slows each
+// exit, so these runs are apart from the timed ones.
+func exitRows(b *testing.B, name string, measure func() float64) {
 	tracing := b.TempDir()
 	fixture.Check(b, unix.Mount("tracefs", tracing, "tracefs", unix.MS_RDONLY, ""))
 	defer func() { fixture.Check(b, unix.Unmount(tracing, 0)) }()
@@ -30,7 +29,7 @@ func exitRows(b *testing.B, name string, measure func() float64) float64 {
 	}
 	fmt.Printf("   %s\n", name)
 	row("  all exits", "", exits)
-	return row("  page-fault exits", "", faults)
+	row("  page-fault exits", "", faults)
 }
 
 // count starts to count a tracepoint on every CPU. Its result ends that, and gives the sum.

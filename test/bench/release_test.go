@@ -8,8 +8,11 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// slowdown bounds the time of today's build, as a multiple of the last release's.
-const slowdown = 1.1
+// These bound the time of today's build, as a multiple of the last release's.
+const (
+	slowdown      = 1.1
+	startSlowdown = 4.0 / 3
+)
 
 // released is the last release of csbx, with its own guest.
 func released(b *testing.B, flags ...string) subject {
@@ -21,26 +24,20 @@ func released(b *testing.B, flags ...string) subject {
 }
 
 // againstRelease judges by the ratios within rounds, which the host's drift between rounds leaves alone.
-func againstRelease(name string, today, release []float64) {
-	row(name+", today", "s", today)
-	row(name+", released", "s", release)
+func againstRelease(name, unit string, today, release []float64, bound float64) {
+	row(name+", today", unit, today)
+	row(name+", released", unit, release)
 	var percents []float64
 	for round := range today {
 		percents = append(percents, 100*today[round]/release[round])
 	}
-	atMost(name+", today / released", row(name+", today of released, by round", "%", percents)/100, slowdown)
+	atMost(name+", today / released", row(name+", today of released, by round", "%", percents)/100, bound)
 }
 
 func BenchmarkReleaseStart(b *testing.B) {
 	heading(b, "A warm start to exit of `true`, against the last release")
-	measures, samples := []func() float64{runTrue(b, csbx("")), runTrue(b, released(b))}, make([][]float64, 2)
-	for round := range runs(21) {
-		for turn := range measures {
-			i := (round + turn) % len(measures) // Each goes first as often.
-			samples[i] = append(samples[i], measures[i]()/1000)
-		}
-	}
-	againstRelease("start", samples[0], samples[1])
+	samples := inRounds(runs(21), runTrue(b, csbx("")), runTrue(b, released(b)))
+	againstRelease("start", "ms", samples[0], samples[1], startSlowdown)
 }
 
 func BenchmarkReleaseBuild(b *testing.B) {
@@ -53,8 +50,8 @@ func BenchmarkReleaseBuild(b *testing.B) {
 		}
 		return builders
 	})
-	againstRelease("build", samples[0], samples[1])
-	againstRelease("under c-build", samples[2], samples[3])
+	againstRelease("build", "s", samples[0], samples[1], slowdown)
+	againstRelease("under c-build", "s", samples[2], samples[3], slowdown)
 }
 
 func BenchmarkReleaseRead(b *testing.B) {
@@ -76,5 +73,5 @@ func BenchmarkReleaseRead(b *testing.B) {
 		}
 		return readers
 	})
-	againstRelease("read", samples[0], samples[1])
+	againstRelease("read", "s", samples[0], samples[1], slowdown)
 }

@@ -16,15 +16,9 @@ func runsInARow(count int) string {
 	return fmt.Sprintf(`i=0; while [ $((i += 1)) -le %d ]; do /.csbx/run %s --report /tmp/result /bin/true || exit; done`, count, judgeLimits)
 }
 
-// rowsInTurns prints a row for each measure, and returns their medians. Taking turns
-// spreads the host's moods over all of them. The first turn fills the caches.
+// rowsInTurns prints a row for each measure, and returns their medians. The first turn fills the caches.
 func rowsInTurns(turns int, names []string, measures ...func() float64) (medians []float64) {
-	samples := make([][]float64, len(measures))
-	for range turns + 1 {
-		for i, measure := range measures {
-			samples[i] = append(samples[i], measure())
-		}
-	}
+	samples := inRounds(turns+1, measures...)
 	for i, name := range names {
 		medians = append(medians, row(name, "ms", samples[i][1:]))
 	}

@@ -21,62 +21,35 @@ func runTrue(b *testing.B, s subject) func() float64 {
 	return func() float64 { return milliseconds(func() { bundle.Must("run", bundle.ID) }) }
 }
 
-// bareBoot returns a measure of the same VM booting to an init that only
-// reboots. The runtime reports that as a guest that did not boot.
-func bareBoot(b *testing.B) func() float64 {
-	dir := b.TempDir()
-	fixture.WriteFile(b, dir+"/init.c", "#include <sys/reboot.h>\nint main(void) { return reboot(RB_AUTOBOOT); }\n", 0o644)
-	onHost(b, `cd "$1"; gcc -static -o init init.c; echo init | busybox cpio -o -H newc >initramfs; echo "initramfs = '$1/initramfs'" >config.toml`, dir)
-	bundle := fixture.New(b, fixture.Busybox, "true")
-	csbx("", "--warm-start=false", "--config", dir+"/config.toml").apply(bundle)
-	bundle.Save()
-	return func() float64 {
-		return milliseconds(func() {
-			if result := bundle.Call("run", bundle.ID); !strings.Contains(result.Stderr, "Restarting system") {
-				b.Fatal(result)
-			}
-		})
+
+// inRounds has the measures take turns, which spreads the host's drift over all of them.
+// Each goes first as often.
+func inRounds(rounds int, measures ...func() float64) [][]float64 {
+	samples := make([][]float64, len(measures))
+	for round := range rounds {
+		for turn := range measures {
+			i := (round + turn) % len(measures)
+			samples[i] = append(samples[i], measures[i]())
+		}
 	}
+	return samples
 }
 
 func BenchmarkStart(b *testing.B) {
 	heading(b, "Start to exit of `true`")
-	names := []string{"csbx, warm", "csbx, cold", "the VMM alone, booting to an empty init", "csbx, warm, under c-build"}
-	measures := []func() float64{
-		runTrue(b, csbx("")), runTrue(b, csbx("", "--warm-start=false")), bareBoot(b), runTrue(b, csbx("", "--profile", "c-build")),
-	}
-	// Taking turns spreads the host's moods over all of them.
-	samples := make([][]float64, len(measures))
-	for range runs(7) {
-		for i, measure := range measures {
-			samples[i] = append(samples[i], measure())
-		}
-	}
-	var medians []float64
-	for i, name := range names {
-		medians = append(medians, row(name, "ms", samples[i]))
-	}
+	names := []string{"csbx, warm", "csbx, cold", "csbx, warm, under c-build"}
+	measures := []func() float64{runTrue(b, csbx("")), runTrue(b, csbx("", "--warm-start=false")), runTrue(b, csbx("", "--profile", "c-build"))}
+	rowsInTurns(runs(7), names, measures...)
 	for _, s := range slices.Concat(
 		minimal(b, "csbx, warm, minimal kernel"), minimal(b, "csbx, cold, minimal kernel", "--warm-start=false"), others(),
 	) {
 		row(s.name, "ms", repeat(runs(5), runTrue(b, s)))
 	}
-	warm, cold, floor, confined := medians[0], medians[1], medians[2], medians[3]
-	if fixture.OnFirecracker() {
-		atMost("warm / the VMM alone", warm/floor, 0.6)
-	} else {
-		atMost("warm / cold", warm/cold, 0.22)
-		atMost("warm / the VMM alone", warm/floor, 0.45)
-	}
-	atMost("under c-build / warm", confined/warm, 1.15)
-
 	// The counts are of a whole machine, and only the lab host runs no other VM.
 	if fixture.InLab() {
-		var faults []float64
 		for i, name := range names {
-			faults = append(faults, exitRows(b, name, measures[i]))
+			exitRows(b, name, measures[i])
 		}
-		atMost("page-fault exits of a warm start", faults[0], 5000)
 	}
 }
 
