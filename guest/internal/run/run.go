@@ -83,7 +83,10 @@ func (r *Run) limitMemory() error {
 }
 
 // Start starts the clock, for a process that is in the run's cgroup.
-func (r *Run) Start(pid int) {
+func (r *Run) Start(pid int) { r.start(pid, func() {}) }
+
+// start calls announce, which must not block, before any limit on time can stop the run.
+func (r *Run) start(pid int, announce func()) {
 	r.unlessEnded(func() {
 		r.pid, r.started = pid, time.Now()
 		if r.Caller == 0 {
@@ -102,6 +105,7 @@ func (r *Run) Start(pid int) {
 			}
 		}
 		r.watch.Adopt(pid)
+		announce()
 		r.checkTime()
 	})
 }
@@ -141,7 +145,8 @@ func (r *Run) kill() {
 	if err := r.cgroup.Kill(); err != nil {
 		logrus.Warnf("kill run %d: %v", r.number, err)
 	}
-	if !r.ended {
+	// Output can come before the start, and the pid 0 would be the agent's own group.
+	if !r.ended && r.pid != 0 {
 		// In a privileged container it may have left. Or it has just ended.
 		_ = unix.Kill(r.pid, unix.SIGKILL)
 	}

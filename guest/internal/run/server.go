@@ -75,7 +75,7 @@ func (s *Server) Serve(g *Group) {
 		defer conn.Close()
 		c := client{server: s, group: g, conn: conn, slot: slot, draining: draining}
 		if err := c.serve(); err != nil {
-			c.send(launcher.Refused, 0, err.Error(), "")
+			_ = c.send(launcher.Refused, 0, err.Error(), "")
 		}
 	})
 }
@@ -129,8 +129,8 @@ func (c client) serve() error {
 		}
 		scratch = path.Join(launcher.Scratch, folder)
 	}
-	r.Start(request.Caller)
-	c.send(launcher.Granted, 0, scratch, "")
+	// A waiter whose child is killed before the answer takes it for no run, and writes no report.
+	r.start(request.Caller, func() { _ = c.send(launcher.Granted, 0, scratch, "") })
 	drained := make(chan struct{})
 	go c.listen(r, drained)
 
@@ -139,7 +139,7 @@ func (c client) serve() error {
 	// The program may have stopped its waiter, which has the same user.
 	_ = waiter.Signal(unix.SIGCONT)
 	if request.Limits.Output > 0 {
-		c.send(launcher.Ended, 0, "", "")
+		_ = c.send(launcher.Ended, 0, "", "")
 		// This takes as long as the caller likes.
 		defer c.draining.Admit(c.conn).Release()
 		c.slot.Release()
@@ -151,7 +151,7 @@ func (c client) serve() error {
 			logrus.Warnf("remove the scratch folder of run %d: %v", result.Number, err)
 		}
 	}
-	c.send(launcher.Concluded, result.Exit.Status, receipt.Line, receipt.Report)
+	_ = c.send(launcher.Concluded, result.Exit.Status, receipt.Line, receipt.Report)
 	return nil
 }
 
@@ -194,12 +194,18 @@ func (c client) listen(r *Run, drained chan<- struct{}) {
 		if binary.Read(c.conn, binary.NativeEndian, &size) != nil || size == 0 {
 			return
 		}
-		c.send(launcher.Allowed, r.allowOutput(int(size)), "", "")
+		if c.send(launcher.Allowed, r.allowOutput(int(size)), "", "") != nil {
+			return
+		}
 	}
 }
 
-func (c client) send(kind launcher.ReplyKind, value int, text, report string) {
-	_, _ = c.conn.Write(launcher.Message(kind, value, text, report)) // The waiter may be gone.
+// send fails if the waiter is gone, or has let replies pile up. It does not wait for
+// room, or a client that asks and never reads would keep its slot with no process.
+func (c client) send(kind launcher.ReplyKind, value int, text, report string) error {
+	return control(c.conn, func(fd int) error {
+		return unix.Send(fd, launcher.Message(kind, value, text, report), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	})
 }
 
 // openProcess returns a file that becomes readable when the process has ended.

@@ -1,8 +1,10 @@
 package run
 
 import (
+	"errors"
 	"io"
 	"net"
+	"os"
 	"path"
 	"path/filepath"
 	"strings"
@@ -37,6 +39,27 @@ func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
 	}
 	if answer, err := io.ReadAll(last); !strings.Contains(string(answer), "plenty") {
 		t.Errorf("got %q, %v", answer, err)
+	}
+}
+
+func TestAWaiterThatAsksAndNeverReadsIsGivenUp(t *testing.T) {
+	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: filepath.Join(t.TempDir(), "s")})
+	check(t, err)
+	defer listener.Close()
+	waiter, err := net.Dial("unixpacket", listener.Addr().String())
+	check(t, err)
+	defer waiter.Close()
+	conn, err := listener.AcceptUnix()
+	check(t, errors.Join(err, waiter.SetDeadline(time.Now().Add(time.Minute))))
+	go func() {
+		defer conn.Close()
+		client{conn: conn}.listen(&Run{ended: true}, make(chan struct{}))
+	}()
+	for err == nil {
+		_, err = io.WriteString(waiter, "size")
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Error("the agent waits for it to read")
 	}
 }
 
