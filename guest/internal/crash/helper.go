@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -17,13 +16,15 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/guest/internal/unwind"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 const (
 	// helperCgroup holds the helpers that explain, which share helperMemory.
-	helperCgroup = "/sys/fs/cgroup/crash"
+	helperCgroup = cgroup.Root + "/crash"
 	helperMemory = 128 << 20
 	// helperUser has no files, and is none that an image would name.
 	helperUser = 1<<31 - 2
@@ -55,10 +56,10 @@ func IsHelper(event protocol.Event) bool {
 }
 
 var makeCgroup = sync.OnceValue(func() error {
-	if err := os.Mkdir(helperCgroup, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := helperCgroup.Make(); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return os.WriteFile(helperCgroup+"/memory.max", []byte(strconv.Itoa(helperMemory)), 0)
+	return helperCgroup.Write("memory.max", strconv.Itoa(helperMemory))
 })
 
 // trace has a helper walk the stack.
@@ -107,8 +108,8 @@ func (s *Snapshot) trace() (trace unwind.Trace, err error) {
 
 // startHelper starts the helper in a cgroup, with no privilege. It is killed when
 // ctx ends.
-func startHelper(ctx context.Context, subcommand, cgroup string, input io.Reader, output *os.File, files []*os.File) (wait func(), err error) {
-	dir, err := os.Open(cgroup)
+func startHelper(ctx context.Context, subcommand string, home cgroup.Dir, input io.Reader, output *os.File, files []*os.File) (wait func(), err error) {
+	dir, err := os.Open(string(home))
 	if err != nil {
 		return nil, err
 	}
@@ -134,7 +135,7 @@ func startHelper(ctx context.Context, subcommand, cgroup string, input io.Reader
 	return func() {
 		// It has the agent's score, with which no limit on memory could end it. So
 		// it gets its input only once that has changed.
-		if os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", helper.Process.Pid), []byte("1000"), 0) == nil {
+		if os.WriteFile(proc.Path(helper.Process.Pid, "oom_score_adj"), []byte("1000"), 0) == nil {
 			_, _ = io.Copy(stdin, input)
 		}
 		stdin.Close()

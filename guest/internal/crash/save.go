@@ -8,11 +8,11 @@ import (
 	"math"
 	"os"
 	"runtime"
-	"strings"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/unwind"
 )
 
@@ -30,18 +30,13 @@ func (d *Dump) Release() {
 
 // save has a helper do the writing, so that the process's own cgroup pays.
 func (d *Dump) save() error {
-	cgroups, err := os.ReadFile(d.file("cgroup"))
-	if err != nil {
-		return err
-	}
-	_, cgroup, _ := strings.Cut(strings.TrimSpace(string(cgroups)), "0::")
 	file, err := d.createCore()
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	core := io.LimitReader(io.MultiReader(&d.head, d.core), int64(min(d.limit, math.MaxInt64)))
-	wait, err := startHelper(context.Background(), unwind.Copy, "/sys/fs/cgroup"+cgroup, core, file, nil)
+	wait, err := startHelper(context.Background(), unwind.Copy, cgroup.Of(d.thread), core, file, nil)
 	if err == nil {
 		wait()
 	}

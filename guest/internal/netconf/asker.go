@@ -5,8 +5,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -24,24 +24,10 @@ func (s *Stack) findAsker(tcp bool, port uint16) protocol.Asker {
 		descriptors, _ := os.ReadDir(process + "/fd")
 		for _, descriptor := range descriptors {
 			if target, _ := os.Readlink(process + "/fd/" + descriptor.Name()); slices.Contains(sockets, target) {
-				status, _ := os.ReadFile(process + "/status")
-				return parseStatus(string(status))
+				pid, _ := strconv.Atoi(filepath.Base(process))
+				return protocol.Asker{PID: pid, Command: proc.Command(pid)}
 			}
 		}
 	}
 	return protocol.Asker{}
-}
-
-// parseStatus reads /proc/PID/status.
-func parseStatus(status string) protocol.Asker {
-	var asker protocol.Asker
-	for line := range strings.Lines(status) {
-		switch key, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), ":\t"); key {
-		case "Name":
-			asker.Command = value
-		case "Tgid":
-			asker.PID, _ = strconv.Atoi(value)
-		}
-	}
-	return asker
 }

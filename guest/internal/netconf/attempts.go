@@ -27,7 +27,7 @@ const (
 // denied connection fails at once, so by the time that the host has seen its
 // packet there is no socket left to look up.
 func (s *Stack) watchAttempts() error {
-	cgroup, err := os.Open(s.cgroup)
+	cgroup, err := os.Open(string(s.cgroup))
 	if err != nil {
 		return err
 	}

@@ -5,27 +5,26 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // newCgroup makes an empty cgroup below the test's own.
 func newCgroup(t *testing.T) *os.File {
 	t.Helper()
-	_, own, _ := strings.Cut(string(must(os.ReadFile("/proc/self/cgroup"))), "0::")
-	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/mounts")))) {
-		if fields := strings.Fields(line); fields[2] == "cgroup2" {
-			cgroup := must(os.Open(must(os.MkdirTemp(fields[1]+strings.TrimSpace(own), "csbx-test"))))
-			t.Cleanup(func() { _, _ = cgroup.Close(), os.Remove(cgroup.Name()) })
-			return cgroup
-		}
+	trees := must(mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup2")))
+	if len(trees) == 0 {
+		t.Skip("no cgroup2 file system is mounted")
 	}
-	t.Skip("no cgroup2 file system is mounted")
-	return nil
+	dir := must(os.Open(must(os.MkdirTemp(trees[0].Mountpoint+cgroup.Of(os.Getpid()).Name(), "csbx-test"))))
+	t.Cleanup(func() { _, _ = dir.Close(), os.Remove(dir.Name()) })
+	return dir
 }
 
 func TestAttemptsNameTheirProcess(t *testing.T) {
@@ -41,13 +40,13 @@ func TestAttemptsNameTheirProcess(t *testing.T) {
 		return
 	}
 	g := newGuest(t)
-	cgroup := newCgroup(t)
-	g.cgroup = cgroup.Name()
+	dir := newCgroup(t)
+	g.cgroup = cgroup.Dir(dir.Name())
 	g.apply(t, protocol.Network{Filtered: true})
 
 	child := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
 	child.Env = append(os.Environ(), childVariable+"=1")
-	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(dir.Fd())}
 	g.container.do(func() { check(t, child.Run()) })
 
 	var stream net.Conn

@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -36,7 +37,7 @@ func (s *Stack) makeInterfaces(wanted protocol.Network) error {
 		if _, stays := find(wanted, old); stays {
 			continue
 		}
-		if err := inNamespace(s.namespace, func() error { return removeInterface(old.Name) }); err != nil {
+		if err := proc.InNamespace("net", s.namespace, func() error { return removeInterface(old.Name) }); err != nil {
 			return fmt.Errorf("remove interface %s: %w", old.Name, err)
 		}
 		s.applied.Interfaces = slices.DeleteFunc(slices.Clone(s.applied.Interfaces),

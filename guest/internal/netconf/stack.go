@@ -12,12 +12,13 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"runtime"
 	"sync"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -28,7 +29,7 @@ type Stack struct {
 	queries chan struct{}
 
 	// cgroup holds the processes whose attempts to connect are told to the host.
-	cgroup   string
+	cgroup   cgroup.Dir
 	watching sync.Once
 
 	// mu guards the rest.
@@ -49,7 +50,7 @@ func New(openStream func(protocol.StreamKind) (net.Conn, error)) *Stack {
 	return &Stack{
 		openStream: openStream,
 		queries:    make(chan struct{}, protocol.MaxNameQueries),
-		cgroup:     "/sys/fs/cgroup",
+		cgroup:     cgroup.Root,
 		stubs:      map[netip.Addr]bool{},
 		forwards:   map[uint64]context.CancelFunc{},
 	}
@@ -78,7 +79,7 @@ func (s *Stack) Apply(namespace *os.File, wanted protocol.Network) error {
 	if err := s.makeInterfaces(wanted); err != nil {
 		return err
 	}
-	return inNamespace(s.namespace, func() error {
+	return proc.InNamespace("net", s.namespace, func() error {
 		if err := configure(s.applied, wanted); err != nil {
 			return err
 		}
@@ -95,31 +96,6 @@ func (s *Stack) Apply(namespace *os.File, wanted protocol.Network) error {
 	})
 }
 
-// inNamespace runs work on a thread in a network namespace. The sockets that
-// it makes stay there.
-//
-// The thread goes back afterwards instead of ending, because it may be the
-// one that started a process, whose parent-death signal would fire.
-func inNamespace(namespace *os.File, work func() error) error {
-	runtime.LockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/net")
-	if err != nil {
-		runtime.UnlockOSThread()
-		return err
-	}
-	defer home.Close()
-	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
-		runtime.UnlockOSThread()
-		return fmt.Errorf("enter the network namespace: %w", err)
-	}
-	result := work()
-	if err := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); err != nil {
-		return errors.Join(result, fmt.Errorf("leave the network namespace: %w", err))
-	}
-	runtime.UnlockOSThread()
-	return result
-}
-
 func (s *Stack) enter(work func() error) error {
 	s.mu.Lock()
 	namespace := s.namespace
@@ -127,7 +103,7 @@ func (s *Stack) enter(work func() error) error {
 	if namespace == nil {
 		return errors.New("the network is not configured")
 	}
-	return inNamespace(namespace, work)
+	return proc.InNamespace("net", namespace, work)
 }
 
 var localhosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}

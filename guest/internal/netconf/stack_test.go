@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -55,7 +56,7 @@ func newNamespace(t *testing.T) (made namespace) {
 }
 
 func (n namespace) do(work func()) {
-	must(0, inNamespace(n.File, func() error { work(); return nil }))
+	must(0, proc.InNamespace("net", n.File, func() error { work(); return nil }))
 }
 
 // ip runs commands of ip(8) in the namespace, and returns what they print.

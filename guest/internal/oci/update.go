@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runc/libcontainer/specconv"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/pkg/protocol/cgroupfiles"
 )
 
@@ -28,7 +29,7 @@ func (c *Container) Update(resources *specs.LinuxResources) error {
 	converted.SkipDevices = true
 	saved := cgroupfiles.Save([]string{string(c.Cgroup())}, converted.Unified)
 	if converted.Memory > 0 {
-		err = lowerMemory(string(c.Cgroup()), uint64(converted.Memory))
+		err = lowerMemory(c.Cgroup(), uint64(converted.Memory))
 	}
 	if err == nil {
 		err = c.cgroup.Set(converted.Resources)
@@ -42,11 +43,11 @@ func (c *Container) Update(resources *specs.LinuxResources) error {
 // lowerMemory sets a memory limit only once the cgroup is within it, as cgroup v1
 // does. Writing memory.max alone would kill processes until it is. Writing
 // memory.high reclaims as much, and kills none.
-func lowerMemory(dir string, limit uint64) error {
-	if old, err := fscommon.GetCgroupParamUint(dir, "memory.max"); err != nil || old <= limit {
+func lowerMemory(dir cgroup.Dir, limit uint64) error {
+	if old, err := fscommon.GetCgroupParamUint(string(dir), "memory.max"); err != nil || old <= limit {
 		return err
 	}
-	high, err := cgroups.ReadFile(dir, "memory.high")
+	high, err := cgroups.ReadFile(string(dir), "memory.high")
 	if err != nil {
 		return err
 	}
@@ -54,25 +55,24 @@ func lowerMemory(dir string, limit uint64) error {
 	for range reclaimTries {
 		// A limit that is hopeless must not cost the container its cache.
 		if unreclaimable(dir) <= limit {
-			if err := cgroups.WriteFile(dir, "memory.high", strconv.FormatUint(limit, 10)); err != nil {
+			if err := dir.Write("memory.high", strconv.FormatUint(limit, 10)); err != nil {
 				return err
 			}
 		}
-		if usage, err = fscommon.GetCgroupParamUint(dir, "memory.current"); err != nil {
+		if usage, err = fscommon.GetCgroupParamUint(string(dir), "memory.current"); err != nil {
 			return err
 		}
 		if usage <= limit {
-			return errors.Join(cgroups.WriteFile(dir, "memory.max", strconv.FormatUint(limit, 10)), cgroups.WriteFile(dir, "memory.high", high))
+			return errors.Join(dir.Write("memory.max", strconv.FormatUint(limit, 10)), dir.Write("memory.high", high))
 		}
 	}
 	return fmt.Errorf("unable to set memory limit to %d (current usage: %d); set a higher limit, or free memory in the container first", limit, usage)
 }
 
 // unreclaimable returns the memory that only swap could free, and a guest has none.
-func unreclaimable(dir string) (total uint64) {
+func unreclaimable(dir cgroup.Dir) (total uint64) {
 	for _, list := range []string{"active_anon", "inactive_anon", "unevictable"} {
-		size, _ := fscommon.GetValueByKey(dir, "memory.stat", list) // Without it, reclaiming is tried.
-		total += size
+		total += uint64(dir.Value("memory.stat", list)) // Without it, reclaiming is tried.
 	}
 	return total
 }

@@ -1,14 +1,16 @@
-// Package proc reads what the guest's kernel says of a process. One that is gone
-// gives zero values.
+// Package proc reads what the guest's kernel says of a process, and enters its
+// namespaces. One that is gone gives zero values.
 //
 // prometheus/procfs lacks a zombie's status, and compiles some twenty regular
 // expressions at each start of the agent, which is each start of a process.
 package proc
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"time"
@@ -112,4 +114,28 @@ func ExitOf(status unix.WaitStatus) protocol.Exit {
 		return protocol.Exit{Status: 128 + int(status.Signal()), Signal: int(status.Signal())}
 	}
 	return protocol.Exit{Status: status.ExitStatus()}
+}
+
+// InNamespace runs work on a thread in a namespace, whose kind is named as in
+// /proc/PID/ns. The sockets that it makes stay there.
+//
+// The thread goes back afterwards instead of ending, because it may be the
+// one that started a process, whose parent-death signal would fire.
+func InNamespace(kind string, namespace *os.File, work func() error) error {
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/" + kind)
+	if err == nil {
+		defer home.Close()
+		err = unix.Setns(int(namespace.Fd()), 0)
+	}
+	if err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("enter the %s namespace: %w", kind, err)
+	}
+	result := work()
+	if err := unix.Setns(int(home.Fd()), 0); err != nil {
+		return errors.Join(result, fmt.Errorf("leave the %s namespace: %w", kind, err))
+	}
+	runtime.UnlockOSThread()
+	return result
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +27,7 @@ type detachment struct {
 	// streams takes those of the next stand-in.
 	streams       map[protocol.StreamKind]chan net.Conn
 	resumeStandIn func(streams map[protocol.StreamKind]net.Conn, clone bool)
-	releaseActors func()
+	releaseFiles  func()
 }
 
 // Detach parts the guest from its host, so that it can be saved. It returns the
@@ -88,7 +87,7 @@ func (d *detachment) settle(ctx context.Context) (err error) {
 	if c.isEnding() {
 		return protocol.ErrNotRunning
 	}
-	d.releaseActors, err = c.sandbox.Files.Hold(ctx)
+	d.releaseFiles, err = c.sandbox.Files.Hold(ctx)
 	return err
 }
 
@@ -96,8 +95,8 @@ func (d *detachment) settle(ctx context.Context) (err error) {
 func (d *detachment) release(frozen bool) error {
 	c := d.container
 	defer c.mu.Unlock()
-	if d.releaseActors != nil {
-		d.releaseActors()
+	if d.releaseFiles != nil {
+		d.releaseFiles()
 	}
 	switch {
 	case frozen:
@@ -155,23 +154,12 @@ func (c *container) become(clone *protocol.Clone) error {
 	return c.oci.Update(clone.Resources)
 }
 
-// setHostname sets that of a process's namespace. The thread goes back instead of
-// ending, since a child's parent-death signal may hang on it.
+// setHostname sets that of a process's namespace.
 func setHostname(pid int, name string) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/uts")
+	namespace, err := os.Open(proc.Path(pid, "ns/uts"))
 	if err != nil {
 		return err
 	}
-	defer home.Close()
-	theirs, err := os.Open(proc.Path(pid, "ns/uts"))
-	if err != nil {
-		return err
-	}
-	defer theirs.Close()
-	if err := unix.Setns(int(theirs.Fd()), unix.CLONE_NEWUTS); err != nil {
-		return err
-	}
-	return errors.Join(unix.Sethostname([]byte(name)), unix.Setns(int(home.Fd()), unix.CLONE_NEWUTS))
+	defer namespace.Close()
+	return proc.InNamespace("uts", namespace, func() error { return unix.Sethostname([]byte(name)) })
 }
