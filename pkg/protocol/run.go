@@ -87,13 +87,9 @@ func (l Limits) Within(outer Limits, whose string) error {
 // Flag writes one limit as it is given on a command line.
 func (l Limits) Flag(limit Limit) string { return "--" + string(limit) + " " + l.text(limit) }
 
-func (l Limits) given() (given []Limit) {
-	for _, limit := range []Limit{LimitCPUTime, LimitWallClock, LimitMemory, LimitOutput} {
-		if l.value(limit) != 0 {
-			given = append(given, limit)
-		}
-	}
-	return given
+func (l Limits) given() []Limit {
+	all := []Limit{LimitCPUTime, LimitWallClock, LimitMemory, LimitOutput}
+	return slices.DeleteFunc(all, func(limit Limit) bool { return l.value(limit) == 0 })
 }
 
 func (l Limits) value(limit Limit) int64 {

@@ -32,10 +32,6 @@ func Explain(s unwind.Process, memory io.ReaderAt, files []io.ReaderAt) (trace u
 			trace, err = unwind.Trace{}, fmt.Errorf("damaged tables: %v", cause)
 		}
 	}()
-	return explain(s, memory, files)
-}
-
-func explain(s unwind.Process, memory io.ReaderAt, files []io.ReaderAt) (trace unwind.Trace, err error) {
 	p := &process{memory: memory}
 	for i, mapping := range s.Modules {
 		m := &module{Module: mapping, file: files[i]}

@@ -88,10 +88,7 @@ func (w *Watcher) flushAudit() {
 // send sends a netlink request to the kernel.
 func send(fd int, kind uint16, body []byte) error {
 	header := unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(body)), Type: kind, Flags: unix.NLM_F_REQUEST}
-	message, err := binary.Append(nil, binary.NativeEndian, header)
-	if err != nil {
-		return err
-	}
+	message, _ := binary.Append(nil, binary.NativeEndian, header) // It has a fixed size.
 	return unix.Sendto(fd, append(message, body...), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
 }
 

@@ -54,11 +54,8 @@ func (w *Watcher) followLineage(added *Watch) error {
 		if err != nil {
 			return fmt.Errorf("open the process connector: %w", err)
 		}
-		request, err := binary.Append(nil, binary.NativeEndian, connectorHeader{Index: connectorProcesses, Value: connectorProcesses, Length: 4})
-		if err == nil {
-			err = send(fd, unix.NLMSG_DONE, binary.NativeEndian.AppendUint32(request, connectorListen))
-		}
-		if err != nil {
+		request, _ := binary.Append(nil, binary.NativeEndian, connectorHeader{Index: connectorProcesses, Value: connectorProcesses, Length: 4}) // It has a fixed size.
+		if err := send(fd, unix.NLMSG_DONE, binary.NativeEndian.AppendUint32(request, connectorListen)); err != nil {
 			return errors.Join(fmt.Errorf("listen to the process connector: %w", err), unix.Close(fd))
 		}
 		l.forks = newSource(fd, &w.mu, 0, w.handleProcess)

@@ -20,30 +20,13 @@ import (
 
 // Listeners stand for sockets of the host.
 type Listeners struct {
-	mu sync.Mutex
-	// waiting has those whose stream is yet to come.
-	waiting map[socketKey]*net.UnixListener
+	// waiting has those whose stream is yet to come, by socketKey.
+	waiting sync.Map
 }
 
 type socketKey struct {
 	process protocol.ProcessID
 	index   int
-}
-
-func (l *Listeners) put(key socketKey, listener *net.UnixListener) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.waiting == nil {
-		l.waiting = map[socketKey]*net.UnixListener{}
-	}
-	l.waiting[key] = listener
-}
-
-func (l *Listeners) take(key socketKey) *net.UnixListener {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	defer delete(l.waiting, key)
-	return l.waiting[key]
 }
 
 // Mount makes a container's sockets in dir. It adds mounts to the spec, so no index in
@@ -56,8 +39,8 @@ func (l *Listeners) Mount(request *protocol.CreateRequest, dir string, onRelease
 		if err != nil {
 			return err
 		}
-		l.put(key, listener)
-		onRelease(func() error { l.take(key); listener.Close(); return nil })
+		l.waiting.Store(key, listener)
+		onRelease(func() error { l.waiting.Delete(key); listener.Close(); return nil })
 		if err := errors.Join(os.Chown(source, int(socket.UID), int(socket.GID)), os.Chmod(source, os.FileMode(socket.Mode))); err != nil {
 			return err
 		}
@@ -76,8 +59,9 @@ func (l *Listeners) Mount(request *protocol.CreateRequest, dir string, onRelease
 // Serve leads a listener's connections to the host, until either is gone.
 func (l *Listeners) Serve(process protocol.ProcessID, stream net.Conn) {
 	index, err := protocol.Read[int](stream)
-	listener := l.take(socketKey{process, index})
-	if err == nil && listener == nil {
+	found, _ := l.waiting.LoadAndDelete(socketKey{process, index})
+	listener, ok := found.(*net.UnixListener)
+	if err == nil && !ok {
 		err = fmt.Errorf("%w, or has no socket %d", protocol.ErrNotRunning, index)
 	}
 	if protocol.Write(stream, protocol.Answer(err)) != nil || err != nil {

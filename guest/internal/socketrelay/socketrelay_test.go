@@ -22,7 +22,7 @@ func TestSilentConnectionsDoNotFillAForwardedSocket(t *testing.T) {
 	listener, err := net.ListenUnix("unix", address)
 	check(err)
 	var sockets Listeners
-	sockets.put(socketKey{"p", 0}, listener)
+	sockets.waiting.Store(socketKey{"p", 0}, listener)
 	host, guest := net.Pipe()
 	go sockets.Serve("p", guest)
 	check(protocol.Write(host, 0))

@@ -53,18 +53,17 @@ func ReadDraft(key Key) (*Report, error) {
 
 // readAll also closes the journal.
 func (j *journal) readAll(dir string) (*Report, error) {
-	defer j.close()
+	defer j.file.Close()
 	// In this order, an exit just before the lock is dropped is not missed.
 	live := isLive(j.file)
 	if err := j.advance(func(protocol.Event) {}); err != nil {
 		return nil, err
 	}
 	if !live && !j.hasEnded() {
-		failure := unexplained
+		j.failure = unexplained
 		if disk := new(unix.Statfs_t); unix.Statfs(dir, disk) == nil && disk.Blocks > 0 && disk.Bavail == 0 {
-			failure += ", or could not record one: the disk of " + dir + " is full"
+			j.failure += ", or could not record one: the disk of " + dir + " is full"
 		}
-		j.failure = failure
 	}
 	return j.report(), nil
 }
@@ -76,7 +75,7 @@ func Follow(ctx context.Context, key Key, each func(protocol.Event)) error {
 	if err != nil {
 		return err
 	}
-	defer j.close()
+	defer j.file.Close()
 	// The end is seen at once, when the writer's lock goes. After a cancelled
 	// call, this goroutine stays until then.
 	raw, err := j.file.SyscallConn()
@@ -123,8 +122,6 @@ func openJournal(key Key) (*journal, error) {
 func newJournal(f *os.File, id string) *journal {
 	return &journal{file: f, history: history{header: header{ID: id}}}
 }
-
-func (j *journal) close() { _ = j.file.Close() }
 
 // advance folds in the whole lines that are new. A line with no end is still
 // being written, or was cut short by a crash.

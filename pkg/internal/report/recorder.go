@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"encoding/json"
 	"io"
 	"os"
@@ -137,12 +138,9 @@ func (r *Recorder) Exit(exit protocol.Exit) {
 
 // Fail records that the sandbox was lost, and ends the journal.
 func (r *Recorder) Fail(reason string) {
-	if reason == "" {
-		reason = unexplained
-	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.append(entry{Failure: protocol.Printable(reason, maxFailure)})
+	r.append(entry{Failure: protocol.Printable(cmp.Or(reason, unexplained), maxFailure)})
 }
 
 // Verdict returns the line for the container's stderr, without a line end, or

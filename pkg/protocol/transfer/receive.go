@@ -273,10 +273,7 @@ func (r *Receiver) makeFolder(parent int, path string, change protocol.Change) e
 	mkdirErr := unix.Mkdirat(parent, name, firstMode(change.Mode)|0o700)
 	folder, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
-		if mkdirErr != nil {
-			err = mkdirErr
-		}
-		return fmt.Errorf("make the folder: %w", err)
+		return fmt.Errorf("make the folder: %w", cmp.Or(mkdirErr, err))
 	}
 	if mkdirErr == nil {
 		err = unix.Fchown(folder, r.rules.UID, r.rules.GID)

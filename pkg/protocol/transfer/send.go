@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -45,10 +46,7 @@ func (s *Sender) End(failure error) error {
 	if err == nil {
 		err = s.out.Flush()
 	}
-	if failure != nil {
-		return failure
-	}
-	return err
+	return cmp.Or(failure, err)
 }
 
 // File sends a file under the name path, and of a folder nothing that it holds.
