@@ -18,17 +18,13 @@ import (
 func serve(t *testing.T, table map[string]ttrpc.Method) func() net.Conn {
 	server, serverErr := ttrpc.NewServer()
 	listener, listenErr := net.Listen("unix", filepath.Join(t.TempDir(), "a"))
-	if err := errors.Join(serverErr, listenErr); err != nil {
-		t.Fatal(err)
-	}
+	check(t, serverErr, listenErr)
 	t.Cleanup(func() { server.Close() })
 	server.RegisterService(Service, &ttrpc.ServiceDesc{Methods: table})
 	go func() { _ = server.Serve(t.Context(), listener) }()
 	return func() net.Conn {
 		conn, err := net.Dial("unix", listener.Addr().String())
-		if err != nil {
-			t.Fatal(err)
-		}
+		check(t, err)
 		return conn
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -27,25 +26,11 @@ func TestCallsReachTheirHandler(t *testing.T) {
 		}
 		return HelloResponse{Version: request.Version + 1}, nil
 	})
-	server, serverErr := ttrpc.NewServer()
-	listener, listenErr := net.Listen("unix", filepath.Join(t.TempDir(), "agent"))
-	if err := errors.Join(serverErr, listenErr); err != nil {
-		t.Fatal(err)
-	}
-	defer server.Close()
-	server.RegisterService(Service, &ttrpc.ServiceDesc{Methods: table})
-	go func() { _ = server.Serve(t.Context(), listener) }()
-	hello := func(version int) (HelloResponse, error) {
-		conn, err := net.Dial("unix", listener.Addr().String())
-		if err != nil {
-			t.Fatal(err)
-		}
-		return Hello.Call(t.Context(), conn, HelloRequest{Version: version})
-	}
-	if got, err := hello(4); got.Version != 5 || err != nil {
+	dial := serve(t, table)
+	if got, err := Hello.Call(t.Context(), dial(), HelloRequest{Version: 4}); got.Version != 5 || err != nil {
 		t.Errorf("got %v, %v", got, err)
 	}
-	if _, err := hello(0); err == nil || err.Error() != `two\nlines` {
+	if _, err := Hello.Call(t.Context(), dial(), HelloRequest{}); err == nil || err.Error() != `two\nlines` {
 		t.Errorf("got %q", err)
 	}
 }

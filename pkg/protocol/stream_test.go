@@ -15,6 +15,13 @@ import (
 	"github.com/hashicorp/yamux"
 )
 
+func check(t testing.TB, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func framed(body string) []byte {
 	return append(binary.BigEndian.AppendUint32(nil, uint32(len(body))), body...)
 }
@@ -26,9 +33,7 @@ func isPrintable(text string) bool {
 func TestReadTakesOneMessageAndNoMore(t *testing.T) {
 	var wire bytes.Buffer
 	want := Header{Kind: StreamStdout, Process: "p"}
-	if err := Write(&wire, want); err != nil {
-		t.Fatal(err)
-	}
+	check(t, Write(&wire, want))
 	wire.WriteString("output")
 	if got, err := Read[Header](&wire); got != want || err != nil || wire.String() != "output" {
 		t.Errorf("got %v, %v, and left %q", got, err, wire.String())
@@ -95,9 +100,7 @@ func TestOnlyARealPingIsRefused(t *testing.T) {
 			t.Errorf("a ping as data: got %x, %v", got, err)
 		}
 		session, err := HostSession(recording{split(io.MultiReader(bytes.NewReader(honest), bytes.NewReader(aPing)))})
-		if err != nil {
-			t.Fatal(err)
-		}
+		check(t, err)
 		for err == nil || errors.Is(err, yamux.ErrSessionShutdown) {
 			_, err = session.Accept()
 		}
@@ -111,9 +114,7 @@ func TestAGuestThatClosesNothingRunsOutOfStreams(t *testing.T) {
 	hostPort, guestPort := net.Pipe()
 	host, hostErr := HostSession(hostPort)
 	guest, guestErr := GuestSession(guestPort)
-	if err := errors.Join(hostErr, guestErr); err != nil {
-		t.Fatal(err)
-	}
+	check(t, hostErr, guestErr)
 	defer host.Close()
 	for i := range MaxStreams {
 		stream, err := OpenStream(host, Header{Kind: StreamRPC})
@@ -188,9 +189,7 @@ func FuzzSession(f *testing.F) {
 	f.Add(sessionFrame(ping, syn, 0, 0))
 	f.Fuzz(func(t *testing.T, wire []byte) {
 		session, err := HostSession(recording{bytes.NewReader(wire)})
-		if err != nil {
-			t.Fatal(err)
-		}
+		check(t, err)
 		defer session.Close()
 		delivered := int64(0)
 		for {

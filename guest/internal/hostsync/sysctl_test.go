@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/fstest"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -17,15 +18,12 @@ func TestKernelLimitsAreOnlyRaised(t *testing.T) {
 		"fs/nr_open":                  {"1048576", "1048576"},
 		"kernel/yama/ptrace_scope":    {"0", "0"},
 	}
-	dir := t.TempDir()
+	dir, tree := t.TempDir(), fstest.MapFS{}
 	for name, file := range files {
-		path := filepath.Join(dir, name)
-		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-			t.Fatal(err)
-		}
-		if err := os.WriteFile(path, []byte(file.before+"\n"), 0o644); err != nil {
-			t.Fatal(err)
-		}
+		tree[name] = &fstest.MapFile{Data: []byte(file.before + "\n")}
+	}
+	if err := os.CopyFS(dir, tree); err != nil {
+		t.Fatal(err)
 	}
 	refused := raiseLimitsIn(dir, protocol.KernelLimits{
 		"vm/max_map_count": 262144, "fs/file-max": 1<<63 - 1, "fs/inotify/max_user_watches": 8192,

@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/moby/sys/mountinfo"
 
@@ -49,12 +48,7 @@ func TestAttemptsNameTheirProcess(t *testing.T) {
 	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(dir.Fd())}
 	g.container.do(func() { check(t, child.Run()) })
 
-	var stream net.Conn
-	select {
-	case stream = <-g.streams:
-	case <-time.After(patience):
-		t.Fatal("the host was told of no attempt")
-	}
+	stream := g.accept(t)
 	for _, address := range []string{"192.0.2.1:443", "[2001:db8::1]:80", "192.0.2.2:123", "[2001:db8::2]:123"} {
 		want := protocol.Attempt{Destination: netip.MustParseAddrPort(address), Asker: protocol.Asker{PID: child.Process.Pid, Command: "exe"}}
 		got := must(protocol.Read[protocol.Attempt](stream))

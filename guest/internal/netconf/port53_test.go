@@ -159,14 +159,8 @@ func TestAnAbortEndsAForwardWhoseServerHangs(t *testing.T) {
 	g := newGuest(t)
 	g.apply(t, protocol.Network{})
 	g.container.listen(t, "127.0.0.1:80")
-	ask := func(request protocol.ForwardRequest) (net.Conn, bool) {
-		stream, theirs := net.Pipe()
-		go g.Forward(theirs)
-		check(t, errors.Join(stream.SetDeadline(time.Now().Add(patience)), protocol.Write(stream, request)))
-		return stream, must(protocol.Read[protocol.ForwardReply](stream)).Connected
-	}
-	stream, connected := ask(protocol.ForwardRequest{Port: 80, ID: 7})
-	ask(protocol.ForwardRequest{Abort: 7})
+	stream, connected := g.forward(t, protocol.ForwardRequest{Port: 80, ID: 7})
+	g.forward(t, protocol.ForwardRequest{Abort: 7})
 	if _, err := io.ReadAll(stream); !connected || err != nil {
 		t.Errorf("got %t, %v", connected, err)
 	}

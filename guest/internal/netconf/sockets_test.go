@@ -19,13 +19,7 @@ func (g *guest) inquire(t *testing.T, inquiry protocol.Inquiry) net.Conn {
 
 func TestInquiries(t *testing.T) {
 	g := newGuest(t)
-	g.apply(t, protocol.Network{
-		Interfaces: []protocol.Interface{{
-			Name: "eth0", MAC: protocol.MAC{2, 0, 0, 0, 0, 2}, MTU: 1500,
-			Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.2/24"), netip.MustParsePrefix("fd00::2/64")},
-		}},
-		Routes: []protocol.Route{route("10.0.0.0/24", "", "eth0"), route("fd00::/64", "", "eth0")},
-	})
+	g.apply(t, oneNetwork())
 	g.container.listen(t, "127.0.0.1:81")
 	g.container.dial(t, "tcp", "127.0.0.1:81")
 	var want, got []protocol.Connection

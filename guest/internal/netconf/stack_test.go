@@ -113,6 +113,17 @@ func (g *guest) apply(t *testing.T, wanted protocol.Network) {
 	g.agent.do(func() { check(t, g.Apply(g.container.File, wanted)) })
 }
 
+// accept returns the host's end of the next stream.
+func (g *guest) accept(t *testing.T) (stream net.Conn) {
+	t.Helper()
+	select {
+	case stream = <-g.streams:
+	case <-time.After(patience):
+		t.Fatal("nothing reached the host")
+	}
+	return stream
+}
+
 func (g *guest) has(t *testing.T, present, absent []string) {
 	t.Helper()
 	state := g.container.ip(t, "link", "address", "route show table all", "neighbour")
@@ -199,18 +210,13 @@ func TestApplyFollowsChanges(t *testing.T) {
 func TestIPv6TurnedOff(t *testing.T) {
 	g := newGuest(t)
 	g.container.do(func() { check(t, os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0)) })
-	wanted := oneNetwork()
-	wanted.Resolvers = []netip.Addr{netip.MustParseAddr("2001:db8::53")}
-	g.apply(t, wanted)
+	g.apply(t, withResolvers("2001:db8::53"))
 	g.has(t, []string{"default via 10.0.0.1"}, []string{"fd00:"})
 }
 
 func TestStubTakesQueries(t *testing.T) {
 	g := newGuest(t)
-	wanted := oneNetwork()
-	for _, resolver := range []string{"127.0.0.11", "10.0.0.1", "192.0.2.53", "fd00::1", "::1"} {
-		wanted.Resolvers = append(wanted.Resolvers, netip.MustParseAddr(resolver))
-	}
+	wanted := withResolvers("127.0.0.11", "10.0.0.1", "192.0.2.53", "fd00::1", "::1")
 	g.apply(t, wanted)
 	// Only port 53 is taken.
 	g.world.listen(t, "10.0.0.1:80")
@@ -222,12 +228,7 @@ func TestStubTakesQueries(t *testing.T) {
 		client := g.container.dial(t, map[bool]string{false: "udp", true: "tcp"}[want.TCP], netip.AddrPortFrom(want.Resolver, 53).String())
 		prefix := map[bool]string{true: "\x00\x06"}[want.TCP]
 		must(client.Write([]byte(prefix + "query?")))
-		var stream net.Conn
-		select {
-		case stream = <-g.streams:
-		case <-time.After(patience):
-			t.Fatalf("%+v did not reach the host", want)
-		}
+		stream := g.accept(t)
 		if got, query := must(protocol.Read[protocol.NameQuery](stream)), must(protocol.ReadDNS(stream)); got != want || string(query) != "query?" {
 			t.Fatalf("the host got %+v and %q, want %+v", got, query, want)
 		}
@@ -255,19 +256,19 @@ func TestStubTakesQueries(t *testing.T) {
 	}
 }
 
+func (g *guest) forward(t *testing.T, request protocol.ForwardRequest) (stream net.Conn, connected bool) {
+	stream, theirs := net.Pipe()
+	go g.Forward(theirs)
+	check(t, errors.Join(stream.SetDeadline(time.Now().Add(patience)), protocol.Write(stream, request)))
+	return stream, must(protocol.Read[protocol.ForwardReply](stream)).Connected
+}
+
 func TestForward(t *testing.T) {
 	g := newGuest(t)
 	g.apply(t, protocol.Network{})
-	forward := func(port uint16) (net.Conn, bool) {
-		stream, theirs := net.Pipe()
-		go g.Forward(theirs)
-		check(t, stream.SetDeadline(time.Now().Add(patience)))
-		check(t, protocol.Write(stream, protocol.ForwardRequest{Port: port}))
-		return stream, must(protocol.Read[protocol.ForwardReply](stream)).Connected
-	}
 	for port, address := range map[uint16]string{80: "127.0.0.1:80", 81: "[::1]:81"} {
 		listener := g.container.listen(t, address)
-		stream, connected := forward(port)
+		stream, connected := g.forward(t, protocol.ForwardRequest{Port: port})
 		if !connected {
 			t.Fatalf("no connection to %s", address)
 		}
@@ -278,7 +279,7 @@ func TestForward(t *testing.T) {
 			t.Errorf("%s sent %q", address, got)
 		}
 	}
-	stream, connected := forward(82)
+	stream, connected := g.forward(t, protocol.ForwardRequest{Port: 82})
 	if _, err := stream.Read(make([]byte, 1)); connected || !errors.Is(err, io.EOF) {
 		t.Errorf("a closed port gave %t, %v", connected, err)
 	}

@@ -20,23 +20,19 @@ import (
 func TestIdleConnectionsDoNotKeepARequestWaiting(t *testing.T) {
 	dir := t.TempDir()
 	server, err := Listen(dir, filepath.Join(dir, "runs"), &protocol.Confinement{}, &specs.Spec{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	defer server.Close()
 	go server.Serve(nil)
 	var last net.Conn
 	for range maxCallers + 50 {
-		if last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(launcher.Socket))); err != nil {
-			t.Fatal(err)
-		}
+		last, err = net.Dial("unixpacket", filepath.Join(dir, path.Base(launcher.Socket)))
+		check(t, err)
 		defer last.Close()
 	}
 	// This is answered without a cgroup.
 	_ = last.SetDeadline(time.Now().Add(time.Minute))
-	if _, err := io.WriteString(last, "memory\x00plenty\x00a.out"); err != nil {
-		t.Fatal(err)
-	}
+	_, err = io.WriteString(last, "memory\x00plenty\x00a.out")
+	check(t, err)
 	if answer, err := io.ReadAll(last); !strings.Contains(string(answer), "plenty") {
 		t.Errorf("got %q, %v", answer, err)
 	}

@@ -21,13 +21,8 @@ func TestAFullDiskLeavesRoomForTheEnd(t *testing.T) {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		t.Skipf("a small disk needs a mount namespace: %v", err)
 	}
-	err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "")
-	if err == nil {
-		err = unix.Mount("small", data, "tmpfs", 0, "size=64k")
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+	check(t, unix.Mount("small", data, "tmpfs", 0, "size=64k"))
 	defer func() { _ = unix.Unmount(data, unix.MNT_DETACH) }()
 	dir := filepath.Join(data, "reports")
 	recorder := NewRecorder(create(t, dir, "c"))

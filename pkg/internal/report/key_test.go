@@ -30,17 +30,13 @@ func TestADraftLeavesTheStoredReport(t *testing.T) {
 	key := keyOf(t.TempDir(), "job")
 	store(t, key, 7)
 	draft, err := Create(key, "")
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	defer draft.Close()
 	expectStatus(t, key, 7)
 	if r, err := ReadDraft(key); err != nil || r.Outcome != Running {
 		t.Errorf("the draft is %+v, %v", r, err)
 	}
-	if err := DiscardDraft(key); err != nil {
-		t.Fatal(err)
-	}
+	check(t, DiscardDraft(key))
 	expectStatus(t, key, 7)
 	if files, _ := os.ReadDir(key.Dir); len(files) != 1 {
 		t.Errorf("the directory has %v", files)
@@ -70,9 +66,7 @@ func TestEachRootHasItsOwnReportOfAnID(t *testing.T) {
 	if _, err := Read(third); !errors.Is(err, ErrNotFound) || !strings.Contains(err.Error(), advice) {
 		t.Errorf("under a third root: %v", err)
 	}
-	if err := Discard(dir, "job"); err != nil {
-		t.Fatal(err)
-	}
+	check(t, Discard(dir, "job"))
 	if files, _ := os.ReadDir(dir); len(files) != 0 {
 		t.Errorf("the directory still has %v", files)
 	}
@@ -81,9 +75,7 @@ func TestEachRootHasItsOwnReportOfAnID(t *testing.T) {
 func TestTwoPathsToARootAreOneRoot(t *testing.T) {
 	dir, run := t.TempDir(), t.TempDir()
 	link := filepath.Join(t.TempDir(), "run")
-	if err := os.Symlink(run, link); err != nil {
-		t.Fatal(err)
-	}
+	check(t, os.Symlink(run, link))
 	store(t, Key{dir, link + "/gone", "job"}, 1)
 	store(t, Key{dir, run + "/gone", "job"}, 2)
 	expectStatus(t, Key{dir, link + "/gone", "job"}, 2)
@@ -94,13 +86,9 @@ func TestJournalsOfEarlierReleasesOpen(t *testing.T) {
 	for release, root := range map[string]string{"0.1.0": "", "0.2.0": `{"root":"/run/docker"}` + "\n"} {
 		t.Run(release, func(t *testing.T) {
 			dir := t.TempDir()
-			if err := os.WriteFile(dir+"/job.jsonl", []byte(header+root+exit), 0o600); err != nil {
-				t.Fatal(err)
-			}
+			check(t, os.WriteFile(dir+"/job.jsonl", []byte(header+root+exit), 0o600))
 			found, err := keyOf(dir, "job").InAnyRoot()
-			if err != nil {
-				t.Fatal(err)
-			}
+			check(t, err)
 			expectStatus(t, found, 7)
 			docker := Key{dir, "/run/docker", "job"}
 			store(t, keyOf(dir, "job"), 1)

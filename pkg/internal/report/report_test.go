@@ -13,6 +13,13 @@ import (
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
+func check(t testing.TB, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func create(t *testing.T, dir, id string) *os.File {
 	t.Helper()
 	return createAt(t, keyOf(dir, id))
@@ -23,9 +30,7 @@ func keyOf(dir, id string) Key { return Key{Dir: dir, Root: "/run/csbx", ID: id}
 func createAt(t *testing.T, key Key) *os.File {
 	t.Helper()
 	f, err := Create(key, "c-build")
-	if err := errors.Join(err, Publish(key)); err != nil {
-		t.Fatal(err)
-	}
+	check(t, err, Publish(key))
 	t.Cleanup(func() { _ = f.Close() })
 	return f
 }
@@ -33,9 +38,7 @@ func createAt(t *testing.T, key Key) *os.File {
 func read(t *testing.T, dir, id string) *Report {
 	t.Helper()
 	r, err := Read(keyOf(dir, id))
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	return r
 }
 
@@ -63,8 +66,7 @@ func TestVerdict(t *testing.T) {
 		{"unknown kind", []protocol.Event{{Kind: "\x1b"}}, 0, Exited, ""},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			dir := t.TempDir()
-			recorder := NewRecorder(create(t, dir, "c"))
+			dir, recorder := startRecorder(t)
 			for _, event := range tc.events {
 				recorder.Event(event)
 			}
@@ -84,9 +86,8 @@ func TestJournalWithoutAnEndIsLostOnceUnlocked(t *testing.T) {
 	dir := t.TempDir()
 	f := create(t, dir, "c")
 	NewRecorder(f).Event(oom)
-	if _, err := f.WriteString(`{"exit":{"sta`); err != nil {
-		t.Fatal(err)
-	}
+	_, err := f.WriteString(`{"exit":{"sta`)
+	check(t, err)
 	if r := read(t, dir, "c"); r.Outcome != Running {
 		t.Errorf("while locked: %s", r.Outcome)
 	}
@@ -97,8 +98,7 @@ func TestJournalWithoutAnEndIsLostOnceUnlocked(t *testing.T) {
 }
 
 func TestFloodDoesNotHideTheCause(t *testing.T) {
-	dir := t.TempDir()
-	recorder := NewRecorder(create(t, dir, "c"))
+	dir, recorder := startRecorder(t)
 	for i := range 5000 {
 		recorder.Event(protocol.Event{Kind: protocol.EventName, Detail: fmt.Sprint(i, strings.Repeat("\x00", 999))})
 	}
@@ -142,13 +142,9 @@ func TestPruneKeepsTheNewestAndTheLive(t *testing.T) {
 			_ = f.Close()
 		}
 		when := time.Now().Add(-time.Duration(age) * time.Hour)
-		if err := os.Chtimes(filepath.Join(dir, id+extension), when, when); err != nil {
-			t.Fatal(err)
-		}
+		check(t, os.Chtimes(filepath.Join(dir, id+extension), when, when))
 	}
-	if err := prune(dir, 2, 1); err != nil {
-		t.Fatal(err)
-	}
+	check(t, prune(dir, 2, 1))
 	for id, want := range map[string]error{"new": nil, "old": ErrNotFound, "live": nil} {
 		if _, err := Read(keyOf(dir, id)); !errors.Is(err, want) {
 			t.Errorf("%s: got %v, want %v", id, err, want)
