@@ -60,11 +60,15 @@ func (m *Member) leaveHost() error {
 	if _, err := os.Lstat(m.entry.Name()); late && err == nil || m.entry.ReportDir == "" {
 		return nil
 	}
+	discardErr := report.DiscardDraft(m.ReportKey())
+	if m.entry.Cgroup.Dirs == nil {
+		return discardErr // No cgroup was made, and its path may be malformed.
+	}
 	c, err := m.cgroup()
-	if err == nil && m.entry.Cgroup.Dirs != nil && (!late || c.checkUnused() == nil) {
+	if err == nil && (!late || c.checkUnused() == nil) {
 		err = c.remove(m.entry.User)
 	}
-	return errors.Join(err, report.DiscardDraft(m.ReportKey()))
+	return errors.Join(err, discardErr)
 }
 
 // destroySandbox removes what a monitor that was killed could not.

@@ -75,7 +75,8 @@ func (m *Member) Update(ctx context.Context, before, after specs.LinuxResources)
 		if err := s.size().CheckUpdate(before, checked); err != nil {
 			return err
 		}
-		if memoryOf(after) != memoryOf(before) {
+		// A pod's limits were added up when its VM was sized.
+		if !s.Pod && memoryOf(after) != memoryOf(before) {
 			if err := s.makeRoom(ctx, m.entry.ID, memoryOf(after)); err != nil {
 				return err
 			}

@@ -60,7 +60,10 @@ func (m *Member) with(action func(*Sandbox) error) error {
 		return err
 	}
 	defer s.Close()
-	return action(s)
+	if err = action(s); errors.Is(err, state.ErrNotExist) && !m.entry.Evicted() {
+		return protocol.ErrNotRunning // What has been deleted is the first container, not this one.
+	}
+	return err
 }
 
 // change runs an action on the sandbox under its lock, and saves its record.

@@ -101,6 +101,25 @@ func TestAMemberDoesNotReachALaterSandboxOfTheSameID(t *testing.T) {
 	}
 }
 
+func TestAMemberStillExistsWhenItsSandboxIsDeletedUnderIt(t *testing.T) {
+	first, sidecar := withSidecar(t)
+	if err := sidecar.change(t.Context(), func(*Sandbox) error { return first.entry.Remove() }); !errors.Is(err, protocol.ErrNotRunning) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestASidecarMustFitAPodsVM(t *testing.T) {
+	pod := Sandbox{SandboxEntry: &state.SandboxEntry{Sandbox: state.Sandbox{ID: "pod", Pod: true, Size: state.Size{MemoryMiB: 256}}}}
+	wantRefusal(t, "1 GiB", pod.makeRoom(t.Context(), "side", 1<<30), "does not fit")
+}
+
+func TestAContainerWhoseCgroupWasRefusedCanLeave(t *testing.T) {
+	m := add(t, state.Root(t.TempDir()), state.Container{ID: "x", ReportDir: t.TempDir(), Cgroup: state.Cgroup{Path: "/no/slice", Systemd: true}}, nil)
+	_, err := m.Begin(t.Context(), nil, StandIn{})
+	wantRefusal(t, "the creation", err, "slice:prefix:name")
+	check(t, m.Leave())
+}
+
 func TestASandboxOfAnEarlierProtocolCanOnlyBeEnded(t *testing.T) {
 	monitor := exec.Command("sleep", "86400")
 	check(t, monitor.Start())

@@ -22,8 +22,7 @@ import (
 // those of the others. As on a host, the limits may add up to more than there is.
 // The caller holds the lock.
 func (s *Sandbox) makeRoom(ctx context.Context, id string, limit int64) error {
-	// A pod's limits were added up when its VM was sized.
-	if limit == 0 || s.Pod {
+	if limit == 0 {
 		return nil
 	}
 	// The first container may have a limit that is larger than the host.
