@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 	"github.com/csbx/csbx/test/internal/known"
 )
 
@@ -25,15 +26,11 @@ var exceptions = known.List{
 func TestValidation(t *testing.T) {
 	suite := daemon.Cached(t, "runtime-tools")
 	programs, err := os.ReadDir(filepath.Join(suite, "programs"))
-	if err != nil {
-		t.Fatal(err)
-	}
+	fixture.Check(t, err)
 	// One folder for all, so that a snapshot serves every program.
 	config := filepath.Join(t.TempDir(), "config.toml")
 	settings := fmt.Sprintf("max_cpus = 1\ndefault_memory = \"256MiB\"\ndata_dir = %q\n", t.TempDir())
-	if err := os.WriteFile(config, []byte(settings), 0o644); err != nil {
-		t.Fatal(err)
-	}
+	fixture.WriteFile(t, config, settings, 0o644)
 
 	score := known.NewScore(t, exceptions)
 	for _, program := range programs {
@@ -56,8 +53,8 @@ func validate(t *testing.T, suite, program string, env ...string) (outcome, stri
 	host.Env = append(append(host.Env, env...), "TMPDIR="+host.Dir)
 	result := host.Run(t, "", "env", "--chdir", suite, "./programs/"+program)
 	o := readTAP(result.Stdout)
-	if result.Code != 0 {
-		o.fault = fmt.Sprintf("exit status %d: %s", result.Code, result.Stderr)
+	if result.Status != 0 {
+		o.fault = fmt.Sprintf("exit status %d: %s", result.Status, result.Stderr)
 	}
 	return o, result.Stdout + result.Stderr
 }

@@ -36,9 +36,7 @@ func TestTheGoExampleRuns(t *testing.T) {
 	example := exec.Command(filepath.Join(b.Program, "../.stage/pkg/container/example"), b.Dir, b.ID)
 	example.Env = append(os.Environ(), "CSBX_CONFIG="+guestConfig(t))
 	// It uses the default root, and this mount namespace is the tests' own.
-	fixture.Check(t, os.MkdirAll(container.DefaultRoot, 0o700))
-	fixture.Check(t, unix.Mount("state", container.DefaultRoot, "tmpfs", 0, ""))
-	defer func() { fixture.Check(t, unix.Unmount(container.DefaultRoot, unix.MNT_DETACH)) }()
+	fixture.Mount(t, container.DefaultRoot, "tmpfs", "")
 	if output, err := example.CombinedOutput(); err != nil || string(output) != "hello\n"+b.ID+" ended with the status 3\n" {
 		t.Errorf("got %q (%v)", output, err)
 	}

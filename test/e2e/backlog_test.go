@@ -110,21 +110,12 @@ func TestEveryByteOfATerminalComesOnceAroundACheckpoint(t *testing.T) {
 	b := small(fixture.Shell(t, "stty raw; seq 150000; true"))
 	b.Spec.Process.Terminal = true
 	b.Save()
-	terminalOf := func(args ...string) io.Reader {
-		socket := newConsoleSocket(t)
-		b.Detach(args[0], append(args[1:], "--detach", "--console-socket", socket.Path(), b.ID)...)
-		master, err := socket.ReceiveMaster()
-		fixture.Check(t, err)
-		t.Cleanup(func() { master.Close() })
-		return master
-	}
-	first := terminalOf("run")
+	_, first := onTerminal(t, b, "run", "--detach", b.ID)
 	awaitStall(t, b, 1)
 	image := b.Checkpoint()
-	// Each ends in EIO, once its stand-in has gone.
-	before, _ := io.ReadAll(first)
-	after, _ := io.ReadAll(terminalOf("restore", "--image-path", image))
-	expectWhole(t, "the terminal", string(before)+string(after), fixture.Seq(150_000))
+	before := readScreen(first)
+	_, second := onTerminal(t, b, "restore", "--detach", "--image-path", image, b.ID)
+	expectWhole(t, "the terminal", before+readScreen(second), fixture.Seq(150_000))
 }
 
 func TestASandboxOfDoIsNotSaved(t *testing.T) {

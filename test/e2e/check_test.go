@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"encoding/json"
 	"slices"
 	"testing"
 
@@ -11,8 +10,7 @@ import (
 
 func TestCheckTriesAWarmStart(t *testing.T) {
 	got := fixture.Shell(t, "true").Call("--warm-start=true", "check", "--json")
-	var summary struct{ Checks []setup.Result }
-	fixture.Check(t, json.Unmarshal([]byte(got.Stdout), &summary))
+	summary := fixture.Decode[struct{ Checks []setup.Result }](t, got.Stdout)
 	if !slices.ContainsFunc(summary.Checks, func(r setup.Result) bool { return r.Name == "warm start" && r.Status == setup.Passed }) {
 		t.Error(got)
 	}
@@ -20,8 +18,7 @@ func TestCheckTriesAWarmStart(t *testing.T) {
 
 func TestAFailureHasItsCodeInAJSONLog(t *testing.T) {
 	result := fixture.Shell(t, "true").Call("--log-format", "json", "kill", "missing")
-	var entry struct{ Level, Msg, Code string }
-	fixture.Check(t, json.Unmarshal([]byte(result.Stderr), &entry))
+	entry := fixture.Decode[struct{ Level, Msg, Code string }](t, result.Stderr)
 	if entry.Level != "error" || entry.Code != "not-exist" || entry.Msg != "container does not exist" {
 		t.Errorf("got %v", result)
 	}

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -19,7 +18,7 @@ import (
 )
 
 // small keeps a snapshot quick. Firecracker writes all of a VM's memory.
-func small(b *fixture.Bundle) *fixture.Bundle { return withMemory(b, 100) }
+func small(b *fixture.Bundle) *fixture.Bundle { return b.WithMemory(100) }
 
 func expectNoRestore(t *testing.T, b *fixture.Bundle, image, reason string) {
 	t.Helper()
@@ -36,7 +35,7 @@ func expectNoRestore(t *testing.T, b *fixture.Bundle, image, reason string) {
 
 func copyTree(t *testing.T, from string) string {
 	to := filepath.Join(t.TempDir(), "copy")
-	fixture.Check(t, exec.Command("cp", "-a", from, to).Run())
+	fixture.OnHost(t, "cp", "-a", from, to)
 	return to
 }
 
@@ -70,9 +69,7 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 	finish := func(t *testing.T, b *fixture.Bundle, clone *fixture.Detached, data string) {
 		b.Output("touch /dev/shm/go")
 		expect(t, clone.Wait(), fixture.Result{Stdout: "child 3\nremembered\n22222\n", Stderr: "stderr\n", Status: 7})
-		if log := fixture.ReadFile(t, data+"/log"); log != "before\nafter\n" {
-			t.Errorf("the log holds %q", log)
-		}
+		fixture.Expect(t, "the log", fixture.ReadFile(t, data+"/log"), "before\nafter\n")
 	}
 	// elsewhere is another root and another volume, as on another host.
 	elsewhere := func(t *testing.T) (*fixture.Bundle, string) {
@@ -86,8 +83,8 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 		twin, copied := elsewhere(t)
 		// Nothing is left of the data folder, and the guest's files are others.
 		fixture.WriteFile(t, twin.Dir+"/initramfs.cpio", "of a later release", 0o644)
-		fixture.WriteFile(t, twin.Dir+"/config.toml", fmt.Sprintf("initramfs = '%s/initramfs.cpio'", twin.Dir), 0o644)
-		twin.Env = append(twin.Env, "CSBX_DATA_DIR="+t.TempDir(), "CSBX_CONFIG="+twin.Dir+"/config.toml")
+		twin.Configure(fmt.Sprintf("initramfs = '%s/initramfs.cpio'", twin.Dir))
+		twin.Env = append(twin.Env, "CSBX_DATA_DIR="+t.TempDir())
 		twin.Spec.Hostname = "twin"
 		fixture.WriteFile(t, copied+"/idle", "new\n", 0o644)
 		fixture.WriteFile(t, copied+"/later", "later\n", 0o644)
@@ -96,9 +93,7 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 		if then, _ := strconv.ParseInt(said[0], 10, 64); then < began || then > time.Now().Unix() {
 			t.Errorf("the guest's clock read %d at %d", then, began)
 		}
-		if got := strings.Join(said[1:], " "); got != "twin new later /proc/1/comm" {
-			t.Errorf("the clone sees %q", got)
-		}
+		fixture.Expect(t, "what the clone sees", strings.Join(said[1:], " "), "twin new later /proc/1/comm")
 		// The files that it had cached are being watched again.
 		fixture.WriteFile(t, copied+"/idle", "newer\n", 0o644)
 		expect(t, twin.Exec("cat /data/idle"), fixture.Result{Stdout: "newer\n"})
@@ -195,14 +190,10 @@ func TestATerminalComesBack(t *testing.T) {
 	b.Spec.Process.Terminal = true
 	b.Save()
 	converse := func(b *fixture.Bundle, rows uint16, say, want string, args ...string) *fixture.Detached {
-		socket := newConsoleSocket(t)
-		d := b.Detach(args[0], append(args[1:], "--detach", "--console-socket", socket.Path(), b.ID)...)
-		master, err := socket.ReceiveMaster()
-		fixture.Check(t, err)
-		t.Cleanup(func() { master.Close() })
+		d, master := onTerminal(t, b, args[0], append(args[1:], "--detach", b.ID)...)
 		fixture.Check(t, unix.IoctlSetWinsize(int(master.Fd()), unix.TIOCSWINSZ, &unix.Winsize{Row: rows, Col: 80}))
 		fixture.Eventually(t, "the guest has the size", func() bool { return b.Output("stty size </dev/console") == fmt.Sprintln(rows, 80) })
-		_, err = fmt.Fprintln(master, say)
+		_, err := fmt.Fprintln(master, say)
 		fixture.Check(t, err)
 		for screen, line := bufio.NewReader(master), ""; line != want+"\r\n"; {
 			line, err = screen.ReadString('\n')
@@ -215,9 +206,8 @@ func TestATerminalComesBack(t *testing.T) {
 }
 
 func TestAPodAndAForwardedSocketCannotBeSaved(t *testing.T) {
-	pod, forwarder := fixture.Idle(t), small(fixture.Idle(t))
-	pod.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox"}
-	socket := socketFolder(t) + "/s"
+	pod, forwarder := fixture.Idle(t).AsPod(0), small(fixture.Idle(t))
+	socket := fixture.PublicDir(t, "s", 0o777) + "/s"
 	listenForPeers(t, socket, 0o666)
 	forwarding(t, forwarder, socket)
 	forwarder.Bind(socket, "/s")
@@ -253,7 +243,7 @@ func TestWhatCannotBeSavedIsRefusedAndRunsOn(t *testing.T) {
 	fixture.Check(t, unix.Kill(running.PID, unix.SIGTERM))
 	running.Wait()
 
-	sidecar := sidecarOf(t, b, first.PID, "sleep 86400", "net")
+	sidecar := fixture.Shell(t, "sleep 86400").Beside(b, "net")
 	sidecar.Start()
 	refused(b, "an exec or a sidecar is running")
 	refused(sidecar, "it runs in the VM of container "+b.ID)
@@ -287,4 +277,18 @@ func TestWhatCannotBeSavedIsRefusedAndRunsOn(t *testing.T) {
 	if got := fixture.ReadFile(t, first.StdoutPath); !strings.HasPrefix(got, fixture.Seq(count)) {
 		t.Errorf("its output is %q", got)
 	}
+}
+
+func TestALockInTheRootAndItsWaiterAreSaved(t *testing.T) {
+	b := fixture.New(t, fixture.GCC, "sh", "-c", `exec 9>/tmp/lock; flock 9; flock /tmp/lock echo got it 9>&- &
+		until grep -qs '^73 ' /proc/$!/syscall; do sleep 0.1; done; echo waiting
+		until [ -e /tmp/go ]; do sleep 0.1; done; echo releasing; flock -u 9; wait`)
+	b.Grant("CAP_SYS_PTRACE")
+	saved := b.Start()
+	saved.AwaitOutput("waiting")
+	b.Must("checkpoint", b.ID)
+	restored := b.Detach("restore", "--detach", b.ID)
+	expect(t, b.Exec("flock -n /tmp/lock true"), fixture.Result{Status: 1})
+	fixture.WriteFile(t, b.Rootfs+"/tmp/go", "", 0o644)
+	expect(t, restored.Wait(), fixture.Result{Stdout: "releasing\ngot it\n"})
 }

@@ -25,9 +25,7 @@ func TestNoNewFileIsFromTheFuture(t *testing.T) {
 			fixture.WriteFile(t, b.Volume("/w")+"/Makefile", recursiveMakefile, 0o644)
 			container := b.Start()
 			container.AwaitOutput("built")
-			if warnings := fixture.ReadFile(t, container.StderrPath); warnings != "" {
-				t.Error(warnings)
-			}
+			fixture.Expect(t, "make's warnings", fixture.ReadFile(t, container.StderrPath), "")
 			b.Must("pause", b.ID)
 			b.Must("resume", b.ID)
 			expect(t, b.Exec("make -s -C /w"), fixture.Result{})
@@ -79,5 +77,30 @@ func TestTheGuestFollowsTheHostsClock(t *testing.T) {
 		giveBack += step
 		awaitLead(0)
 		b.Output("touch /new; test $(stat -c %Y /new) -le $(date +%s)")
+	}
+}
+
+// Setting the guest's clock stands for the drift of a long run.
+func TestAClockThatHasDrifted(t *testing.T) {
+	const hour = 3600
+	b := fixture.Idle(t)
+	b.Grant("CAP_SYS_TIME")
+	b.Volume("/w")
+	b.Start()
+	for _, write := range []string{"echo >/w/f", "echo >>/w/f", "touch /w/f", "mkdir /w/d; mv /w/d /w/e"} {
+		script := fmt.Sprintf(`date -s @$(($(date +%%s) - %d)) >/dev/null; %s; stat -c '%%Y %%Z' /w /w/*; date +%%s`, hour, write)
+		times := strings.Fields(b.Output(script))
+		for _, stamp := range times {
+			if now := times[len(times)-1]; number(t, stamp) > number(t, now) {
+				t.Errorf("after %q a file has the time %s, and the clock %s", write, stamp, now)
+			}
+		}
+	}
+
+	ahead := time.Now().Unix() + hour
+	b.Output(fmt.Sprintf("date -s @%d", ahead))
+	fixture.Eventually(t, "the guest's clock runs slow", func() bool { return strings.Contains(b.Output("sleep 1; adjtimex"), " 9000 ") })
+	if now := number(t, b.Output("touch /w/f; date +%s")); now < ahead {
+		t.Errorf("the clock jumped back from %d to %d", ahead, now)
 	}
 }

@@ -3,7 +3,6 @@ package e2e
 import (
 	"bytes"
 	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"net"
 	"net/netip"
@@ -76,8 +75,7 @@ func describeFrame(frame []byte) string {
 
 func expectEvents(t *testing.T, b *fixture.Bundle, want ...protocol.Event) {
 	t.Helper()
-	var report struct{ Events []protocol.Event }
-	fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &report))
+	report := fixture.Decode[struct{ Events []protocol.Event }](t, b.Must("report", b.ID))
 	for _, event := range want {
 		if !slices.ContainsFunc(report.Events, func(got protocol.Event) bool {
 			return got.Kind == event.Kind && got.Detail == event.Detail && got.Command == event.Command

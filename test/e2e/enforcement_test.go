@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -52,8 +53,7 @@ func touchMemory(mib int) string {
 }
 
 func TestTheGuestsOOMKillerMeetsTheLimit(t *testing.T) {
-	b := fixture.Shell(t, touchMemory(100)+" && echo fits && exec "+touchMemory(256))
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(128 << 20))}
+	b := fixture.Shell(t, touchMemory(100)+" && echo fits && exec "+touchMemory(256)).WithMemory(128)
 	process := b.Start()
 	// A kill by the host would lose the sandbox, with 255 and a reason.
 	expect(t, process.Wait(), fixture.Result{Stdout: "fits\n", Status: 137})
@@ -64,9 +64,7 @@ func TestTheGuestsOOMKillerMeetsTheLimit(t *testing.T) {
 
 func TestAWorkloadWithNoLimitCannotStarveTheAgent(t *testing.T) {
 	b := fixture.Shell(t, touchMemory(100)+` && echo fits; (for n in 1 2 3; do tail /dev/zero & done; wait) 2>/dev/null; echo alive`)
-	config := b.Dir + "/config.toml"
-	fixture.WriteFile(t, config, `default_memory = "256m"`, 0o644)
-	b.Flags = []string{"--config", config}
+	b.Configure(`default_memory = "256m"`)
 	if got := b.Run(); got.Status != 0 || got.Stdout != "fits\nalive\n" || strings.Count(got.Stderr, "\n") != 1 || !strings.Contains(got.Stderr, "default_memory") {
 		t.Errorf("got %v", got)
 	}
@@ -82,4 +80,37 @@ func TestUserNamespaceMappingsApplyInTheGuest(t *testing.T) {
 	fixture.Check(t, unix.Chown(b.Rootfs, 100000, 100000))
 	expect(t, b.Run(), fixture.Result{Stdout: "0\nreopened\n"})
 	expectOwner(t, dir+"/made", 100000, 100000)
+}
+
+// onHostWith makes the runtime read these values in place of the machine's
+// sysctls. They are plain files, in a mount namespace that only it has.
+func onHostWith(t *testing.T, b *fixture.Bundle, sysctls map[string]string) {
+	dir, script := t.TempDir(), ""
+	for name, value := range sysctls {
+		fixture.WriteFile(t, filepath.Join(dir, name), value+"\n", 0o644)
+		script += fmt.Sprintf("mount --bind %s/%s /proc/sys/%[2]s; ", dir, name)
+	}
+	b.Program = filepath.Join(dir, "runtime")
+	fixture.WriteFile(t, b.Program, fmt.Sprintf("#!/bin/sh\nexec unshare --mount sh -ec '%sexec \"$@\"' sh %s \"$@\"\n", script, fixture.Runtime(t)), 0o755)
+}
+
+func TestTheGuestHasAtLeastTheHostsKernelLimits(t *testing.T) {
+	expect := func(b *fixture.Bundle, want string) {
+		t.Helper()
+		got := b.Output("cd /proc/sys; cat vm/max_map_count fs/inotify/max_user_instances fs/inotify/max_user_watches kernel/pid_max; ulimit -Hn")
+		fixture.Expect(t, "the guest's limits", strings.Join(strings.Fields(got), " "), want)
+	}
+	b := fixture.Idle(t)
+	b.Spec.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 1024, Hard: 2000000}}
+	onHostWith(t, b, map[string]string{
+		"vm/max_map_count": "262144", "fs/inotify/max_user_instances": "8192", "fs/inotify/max_user_watches": "100",
+		"kernel/pid_max": "4194304", "fs/nr_open": "2000000",
+	})
+	b.Start()
+	expect(b, "262144 8192 65536 4194304 2000000")
+
+	clone := b.Twin()
+	onHostWith(t, clone, map[string]string{"vm/max_map_count": "1048576", "fs/inotify/max_user_instances": "128", "fs/inotify/max_user_watches": "524288"})
+	clone.Restore(b.Checkpoint())
+	expect(clone, "1048576 8192 524288 4194304 2000000")
 }

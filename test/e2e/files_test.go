@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -24,9 +25,7 @@ func expectOwner(t *testing.T, path string, uid, gid uint32) {
 
 func expectContent(t *testing.T, path, want string) {
 	t.Helper()
-	if got := fixture.ReadFile(t, path); got != want {
-		t.Errorf("%s holds %q, want %q", path, got, want)
-	}
+	fixture.Expect(t, path, fixture.ReadFile(t, path), want)
 }
 
 func TestMounts(t *testing.T) {
@@ -36,7 +35,7 @@ func TestMounts(t *testing.T) {
 	outer, readOnly, nested := b.Volume("/w"), b.Volume("/w/ro", "ro"), t.TempDir()
 	fixture.Check(t, os.Mkdir(readOnly+"/rw", 0o755))
 	b.Bind(nested, "/w/ro/rw")
-	mountOwn(t, outer+"/tmpfs", "tmpfs")
+	fixture.Mount(t, outer+"/tmpfs", "tmpfs", "")
 	files := t.TempDir()
 	fixture.WriteFile(t, files+"/single", "one\n", 0o644)
 	fixture.WriteFile(t, files+"/fixed", "fixed\n", 0o644)
@@ -96,4 +95,40 @@ func TestMounts(t *testing.T) {
 			t.Errorf("the log is %q", log)
 		}
 	})
+}
+
+func TestAKernelFileSystemBelowABindIsHidden(t *testing.T) {
+	b := fixture.Shell(t, "find /w/pts /pts")
+	b.Flags = []string{"--log", b.Dir + "/log"}
+	fixture.Mount(t, b.Volume("/w")+"/pts", "devpts", "")
+	fixture.Mount(t, b.Rootfs+"/pts", "devpts", "")
+	expect(t, b.Run(), fixture.Result{Stdout: "/w/pts\n/pts\n"})
+	if log := fixture.ReadFile(t, b.Dir+"/log"); strings.Count(log, "the host's devpts cannot be shared") != 2 {
+		t.Errorf("the log is %q", log)
+	}
+}
+
+func TestAFrozenSourceStallsOnlyItsOwnMount(t *testing.T) {
+	image, frozen := t.TempDir()+"/image", t.TempDir()
+	fixture.OnHost(t, "mkfs.ext4", "-q", image, "8M")
+	fixture.OnHost(t, "mount", "-o", "loop", image, frozen)
+	t.Cleanup(func() { fixture.OnHost(t, "umount", "--lazy", frozen) })
+	b := fixture.Idle(t)
+	b.Bind(frozen, "/frozen")
+	host := b.Volume("/w")
+	b.Start()
+
+	fixture.OnHost(t, "fsfreeze", "--freeze", frozen)
+	t.Cleanup(func() { _ = exec.Command("fsfreeze", "--unfreeze", frozen).Run() })
+	writer := b.Detach("exec", "--detach", b.ID, "sh", "-c", "echo begun; echo late >/frozen/f")
+	writer.AwaitOutput("begun")
+	fixture.WriteFile(t, host+"/in", "answers\n", 0o644)
+	expect(t, b.Exec("cp /w/in /w/out; cat /w/out"), fixture.Result{Stdout: "answers\n"})
+	if unix.Kill(writer.PID, 0) != nil {
+		t.Errorf("the write to the frozen mount ended: %v", writer.Wait())
+	}
+
+	fixture.OnHost(t, "fsfreeze", "--unfreeze", frozen)
+	expect(t, writer.Wait(), fixture.Result{Stdout: "begun\n"})
+	expectContent(t, frozen+"/f", "late\n")
 }

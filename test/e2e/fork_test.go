@@ -1,9 +1,7 @@
 package e2e
 
 import (
-	"encoding/json"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -15,16 +13,13 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func underAProfile(t *testing.T, b *fixture.Bundle, lines ...string) *fixture.Bundle {
-	path := filepath.Join(b.Dir, "profile.toml")
-	fixture.WriteFile(t, path, "extends = 'c-build'\nlimits.memory = '100m'\nlimits.cpus = 1\n"+strings.Join(lines, "\n"), 0o644)
-	b.Flags = append(b.Flags, "--profile", path)
+func underAProfile(b *fixture.Bundle, lines ...string) *fixture.Bundle {
+	b.ExtendProfile("c-build", append(lines, "limits.memory = '100m'", "limits.cpus = 1")...)
 	return b
 }
 
 func eventsOf(t *testing.T, b *fixture.Bundle) (events []string) {
-	var report container.Report
-	fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &report))
+	report := fixture.Decode[container.Report](t, b.Must("report", b.ID))
 	for _, event := range report.Events {
 		events = append(events, fmt.Sprint(event.Kind, " ", event.Detail))
 	}
@@ -54,7 +49,7 @@ func restoreAtOnce(t *testing.T, image string, twins ...*fixture.Bundle) []*fixt
 }
 
 func TestClonesOfOneCheckpoint(t *testing.T) {
-	b := underAProfile(t, fixture.Idle(t), "network.allow = ['203.0.113.0/24']", "disk.size = '16m'")
+	b := underAProfile(fixture.Idle(t), "network.allow = ['203.0.113.0/24']", "disk.size = '16m'")
 	b.Volume("/out")
 	wire(t, b, "10.0.0.1")
 	b.Start()
@@ -64,12 +59,8 @@ func TestClonesOfOneCheckpoint(t *testing.T) {
 
 	var twins []*fixture.Bundle
 	for n := range 2 {
-		twin, w := b.Twin(), wiring{newNetns(t), newNetns(t)}
-		w.plug(n + 1)
-		w.container.ip(fmt.Sprintf("route add default via 10.0.%d.1", n+1))
-		w.world.ip("address add 203.0.113.1 dev lo", "address add 203.0.113.2 dev lo")
-		w.world.sayHello("0.0.0.0:80")
-		twin.Join(specs.NetworkNamespace, w.container.path())
+		twin := b.Twin()
+		rewire(t, twin, n+1)
 		twin.Rebind(t.TempDir(), "/out")
 		twin.Spec.Hostname = fmt.Sprint("clone", n+1)
 		twins = append(twins, twin)
@@ -90,9 +81,7 @@ func TestClonesOfOneCheckpoint(t *testing.T) {
 	}
 	twin := twins[0]
 	// The saved container had used up most of the write budget.
-	if got := twin.Output("cat /state; head -c 10m /dev/zero >/out/big || echo spent"); got != "set up\nclone1\nspent\n" {
-		t.Errorf("the first clone sees %q", got)
-	}
+	fixture.Expect(t, "what the first clone sees", twin.Output("cat /state; head -c 10m /dev/zero >/out/big || echo spent"), "set up\nclone1\nspent\n")
 	expectRefusal(t, twin.Call("update", "--pids-limit", "41", twin.ID), "pids limit")
 	expectRefusal(t, twin.Call("update", "--allow-egress", "203.0.113.2", twin.ID), "would widen")
 
@@ -105,7 +94,7 @@ func TestClonesOfOneCheckpoint(t *testing.T) {
 
 func TestACompileThatIsSavedHalfWayFinishesInTwoClones(t *testing.T) {
 	// The compiler itself waits, for a header that comes through a FIFO.
-	b := underAProfile(t, fixture.New(t, fixture.GCC, "sh", "-ec", `mkdir /build; cd /build; mkfifo late.h
+	b := underAProfile(fixture.New(t, fixture.GCC, "sh", "-ec", `mkdir /build; cd /build; mkfifo late.h
 		echo 'int twice(int n) { return 2 * n; }' >first.c; gcc -c first.c
 		printf '#include <stdio.h>\n#include "late.h"\nint main(void) { printf("%%d\\n", twice(21)); }' >main.c
 		{ echo 'int twice('; echo half-way >&3; until [ -e /go ]; do sleep 0.2; done; echo 'int);'; } 3>&1 >late.h &

@@ -24,8 +24,7 @@ func filler(t *testing.T, dir string) string {
 
 // mountSmallDisk mounts a tmpfs on dir, and returns a function that fills it.
 func mountSmallDisk(t *testing.T, dir, size string) (fill func()) {
-	fixture.Check(t, unix.Mount("small", dir, "tmpfs", 0, "size="+size))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	fixture.Mount(t, dir, "tmpfs", "size="+size)
 	return func() {
 		if err := os.WriteFile(filler(t, dir), make([]byte, 16<<20), 0o600); !errors.Is(err, unix.ENOSPC) {
 			t.Fatal(err)

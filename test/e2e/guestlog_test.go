@@ -9,29 +9,27 @@ import (
 )
 
 func TestLibcontainersWarningsReachTheLog(t *testing.T) {
-	for name, program := range map[string]string{"runc": "runc", "csbx": fixture.Runtime(t)} {
-		t.Run(name, func(t *testing.T) {
-			b := fixture.Idle(t)
-			log := filepath.Join(b.Dir, "log")
-			b.Program, b.Flags = program, []string{"--log", log, "--log-format", "json"}
-			caps := b.Spec.Process.Capabilities
-			caps.Bounding = append(caps.Bounding, "CAP_NOPE")
-			b.Start()
-			expectWarning := func(name string) {
-				t.Helper()
-				text := fixture.ReadFile(t, log)
-				for line := range strings.Lines(text) {
-					if strings.Contains(line, `"level":"warning"`) && strings.Contains(line, "ignoring unknown") && strings.Contains(line, name) {
-						return
-					}
+	onBoth(t, func(t *testing.T, program string) {
+		b := fixture.Idle(t)
+		log := filepath.Join(b.Dir, "log")
+		b.Program, b.Flags = program, []string{"--log", log, "--log-format", "json"}
+		caps := b.Spec.Process.Capabilities
+		caps.Bounding = append(caps.Bounding, "CAP_NOPE")
+		b.Start()
+		expectWarning := func(name string) {
+			t.Helper()
+			text := fixture.ReadFile(t, log)
+			for line := range strings.Lines(text) {
+				if strings.Contains(line, `"level":"warning"`) && strings.Contains(line, "ignoring unknown") && strings.Contains(line, name) {
+					return
 				}
-				t.Errorf("no warning names %s in %s", name, text)
 			}
-			expectWarning("CAP_NOPE")
-			expect(t, b.Exec("true", "--cap", "CAP_NEVER"), fixture.Result{})
-			expectWarning("CAP_NEVER")
-		})
-	}
+			t.Errorf("no warning names %s in %s", name, text)
+		}
+		expectWarning("CAP_NOPE")
+		expect(t, b.Exec("true", "--cap", "CAP_NEVER"), fixture.Result{})
+		expectWarning("CAP_NEVER")
+	})
 }
 
 // Engines give 126 for the phrase, and must not for any other failure.

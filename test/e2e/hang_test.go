@@ -43,32 +43,23 @@ while True:
 func TestAServerThatHangsShutsNobodyOut(t *testing.T) {
 	b := fixture.New(t, fixture.Busybox, "/usr/bin/python3", "-IS", "-c", hangInside)
 	withHostsPrograms(t, b)
-	b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox", "io.csbx.egress.allow": "web.test"}
+	b.AsPod(0).Spec.Annotations["io.csbx.egress.allow"] = "web.test"
 	w := wireOnly(t, b, "10.0.0.1")
 	w.world.serveNames("10.0.0.1:53", testHosts)
 	w.world.sayHello("0.0.0.0:81")
 	released := make(chan struct{})
-	w.world.do(func() error {
-		listener, err := net.Listen("tcp4", ":80")
-		if err != nil {
-			return err
+	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case "/release":
+			close(released)
+		case "/wait":
+			<-released
+		default:
+			<-t.Context().Done()
 		}
-		t.Cleanup(func() { listener.Close() })
-		go func() {
-			_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				switch r.URL.Path {
-				case "/release":
-					close(released)
-				case "/wait":
-					<-released
-				default:
-					<-t.Context().Done()
-				}
-				_, _ = io.WriteString(w, r.URL.Path)
-			}))
-		}()
-		return nil
-	})
+		_, _ = io.WriteString(w, r.URL.Path)
+	})}
+	w.world.serve(":80", server.Serve)
 	b.Start().AwaitOutput("serving")
 
 	t.Run("egress", func(t *testing.T) {

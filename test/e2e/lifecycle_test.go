@@ -25,27 +25,20 @@ func expectStatus(t *testing.T, b *fixture.Bundle, want specs.ContainerState) {
 // expectRefusal wants a failure that is explained in one line.
 func expectRefusal(t *testing.T, got fixture.Result, words ...string) {
 	t.Helper()
-	if got.Status == 0 || strings.Count(got.Stderr, "\n") != 1 {
-		t.Errorf("want a failure with one line, got %v", got)
-	}
-	for _, word := range words {
-		if !strings.Contains(got.Stderr, word) {
-			t.Errorf("the message lacks %q: %s", word, got.Stderr)
-		}
+	if fixture.ExpectRefusal(t, got, words...); strings.Count(got.Stderr, "\n") != 1 {
+		t.Errorf("want one line, got %v", got)
 	}
 }
 
 func readStats(t *testing.T, b *fixture.Bundle) types.Stats {
 	t.Helper()
-	var event struct{ Data types.Stats }
-	fixture.Check(t, json.Unmarshal([]byte(b.Must("events", "--stats", b.ID)), &event))
-	return event.Data
+	return fixture.Decode[struct{ Data types.Stats }](t, b.Must("events", "--stats", b.ID)).Data
 }
 
 func TestLifecycle(t *testing.T) {
 	b := fixture.Shell(t, `echo program >>/w/order; trap 'exit 7' TERM; echo ready; while :; do echo >>/w/ticks; sleep 0.2; done`)
 	dir := b.Volume("/w")
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(64 << 20))}
+	b.WithMemory(64)
 	hook := func(name, dir string) []specs.Hook {
 		script := fmt.Sprintf(`echo "$0 $(sed 's/.*"status":"\([a-z]*\)".*/\1/')" >>%s/order`, dir)
 		return []specs.Hook{{Path: "/bin/sh", Args: []string{"sh", "-c", script, name}, Env: []string{"PATH=/usr/bin:/bin"}}}

@@ -20,3 +20,10 @@ func expect(t *testing.T, got, want fixture.Result) {
 		t.Errorf("got %v\nwant %v", got, want)
 	}
 }
+
+// onBoth runs a test on runc, which defines the right result, and on csbx.
+func onBoth(t *testing.T, test func(t *testing.T, program string)) {
+	for name, program := range map[string]string{"runc": "runc", "csbx": fixture.Runtime(t)} {
+		t.Run(name, func(t *testing.T) { test(t, program) })
+	}
+}

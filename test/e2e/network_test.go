@@ -66,25 +66,21 @@ func (n netns) do(work func() error) {
 }
 
 // ip runs commands of ip(8), and returns what they print.
-func (n netns) ip(commands ...string) (output string) {
+func (n netns) ip(commands ...string) string {
 	n.t.Helper()
-	n.do(func() error {
-		cmd := exec.Command("ip", "-batch", "-")
-		cmd.Stdin = strings.NewReader(strings.Join(commands, "\n"))
-		printed, err := cmd.CombinedOutput()
-		if output = string(printed); err != nil {
-			return fmt.Errorf("ip %q: %w: %s", commands, err, output)
-		}
-		return nil
-	})
-	return output
+	return n.run("sh", "-c", `echo "$0" | ip -batch -`, strings.Join(commands, "\n"))
 }
 
 // run returns what a program prints in the namespace.
 func (n netns) run(program string, args ...string) string {
 	n.t.Helper()
 	var output []byte
-	n.do(func() (err error) { output, err = exec.Command(program, args...).Output(); return err })
+	n.do(func() (err error) {
+		if output, err = exec.Command(program, args...).CombinedOutput(); err != nil {
+			return fmt.Errorf("%s %q: %w: %s", program, args, err, output)
+		}
+		return nil
+	})
 	return string(output)
 }
 
@@ -117,18 +113,22 @@ func zone(records ...string) dns.HandlerFunc {
 // testHosts is the zone of the world's resolver.
 var testHosts = zone("web.test. A 203.0.113.1", "web6.test. AAAA 2001:db8::1", "secret.test. A 203.0.113.2")
 
+// serve gives a server, in the background, a listener that lasts for the test.
+func (n netns) serve(address string, server func(net.Listener) error) {
+	var listener net.Listener
+	n.do(func() (err error) {
+		listener, err = net.Listen(map[bool]string{false: "tcp4", true: "tcp6"}[address[0] == '['], address)
+		return err
+	})
+	n.t.Cleanup(func() { listener.Close() })
+	go func() { _ = server(listener) }()
+}
+
 // sayHello serves HTTP.
 func (n netns) sayHello(addresses ...string) {
 	hello := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "hello\n") })
 	for _, address := range addresses {
-		n.do(func() error {
-			listener, err := net.Listen(map[bool]string{false: "tcp4", true: "tcp6"}[address[0] == '['], address)
-			if err == nil {
-				n.t.Cleanup(func() { listener.Close() })
-				go func() { _ = http.Serve(listener, hello) }()
-			}
-			return err
-		})
+		n.serve(address, (&http.Server{Handler: hello}).Serve)
 	}
 }
 
@@ -157,6 +157,16 @@ func wireOnly(t *testing.T, b *fixture.Bundle, resolver string) wiring {
 	fixture.WriteFile(t, resolvConf, "nameserver "+resolver+"\n", 0o644)
 	b.Bind(resolvConf, "/etc/resolv.conf")
 	return w
+}
+
+// rewire gives a clone network n, with the world's two IPv4 hosts on port 80.
+func rewire(t *testing.T, clone *fixture.Bundle, n int) {
+	w := wiring{newNetns(t), newNetns(t)}
+	w.plug(n)
+	w.container.ip(fmt.Sprintf("route add default via 10.0.%d.1", n))
+	w.world.ip("address add 203.0.113.1 dev lo", "address add 203.0.113.2 dev lo")
+	w.world.sayHello("0.0.0.0:80")
+	clone.Join(specs.NetworkNamespace, w.container.path())
 }
 
 // plug adds network n, where the container is 10.0.n.2 and fd00:n::2, and the world is 1.

@@ -38,9 +38,9 @@ func withoutNamespace(kind specs.LinuxNamespaceType) func(*testing.T, *fixture.B
 }
 
 func withSettings(settings string) func(*testing.T, *fixture.Bundle) {
-	return func(t *testing.T, b *fixture.Bundle) {
-		fixture.WriteFile(t, b.Dir+"/config.toml", settings, 0o644)
-		b.Env = []string{"CSBX_CONFIG=" + b.Dir + "/config.toml", "CSBX_KERNEL="}
+	return func(_ *testing.T, b *fixture.Bundle) {
+		b.Env = []string{"CSBX_KERNEL="}
+		b.Configure(settings)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/manager"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
@@ -62,9 +63,7 @@ func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
 	expectLimits := func(guest, hostQuota string) {
 		t.Helper()
 		expect(t, b.Exec(printLimits), fixture.Result{Stdout: guest + "\n"})
-		if got := hostLimit(t, pid, "cpu.max", "cpu.cfs_quota_us"); got != hostQuota {
-			t.Errorf("the host's quota is %s, want %s", got, hostQuota)
-		}
+		fixture.Expect(t, "the host's quota", hostLimit(t, pid, "cpu.max", "cpu.cfs_quota_us"), hostQuota)
 	}
 	expectLimits("67108864 0 50000 100000 100 40", "150000")
 	if guest, host := number(t, b.Output(printMemoryMiB)), number(t, hostLimit(t, pid, "memory.max", "memory.limit_in_bytes"))>>20; guest > 256 || host > 1024 {
@@ -136,9 +135,7 @@ func TestACpusetShowsInTheGuestAndFollowsUpdate(t *testing.T) {
 	expectBoth := func(count int, list string) {
 		t.Helper()
 		expectCPUs(t, b, count, list)
-		if got := hostLimit(t, pid, "cpuset.cpus", "cpuset.cpus"); got != list {
-			t.Errorf("the host's cpuset is %s, want %s", got, list)
-		}
+		fixture.Expect(t, "the host's cpuset", hostLimit(t, pid, "cpuset.cpus", "cpuset.cpus"), list)
 	}
 	expectBoth(1, "1")
 	b.Must("update", b.ID, "--cpuset-cpus", "0-1")
@@ -150,13 +147,10 @@ func TestACpusetShowsInTheGuestAndFollowsUpdate(t *testing.T) {
 
 func TestAPodsMemberHasLimitsOfItsOwn(t *testing.T) {
 	needTwoCPUs(t)
-	pod := fixture.Idle(t)
-	pod.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-memory": fmt.Sprint(64 << 20)}
-	pause := pod.Start()
-	b := fixture.Idle(t)
-	b.StateRoot, b.Spec.Process.OOMScoreAdj = pod.StateRoot, new(900)
-	b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
-	b.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", pause.PID))
+	pod := fixture.Idle(t).AsPod(64)
+	pod.Start()
+	b := fixture.Idle(t).InPod(pod)
+	b.Spec.Process.OOMScoreAdj = new(900)
 	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G"}
 	expectRefusal(t, b.Run(), "does not fit")
 
@@ -166,9 +160,7 @@ func TestAPodsMemberHasLimitsOfItsOwn(t *testing.T) {
 	expect(t, updateUnified(b, `"memory.max":"48M","cpuset.cpus":"0,1"`), fixture.Result{})
 	expectCPUs(t, b, 2, "0-1")
 	expect(t, b.Exec("cat /sys/fs/cgroup/memory.max"), fixture.Result{Stdout: "50331648\n"})
-	if score := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", member.PID)); score != "900\n" {
-		t.Errorf("its stand-in's oom_score_adj is %q", score)
-	}
+	fixture.Expect(t, "its stand-in's oom_score_adj", fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", member.PID)), "900\n")
 }
 
 func TestHelpersTakeTheContainersScoreAndNotTheCallersAffinity(t *testing.T) {
@@ -195,9 +187,7 @@ func TestHelpersTakeTheContainersScoreAndNotTheCallersAffinity(t *testing.T) {
 	}
 	for _, pid := range pids {
 		name := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/cmdline", pid))
-		if score := fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", pid)); score != "500\n" {
-			t.Errorf("%.40q has the oom_score_adj %q", name, score)
-		}
+		fixture.Expect(t, "the oom_score_adj of "+name, fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", pid)), "500\n")
 		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
 		fixture.Check(t, err)
 		for _, thread := range threads {
@@ -250,5 +240,36 @@ func TestATimeNamespace(t *testing.T) {
 			}
 			expect(t, b.Exec(script), fixture.Result{Stdout: got})
 		})
+	}
+}
+
+func TestACgroupThatWasThereBefore(t *testing.T) {
+	b := fixture.Idle(t)
+	path := "/" + b.ID + "-parent"
+	parent, err := manager.New(&cgroups.Cgroup{Path: path, Resources: &cgroups.Resources{}})
+	fixture.Check(t, err)
+	fixture.Check(t, parent.Apply(-1))
+	defer func() {
+		b.Must("delete", b.ID, "--force")
+		fixture.Check(t, parent.Destroy())
+	}()
+
+	b.Spec.Linux.CgroupsPath = path
+	fixture.Check(t, parent.Freeze(cgroups.Frozen))
+	expectRefusal(t, b.Run(), "frozen")
+	fixture.Check(t, parent.Freeze(cgroups.Thawed))
+
+	// As a kubelet makes a pod's, with no room for the helpers' extra CPU.
+	fixture.Check(t, parent.Set(&cgroups.Resources{CpuQuota: 100000, CpuPeriod: 100000, SkipDevices: true}))
+	b.Spec.Linux.CgroupsPath = path + "/job"
+	b.Spec.Linux.Resources.CPU = &specs.LinuxCPU{Quota: new(int64(100000)), Shares: new(uint64(100))}
+	b.Start()
+
+	other := fixture.Idle(t)
+	other.Spec.Linux.CgroupsPath = b.Spec.Linux.CgroupsPath
+	expectRefusal(t, other.Run(), "cgroup is not empty")
+	for _, idle := range []string{"1", "0"} {
+		b.Must("update", "--cpu-idle", idle, b.ID)
+		expect(t, b.Exec("cd /sys/fs/cgroup; cat cpu.max cpu.idle"), fixture.Result{Stdout: "100000 100000\n" + idle + "\n"})
 	}
 }

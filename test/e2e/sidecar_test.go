@@ -1,41 +1,21 @@
 package e2e
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// sidecarOf returns a bundle that joins namespaces of a stand-in, as Docker names them.
-func sidecarOf(t *testing.T, owner *fixture.Bundle, pid int, script string, namespaces ...string) *fixture.Bundle {
-	b := fixture.Shell(t, script)
-	b.StateRoot = owner.StateRoot
-	kinds := map[string]specs.LinuxNamespaceType{"net": specs.NetworkNamespace, "pid": specs.PIDNamespace, "ipc": specs.IPCNamespace}
-	for _, name := range namespaces {
-		b.Join(kinds[name], fmt.Sprintf("/proc/%d/ns/%s", pid, name))
-	}
-	return b
-}
-
-func withMemory(b *fixture.Bundle, mib int64) *fixture.Bundle {
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(mib << 20)}
-	return b
-}
-
 // bindSharedMemory mounts a /dev/shm such as an engine makes, and returns its source.
 func bindSharedMemory(t *testing.T, b *fixture.Bundle) string {
-	dir := t.TempDir() + "/shm"
-	fixture.Check(t, os.Mkdir(dir, 0o755))
-	fixture.Check(t, unix.Mount("shm", dir, "tmpfs", 0, "size=8m"))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	dir := fixture.Mount(t, t.TempDir()+"/shm", "tmpfs", "size=8m")
 	b.Bind(dir, "/dev/shm")
 	return dir
 }
@@ -45,8 +25,7 @@ func expectStoppedWithOwner(t *testing.T, owner, sidecar *fixture.Bundle, got fi
 	if got.Status != 137 || strings.Count(got.Stderr, "\n") != 1 || !strings.HasPrefix(got.Stderr, "csbx: ") || !strings.Contains(got.Stderr, owner.ID) {
 		t.Errorf("want 137 and one line that names %s, got %v", owner.ID, got)
 	}
-	var report struct{ Outcome, Cause string }
-	fixture.Check(t, json.Unmarshal([]byte(sidecar.Must("report", sidecar.ID)), &report))
+	report := fixture.Decode[struct{ Outcome, Cause string }](t, sidecar.Must("report", sidecar.ID))
 	if report.Outcome != "stopped" || report.Cause != "owner-stopped" {
 		t.Errorf("the report says %+v", report)
 	}
@@ -54,18 +33,16 @@ func expectStoppedWithOwner(t *testing.T, owner, sidecar *fixture.Bundle, got fi
 
 func TestSidecars(t *testing.T) {
 	const idle = "echo ready; exec sleep 86400"
-	x := withMemory(fixture.Shell(t, `echo served >/tmp/index.html; echo shared >/dev/shm/note; httpd -p 127.0.0.1:80 -h /tmp
-		trap 'exit 7' TERM; echo ready; sleep 86400 & wait`), 256)
+	x := fixture.Shell(t, `echo served >/tmp/index.html; echo shared >/dev/shm/note; httpd -p 127.0.0.1:80 -h /tmp
+		trap 'exit 7' TERM; echo ready; sleep 86400 & wait`).WithMemory(256)
 	memory := bindSharedMemory(t, x)
 	owner := x.Start()
 	owner.AwaitOutput("ready")
 
-	a := withMemory(sidecarOf(t, x, owner.PID, idle, "net"), 64)
+	a := fixture.Shell(t, idle).Beside(x, "net").WithMemory(64)
 	first := a.Start()
 	first.AwaitOutput("ready")
-	if got := a.Output("wget -qO- http://127.0.0.1; ls /tmp; cat /sys/fs/cgroup/memory.max; pidof httpd || true"); got != "served\n67108864\n" {
-		t.Errorf("want the network alone to be shared, got %q", got)
-	}
+	fixture.Expect(t, "with only the network shared", a.Output("wget -qO- http://127.0.0.1; ls /tmp; cat /sys/fs/cgroup/memory.max; pidof httpd || true"), "served\n67108864\n")
 
 	t.Run("no namespace of the host stands for it", func(t *testing.T) {
 		for _, name := range []string{"net", "pid", "ipc", "uts"} {
@@ -84,26 +61,26 @@ func TestSidecars(t *testing.T) {
 		}
 	})
 	t.Run("limits that the VM was not sized for", func(t *testing.T) {
-		got := withMemory(sidecarOf(t, x, owner.PID, "awk '/MemTotal/ { print ($2 > 608 * 1024) }' /proc/meminfo", "net"), 256).Run()
+		got := fixture.Shell(t, "awk '/MemTotal/ { print ($2 > 608 * 1024) }' /proc/meminfo").Beside(x, "net").WithMemory(256).Run()
 		// Only on Firecracker does it grow.
 		expect(t, got, fixture.Result{Stdout: map[bool]string{true: "1\n", false: "0\n"}[fixture.OnFirecracker()]})
 	})
 	t.Run("refusals", func(t *testing.T) {
-		expectRefusal(t, sidecarOf(t, x, owner.PID, "true", "pid").Run(), "add --network container:"+x.ID)
-		elsewhere := sidecarOf(t, x, owner.PID, "true", "net")
+		expectRefusal(t, fixture.Shell(t, "true").Beside(x, "pid").Run(), "add --network container:"+x.ID)
+		elsewhere := fixture.Shell(t, "true").Beside(x, "net")
 		elsewhere.StateRoot = t.TempDir()
 		expectRefusal(t, elsewhere.Run(), "another --root")
-		expectRefusal(t, withMemory(sidecarOf(t, x, owner.PID, "true", "net"), 1<<20).Run(), "does not fit")
+		expectRefusal(t, fixture.Shell(t, "true").Beside(x, "net").WithMemory(1<<20).Run(), "does not fit")
 	})
 	t.Run("a sidecar of a sidecar while the owner is paused", func(t *testing.T) {
 		x := x.In(t)
 		x.Must("pause", x.ID)
 		defer x.Must("resume", x.ID)
-		nested := sidecarOf(t, x, first.PID, "cat /proc/1/comm; netstat -ltn | grep -c 127.0.0.1:80; exit 5", "net", "pid", "ipc")
+		nested := fixture.Shell(t, "cat /proc/1/comm; netstat -ltn | grep -c 127.0.0.1:80; exit 5").Beside(a, "net", "pid", "ipc")
 		expect(t, nested.Run(), fixture.Result{Stdout: "sleep\n1\n", Status: 5})
 	})
 	t.Run("restarts leave nothing", func(t *testing.T) {
-		again := sidecarOf(t, x, owner.PID, "ls /dev/shm; touch /dev/shm/left", "net")
+		again := fixture.Shell(t, "ls /dev/shm; touch /dev/shm/left").Beside(x, "net")
 		bindSharedMemory(t, again)
 		held := func() (descriptors int) {
 			for _, pid := range x.In(t).HostPIDs() {
@@ -121,7 +98,7 @@ func TestSidecars(t *testing.T) {
 		expectNothingLeft(t, again)
 	})
 
-	b := sidecarOf(t, x, owner.PID, "cat /dev/shm/note; pidof httpd | wc -l; "+idle, "net", "pid", "ipc")
+	b := fixture.Shell(t, "cat /dev/shm/note; pidof httpd | wc -l; "+idle).Beside(x, "net", "pid", "ipc")
 	b.Bind(memory, "/dev/shm")
 	second := b.Start()
 	second.AwaitOutput("ready")
@@ -129,20 +106,18 @@ func TestSidecars(t *testing.T) {
 	expect(t, owner.Wait(), fixture.Result{Stdout: "ready\n", Status: 7})
 	expectStoppedWithOwner(t, x, a, first.Wait())
 	expectStoppedWithOwner(t, x, b, second.Wait())
-	if got := second.Wait().Stdout; got != "shared\n1\nready\n" {
-		t.Errorf("want the owner's /dev/shm and processes, got %q", got)
-	}
+	fixture.Expect(t, "with the owner's /dev/shm and processes", second.Wait().Stdout, "shared\n1\nready\n")
 }
 
 // The sidecar names the network by the file that it is pinned to, and asks for
 // no policy and for privileges.
 func TestASidecarCannotWidenItsOwnersPolicies(t *testing.T) {
-	x := withMemory(fixture.Idle(t), 256)
+	x := fixture.Idle(t).WithMemory(256)
 	x.Flags = []string{"--profile", "c-build", "--allow-egress", "203.0.113.1:80"}
 	w := wire(t, x, "10.0.0.1")
-	owner := x.Start()
+	x.Start()
 	sidecar := func(script string) *fixture.Bundle {
-		b := withMemory(sidecarOf(t, x, owner.PID, script, "pid"), 64)
+		b := fixture.Shell(t, script).Beside(x, "pid").WithMemory(64)
 		b.Join(specs.NetworkNamespace, w.container.path())
 		b.Spec.Linux.Seccomp = nil
 		b.Grant("CAP_SYS_ADMIN", "CAP_NET_ADMIN")
@@ -161,4 +136,45 @@ func TestASidecarCannotWidenItsOwnersPolicies(t *testing.T) {
 	waiting.AwaitOutput("ready")
 	x.Must("kill", x.ID, "TERM")
 	expectStoppedWithOwner(t, x, b, waiting.Wait())
+}
+
+// atOnce runs each function as a subtest, all at the same time.
+func atOnce(t *testing.T, tests map[string]func(*testing.T)) {
+	var all sync.WaitGroup
+	for name, test := range tests {
+		all.Go(func() { t.Run(name, test) })
+	}
+	all.Wait()
+}
+
+func TestSubcommandsThatMeetInOneSandbox(t *testing.T) {
+	x := fixture.Idle(t).WithMemory(128)
+	x.Start()
+	sidecars := []*fixture.Bundle{
+		fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(128), fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(128),
+	}
+	atOnce(t, map[string]func(*testing.T){
+		"a sidecar":       func(t *testing.T) { sidecars[0].In(t).Start() },
+		"another sidecar": func(t *testing.T) { sidecars[1].In(t).Start() },
+		"an update":       func(t *testing.T) { x.In(t).Must("update", "--memory", "120m", "--pids-limit", "99", x.ID) },
+		"a checkpoint": func(t *testing.T) {
+			got := x.In(t).Call("checkpoint", "--leave-running", "--image-path", t.TempDir(), x.ID)
+			if got.Status != 0 && !strings.Contains(got.Stderr, "a sidecar is running") {
+				t.Errorf("want a checkpoint of the container alone, or a refusal; got %v", got)
+			}
+		},
+	})
+	// Only on Firecracker does the VM grow.
+	const probe = `cd /sys/fs/cgroup; cat memory.max pids.max; awk '/MemTotal/ { print ($2 > 3 * 128 * 1024) }' /proc/meminfo`
+	expect(t, x.Exec(probe), fixture.Result{Stdout: fmt.Sprintf("%d\n99\n%s\n", 120<<20, map[bool]string{true: "1", false: "0"}[fixture.OnFirecracker()])})
+
+	atOnce(t, map[string]func(*testing.T){
+		"a sidecar's update":   func(t *testing.T) { sidecars[0].In(t).Call("update", "--memory", "64m", sidecars[0].ID) },
+		"a sidecar's deletion": func(t *testing.T) { sidecars[1].In(t).Must("delete", "--force", sidecars[1].ID) },
+		"the first's deletion": func(t *testing.T) { x.In(t).Must("delete", "--force", x.ID) },
+	})
+	sidecars[0].Must("delete", "--force", sidecars[0].ID)
+	for _, b := range append(sidecars, x) {
+		expectNothingLeft(t, b)
+	}
 }

@@ -16,7 +16,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"sync"
@@ -65,14 +64,7 @@ func serveSites(t *testing.T, world netns) *sites {
 		"22":  greetAndWait,
 	} {
 		for _, address := range []string{"203.0.113.1", "2001:db8::1"} {
-			world.do(func() error {
-				listener, err := net.Listen("tcp", net.JoinHostPort(address, port))
-				if err == nil {
-					t.Cleanup(func() { listener.Close() })
-					go func() { _ = serve(listener) }()
-				}
-				return err
-			})
+			world.serve(net.JoinHostPort(address, port), serve)
 		}
 	}
 	return s
@@ -140,12 +132,8 @@ func siteFiles(t *testing.T) string {
 	} {
 		fixture.WriteFile(t, dir+"/"+name, content, 0o644)
 	}
-	git := exec.Command("sh", "-ec", `git init -q; git add page; git -c user.name=a -c user.email=a@one.test commit -qm a
+	fixture.ShellIn(t, dir, `env -i PATH="$PATH" sh -ec "$1"`, `git init -q; git add page; git -c user.name=a -c user.email=a@one.test commit -qm a
 		git clone -q --bare . repo; git -C repo update-server-info`)
-	git.Dir, git.Env = dir, []string{"PATH=" + os.Getenv("PATH")}
-	if output, err := git.CombinedOutput(); err != nil {
-		t.Fatalf("%v: %s", err, output)
-	}
 	return dir
 }
 

@@ -12,7 +12,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
@@ -20,14 +19,6 @@ import (
 
 // sshAdd is the host's program, with the host's libraries.
 const sshAdd = "/host/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --library-path /host/lib/x86_64-linux-gnu /host/bin/ssh-add"
-
-// socketFolder is short enough for a socket's address, and open to other users.
-func socketFolder(t *testing.T) string {
-	dir, err := os.MkdirTemp("", "s")
-	fixture.Check(t, errors.Join(err, os.Chmod(dir, 0o777)))
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	return dir
-}
 
 // startSSHAgent runs one as the user 1234, and returns the way to end it.
 func startSSHAgent(t *testing.T, socket string) (stop func()) {
@@ -81,9 +72,9 @@ func hasEnded(pid int) bool {
 }
 
 func TestForwardedSockets(t *testing.T) {
-	b, dir := fixture.Idle(t), socketFolder(t)
+	b, dir := fixture.Idle(t), fixture.PublicDir(t, "s", 0o777)
 	stopAgent := startSSHAgent(t, dir+"/agent.1")
-	shellIn(t, dir, "mkdir folder; ssh-keygen -q -t ed25519 -N '' -C the-key -f folder/key; ln -s ../unlisted folder/link.sock")
+	fixture.ShellIn(t, dir, "mkdir folder; ssh-keygen -q -t ed25519 -N '' -C the-key -f folder/key; ln -s ../unlisted folder/link.sock")
 	ofRoot, ofGroup := listenForPeers(t, dir+"/folder/root.sock", 0o600), listenForPeers(t, dir+"/folder/group.sock", 0o660)
 	unlisted, neighbour := listenForPeers(t, dir+"/unlisted", 0o666), listenForPeers(t, dir+"/folder/neighbour", 0o666)
 	forwarding(t, b, dir+"/agent.*", dir+"/folder/*.sock")
@@ -106,7 +97,7 @@ func TestForwardedSockets(t *testing.T) {
 		wantAnswer(t, ask(b, "/run/agent", "/folder/key"), "Identity added")
 		wantAnswer(t, ask(b, "/run/agent", "-l", "--user", "1234"), "the-key")
 		wantAnswer(t, ask(b, "/run/agent", "-l", "--user", "99"), "Permission denied")
-		shellIn(t, dir, "SSH_AUTH_SOCK=agent.1 ssh-add -T folder/key.pub")
+		fixture.ShellIn(t, dir, "SSH_AUTH_SOCK=agent.1 ssh-add -T folder/key.pub")
 	})
 	t.Run("the server sees no more than the mode asks for", func(t *testing.T) {
 		b := b.In(t)
@@ -134,7 +125,7 @@ func TestForwardedSockets(t *testing.T) {
 		}
 		for _, pid := range helpers {
 			// Its socket and the directory of its descriptors are detached mounts, which show as /.
-			got := shellIn(t, fmt.Sprintf("/proc/%d", pid), `ls -A root/
+			got := fixture.ShellIn(t, fmt.Sprintf("/proc/%d", pid), `ls -A root/
 				grep -hE '^(CapPrm|CapEff|NoNewPrivs|Seccomp|Groups):' task/*/status | sort -u
 				for ns in mnt pid net ipc uts; do [ $(readlink ns/$ns) != $(readlink /proc/self/ns/$ns) ]; done
 				readlink fd/* | grep ^/ | grep -v -e /log$ -e ^/dev/null -e ^/$ || true`)
@@ -159,15 +150,11 @@ func TestForwardedSockets(t *testing.T) {
 }
 
 func TestAPodsMemberHasItsOwnSockets(t *testing.T) {
-	pod, socket := fixture.Idle(t), filepath.Join(socketFolder(t), "agent")
-	pod.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "sandbox"}
-	pause := pod.Start()
+	pod, socket := fixture.Idle(t).AsPod(0), filepath.Join(fixture.PublicDir(t, "s", 0o777), "agent")
+	pod.Start()
 	startSSHAgent(t, socket)
 	start := func() (member *fixture.Bundle, helper int) {
-		b := fixture.Shell(t, "SSH_AUTH_SOCK=/agent "+sshAdd+" -l; exec sleep 86400")
-		b.StateRoot = pod.StateRoot
-		b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
-		b.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", pause.PID))
+		b := fixture.Shell(t, "SSH_AUTH_SOCK=/agent "+sshAdd+" -l; exec sleep 86400").InPod(pod)
 		b.Bind(socket, "/agent")
 		forwarding(t, b, socket)
 		b.Start().AwaitOutput("no identities")

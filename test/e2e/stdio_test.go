@@ -3,18 +3,28 @@ package e2e
 import (
 	"bufio"
 	"bytes"
-	"path/filepath"
+	"errors"
+	"io"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/containerd/console"
-	"github.com/containerd/go-runc"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
+
+// startAndAwaitLine returns a command's stdout once a line has come.
+func startAndAwaitLine(t *testing.T, cmd *exec.Cmd) io.Closer {
+	output, err := cmd.StdoutPipe()
+	fixture.Check(t, errors.Join(err, cmd.Start()))
+	_, err = bufio.NewReader(output).ReadString('\n')
+	fixture.Check(t, err)
+	return output
+}
 
 func TestExec(t *testing.T) {
 	b := fixture.Idle(t)
@@ -57,12 +67,7 @@ func TestExec(t *testing.T) {
 	t.Run("gets SIGPIPE when its reader leaves", func(t *testing.T) {
 		b := b.In(t)
 		cmd := b.Command("exec", b.ID, "yes")
-		output, err := cmd.StdoutPipe()
-		fixture.Check(t, err)
-		fixture.Check(t, cmd.Start())
-		_, err = bufio.NewReader(output).ReadString('\n')
-		fixture.Check(t, err)
-		output.Close()
+		startAndAwaitLine(t, cmd).Close()
 		if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 128+int(unix.SIGPIPE) {
 			t.Error(err)
 		}
@@ -94,11 +99,7 @@ func TestRunPassesOnSignals(t *testing.T) {
 	b := fixture.Shell(t, `trap 'exit 21' INT; echo ready; while :; do sleep 0.1; done`)
 	b.Save()
 	cmd := b.Command("run", b.ID)
-	output, err := cmd.StdoutPipe()
-	fixture.Check(t, err)
-	fixture.Check(t, cmd.Start())
-	_, err = bufio.NewReader(output).ReadString('\n')
-	fixture.Check(t, err)
+	startAndAwaitLine(t, cmd)
 	fixture.Check(t, cmd.Process.Signal(syscall.SIGINT))
 	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 21 {
 		t.Error(err)
@@ -110,13 +111,8 @@ func TestTerminalThroughAConsoleSocket(t *testing.T) {
 		for size in '50 190' '30 100'; do until [ "$(stty size)" = "$size" ]; do sleep 0.1; done; echo "is $size"; done
 		trap 'exit 5' INT; echo waiting; while :; do sleep 0.1; done`)
 	b.Spec.Process.Terminal = true
-	socket, err := runc.NewConsoleSocket(filepath.Join(t.TempDir(), "s"))
-	fixture.Check(t, err)
-	defer socket.Close()
-	process := b.Create("--console-socket", socket.Path())
-	master, err := socket.ReceiveMaster()
-	fixture.Check(t, err)
-	defer master.Close()
+	b.Save()
+	process, master := onTerminal(t, b, "create", b.ID)
 	// Ending the stand-in ends a read that would wait for ever.
 	defer time.AfterFunc(fixture.Patience, func() { _ = unix.Kill(process.PID, unix.SIGKILL) }).Stop()
 
@@ -148,4 +144,14 @@ func TestTerminalThroughAConsoleSocket(t *testing.T) {
 	}
 	send("\x03")
 	expect(t, process.Wait(), fixture.Result{Status: 5})
+}
+
+func TestRunGivesStdioAndStatusFromAnotherKernel(t *testing.T) {
+	b := fixture.Shell(t, `cat; echo err >&2; cat /proc/sys/kernel/random/boot_id >/boot_id; exit 3`)
+	b.Stdin = strings.NewReader("in\n")
+	expect(t, b.Run(), fixture.Result{Stdout: "in\n", Stderr: "err\n", Status: 3})
+	if guest := fixture.ReadFile(t, b.Rootfs+"/boot_id"); guest == "" || guest == fixture.ReadFile(t, "/proc/sys/kernel/random/boot_id") {
+		t.Errorf("the workload saw the boot id %q, which is not that of a kernel of its own", guest)
+	}
+	fixture.Expect(t, "containers that are left", b.Must("list", "--quiet"), "")
 }

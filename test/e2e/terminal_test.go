@@ -3,7 +3,6 @@ package e2e
 import (
 	"io"
 	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
@@ -46,47 +45,37 @@ func fromATerminal(t *testing.T, b *fixture.Bundle, output string, args ...strin
 }
 
 func TestAForegroundTerminalEndsLinesAsRuncDoes(t *testing.T) {
-	runc, err := exec.LookPath("runc")
-	if err != nil {
-		t.Skip("runc is missing; `make setup` installs it")
-	}
-	for name, program := range map[string]string{"csbx": fixture.Runtime(t), "runc": runc} {
-		t.Run(name, func(t *testing.T) {
-			once, idle := fixture.Shell(t, "echo hi"), fixture.Idle(t)
-			once.Program, idle.Program, once.Spec.Process.Terminal = program, program, true
-			once.Save()
-			if got := fromATerminal(t, once, "file", "run", once.ID); got != "hi\n" {
-				t.Errorf("run wrote %q to a file", got)
-			}
-			idle.Start()
-			for output, want := range map[string]string{"file": "hi\n", "pipe": "hi\n", "terminal": "hi\r\n"} {
-				// Both runtimes change the terminal while the program is starting.
-				const script = "sleep 0.2; echo hi"
-				if got := fromATerminal(t, idle, output, "exec", "--tty", idle.ID, "sh", "-c", script); got != want {
-					t.Errorf("exec wrote %q to a %s, want %q", got, output, want)
-				}
-			}
-			if got := throughAConsoleSocket(t, idle, "echo", "hi"); got != "hi\r\n" {
-				t.Errorf("exec wrote %q to a console socket's terminal", got)
-			}
-		})
-	}
+	onBoth(t, func(t *testing.T, program string) {
+		once, idle := fixture.Shell(t, "echo hi"), fixture.Idle(t)
+		once.Program, idle.Program, once.Spec.Process.Terminal = program, program, true
+		once.Save()
+		fixture.Expect(t, "run to a file", fromATerminal(t, once, "file", "run", once.ID), "hi\n")
+		idle.Start()
+		for output, want := range map[string]string{"file": "hi\n", "pipe": "hi\n", "terminal": "hi\r\n"} {
+			// Both runtimes change the terminal while the program is starting.
+			const script = "sleep 0.2; echo hi"
+			fixture.Expect(t, "exec to a "+output, fromATerminal(t, idle, output, "exec", "--tty", idle.ID, "sh", "-c", script), want)
+		}
+		_, master := onTerminal(t, idle, "exec", "--detach", "--tty", idle.ID, "echo", "hi")
+		fixture.Expect(t, "exec to a console socket", readScreen(master), "hi\r\n")
+	})
 }
 
-func throughAConsoleSocket(t *testing.T, b *fixture.Bundle, command ...string) string {
-	socket := newConsoleSocket(t)
-	b.Detach("exec", append([]string{"--detach", "--tty", "--console-socket", socket.Path(), b.ID}, command...)...)
+// onTerminal runs a subcommand that leaves a stand-in, and returns the master that its console socket got.
+func onTerminal(t *testing.T, b *fixture.Bundle, subcommand string, args ...string) (*fixture.Detached, console.Console) {
+	socket, err := gorunc.NewConsoleSocket(t.TempDir() + "/s")
+	fixture.Check(t, err)
+	defer socket.Close()
+	process := b.Detach(subcommand, append([]string{"--console-socket", socket.Path()}, args...)...)
 	master, err := socket.ReceiveMaster()
 	fixture.Check(t, err)
-	defer master.Close()
+	t.Cleanup(func() { master.Close() })
+	return process, master
+}
+
+// readScreen returns all that a terminal shows until its stand-in has gone.
+func readScreen(master console.Console) string {
 	screen, _ := io.ReadAll(master) // It ends in EIO, which can come just ahead of the last bytes.
 	rest, _ := io.ReadAll(master)
 	return string(screen) + string(rest)
-}
-
-func newConsoleSocket(t *testing.T) *gorunc.Socket {
-	socket, err := gorunc.NewConsoleSocket(t.TempDir() + "/s")
-	fixture.Check(t, err)
-	t.Cleanup(func() { socket.Close() })
-	return socket
 }

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -11,9 +12,9 @@ import (
 
 func TestAMemoryLimitBelowTheUsageIsRefused(t *testing.T) {
 	const printLimit = "cd /sys/fs/cgroup; cat memory.max memory.high memory/memory.limit_in_bytes 2>/dev/null | xargs"
-	onBoth(t, func(t *testing.T, idle func() *fixture.Bundle) {
-		b := idle()
-		if b.Program == "runc" && cgroups.IsCgroup2UnifiedMode() {
+	onBoth(t, func(t *testing.T, program string) {
+		b := fixture.New(t, fixture.GCC, "sleep", "86400")
+		if b.Program = program; program == "runc" && cgroups.IsCgroup2UnifiedMode() {
 			t.Skip("runc refuses only on cgroup v1")
 		}
 		b.Volume("/w")
@@ -21,13 +22,9 @@ func TestAMemoryLimitBelowTheUsageIsRefused(t *testing.T) {
 		b.Output("head -c 24M /dev/zero >/dev/shm/held; head -c 48M /dev/zero >/w/cached")
 		before := b.Output(printLimit)
 		for _, limit := range []string{"512", "16m"} {
-			if got := b.Call("update", "--memory", limit, "--memory-swap", limit, b.ID); got.Status == 0 || !strings.Contains(got.Stderr, "unable to set memory limit") {
-				t.Errorf("--memory %s: %v", limit, got)
-			}
+			fixture.ExpectRefusal(t, b.Call("update", "--memory", limit, "--memory-swap", limit, b.ID), "unable to set memory limit")
 		}
-		if after := b.Output(printLimit); after != before {
-			t.Errorf("the limit was %q, and is %q", before, after)
-		}
+		fixture.Expect(t, "the limit", b.Output(printLimit), before)
 		// Neither a refused limit comes back with the next update, nor does the cache stand in its way.
 		b.Must("update", "--pids-limit", "50", b.ID)
 		b.Must("update", "--memory", "48m", b.ID)
@@ -50,11 +47,52 @@ func TestAFailedUpdateChangesNothing(t *testing.T) {
 		`"memory.max": "512"`:                         "unable to set memory limit",
 		`"memory.max": "100M", "memory.no_such": "1"`: "memory.no_such",
 	} {
-		if got := updateUnified(b, valid+failing); got.Status == 0 || !strings.Contains(got.Stderr, reason) {
-			t.Errorf("%s: %v", failing, got)
+		fixture.ExpectRefusal(t, updateUnified(b, valid+failing), reason)
+		fixture.Expect(t, "the limits after "+failing, limits(), before)
+	}
+}
+
+func memoryLimitMiB(t *testing.T, b *fixture.Bundle) uint64 {
+	t.Helper()
+	return readStats(t, b).Memory.Usage.Limit >> 20
+}
+
+func TestTheVMsSizeIsNoHiddenCeiling(t *testing.T) {
+	const hog = "dd bs=200M count=1 </dev/zero >/dev/null 2>&1; exit $?"
+	b := fixture.Idle(t)
+	b.Configure(`default_memory = "256MiB"`)
+	running := b.Start()
+	ceiling := memoryLimitMiB(t, b)
+	if ceiling < 100 || ceiling >= 200 {
+		t.Fatalf("stats give a limit of %d MiB in a VM of 256", ceiling)
+	}
+	told := fmt.Sprintf("was killed at the %d MiB that its VM has for containers; give the container a memory limit", ceiling)
+	got := b.Exec(hog)
+	if got.Status != 137 || strings.Count(got.Stderr, told) != 1 || !strings.Contains(got.Stderr, "default_memory") {
+		t.Errorf("got %v", got)
+	}
+	fixture.Eventually(t, "the container's log tells of it too", func() bool {
+		return strings.Contains(fixture.ReadFile(t, running.StderrPath), told)
+	})
+
+	// At a limit of its own there is nothing to tell, as under runc.
+	b.Must("update", "--memory", "32m", b.ID)
+	if got := b.Exec(hog); got.Status != 137 || strings.Contains(got.Stderr, "csbx:") || memoryLimitMiB(t, b) != 32 {
+		t.Errorf("got %v", got)
+	}
+
+	if !fixture.OnFirecracker() {
+		expectRefusal(t, b.Call("update", "--memory", "300m", b.ID), "cannot grow: that takes Firecracker")
+		return
+	}
+	hostBefore := number(t, hostLimit(t, running.PID, "memory.max", "memory.limit_in_bytes"))
+	for _, limit := range []uint64{300, 3000} {
+		b.Must("update", "--memory", fmt.Sprint(limit<<20), b.ID)
+		if got := b.Exec(hog); got.Status != 0 || memoryLimitMiB(t, b) != limit {
+			t.Errorf("under a limit of %d MiB, shown as %d: %v", limit, memoryLimitMiB(t, b), got)
 		}
-		if after := limits(); after != before {
-			t.Errorf("%s: the limits were\n%sand are\n%s", failing, before, after)
-		}
+	}
+	if host := number(t, hostLimit(t, running.PID, "memory.max", "memory.limit_in_bytes")); host < hostBefore+2900<<20 {
+		t.Errorf("the host's limit went from %d to %d", hostBefore, host)
 	}
 }

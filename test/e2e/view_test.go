@@ -1,11 +1,9 @@
 package e2e
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -16,30 +14,12 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func wantRefusal(t *testing.T, got fixture.Result, words string) {
-	t.Helper()
-	if got.Status != 1 || got.Stdout != "" || !strings.Contains(got.Stderr, words) {
-		t.Errorf("got %v\nwant a refusal with %q", got, words)
-	}
-}
-
-func shellIn(t *testing.T, dir, script string) string {
-	t.Helper()
-	cmd := exec.Command("sh", "-ec", script)
-	cmd.Dir = dir
-	output, err := cmd.CombinedOutput()
-	if err != nil {
-		t.Fatalf("%s: %v: %s", script, err, output)
-	}
-	return string(output)
-}
-
 func TestLookingIntoAContainer(t *testing.T) {
 	b := fixture.Shell(t, `cat /mem/early; echo ready; exec sleep 86400`)
 	b.Spec.Mounts = append(b.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/mem"})
 	volume, _ := b.Volume("/vol"), b.Volume("/ro", "ro")
 	host, at := t.TempDir(), b.ID+":"
-	shellIn(t, host, `mkdir -p tree/sub; seq 200000 >tree/sub/big; echo one >tree/f; ln -s /etc/hosts tree/l
+	fixture.ShellIn(t, host, `mkdir -p tree/sub; seq 200000 >tree/sub/big; echo one >tree/f; ln -s /etc/hosts tree/l
 		chown 7:8 tree/f; chmod 4751 tree/f; chmod 770 tree/sub; touch -d @1000000000 tree/f tree/sub`)
 	first := b.Create()
 	b.Must("cp", host+"/tree/f", at+"/mem/early")
@@ -54,7 +34,7 @@ func TestLookingIntoAContainer(t *testing.T) {
 		expect(t, b.Exec("cd /mem/tree; "+facts), fixture.Result{Stdout: "4751 0:0 1000000000\n770 0:0 1000000000\n/etc/hosts\n"})
 		b.Env = []string{"SUDO_UID=5", "SUDO_GID=6"}
 		expect(t, b.Call("cp", at+"mem/tree", host+"/back"), fixture.Result{})
-		got := shellIn(t, host, "diff -r --no-dereference tree back; diff -r --no-dereference tree "+volume+"; cd back; "+facts)
+		got := fixture.ShellIn(t, host, "diff -r --no-dereference tree back; diff -r --no-dereference tree "+volume+"; cd back; "+facts)
 		if got != "751 5:6 1000000000\n770 5:6 1000000000\n/etc/hosts\n" {
 			t.Errorf("the copy has %s", got)
 		}
@@ -67,22 +47,22 @@ func TestLookingIntoAContainer(t *testing.T) {
 			"/mem/t/fifo": "a FIFO", "/dev/zero": "a device", "/proc/1/environ": "by the kernel", "/sys": "by the kernel",
 			"/mem/t/up": "no such file", "/mem/t/magic/bin/sh": "too many levels", "/mem/huge": "--max-size",
 		} {
-			wantRefusal(t, b.Call("cp", "-L", at+source, host+"/trap"), words)
+			fixture.ExpectFailure(t, b.Call("cp", "-L", at+source, host+"/trap"), 1, words)
 		}
 		if _, err := os.Lstat(host + "/trap"); !errors.Is(err, os.ErrNotExist) {
 			t.Errorf("a refused copy left something: %v", err)
 		}
-		wantRefusal(t, b.Call("cp", "--max-size", "1MiB", at+"/vol/sub", host+"/capped"), "over the limit")
-		if got := b.Call("cp", at+"/dev", host); got.Status != 0 || !strings.Contains(got.Stderr, "not copied") || shellIn(t, host, "ls dev/pts") != "" {
+		fixture.ExpectFailure(t, b.Call("cp", "--max-size", "1MiB", at+"/vol/sub", host+"/capped"), 1, "over the limit")
+		if got := b.Call("cp", at+"/dev", host); got.Status != 0 || !strings.Contains(got.Stderr, "not copied") || fixture.ShellIn(t, host, "ls dev/pts") != "" {
 			t.Errorf("copying /dev: %v", got)
 		}
 		b.Must("cp", host+"/tree/f", at+"/mem/t/in")
 		expect(t, b.Exec("cat /mem/landed"), fixture.Result{Stdout: "one\n"})
-		wantRefusal(t, b.Call("cp", host+"/tree/sub/big", at+"/ro"), "read-only file system")
-		wantRefusal(t, b.Call("cp", host+"/tree/f", at+"/dev/null"), "a device")
-		wantRefusal(t, b.Call("cp", host+"/none", at+"/mem"), "no such file")
+		fixture.ExpectFailure(t, b.Call("cp", host+"/tree/sub/big", at+"/ro"), 1, "read-only file system")
+		fixture.ExpectFailure(t, b.Call("cp", host+"/tree/f", at+"/dev/null"), 1, "a device")
+		fixture.ExpectFailure(t, b.Call("cp", host+"/none", at+"/mem"), 1, "no such file")
 	})
-	t.Run("diff has nothing to go by", func(t *testing.T) { wantRefusal(t, b.In(t).Call("diff", b.ID), "docker diff") })
+	t.Run("diff has nothing to go by", func(t *testing.T) { fixture.ExpectFailure(t, b.In(t).Call("diff", b.ID), 1, "docker diff") })
 	t.Run("paused, and with no programs", func(t *testing.T) {
 		b := b.In(t)
 		b.Detach("exec", "--detach", "--user", "1234", b.ID, "sh", "-c", "sleep 86401 & echo ready; wait", "\x1b[2J").AwaitOutput("ready")
@@ -92,19 +72,16 @@ func TestLookingIntoAContainer(t *testing.T) {
 		if !regexp.MustCompile(`^UID +PID +PPID .* CMD\n0 +1 +0 .* sleep 86400\n1234 .* wait \\x1b\[2J\n1234 .*\n$`).MatchString(table) {
 			t.Errorf("the table is\n%s", table)
 		}
-		var list []container.GuestProcess
-		fixture.Check(t, json.Unmarshal([]byte(b.Must("ps", "--guest", "--format", "json", b.ID)), &list))
+		list := fixture.Decode[[]container.GuestProcess](t, b.Must("ps", "--guest", "--format", "json", b.ID))
 		if len(list) != 3 || fmt.Sprint(list[0].Args) != "[sleep 86400]" || list[0].ResidentBytes == 0 || list[2].Parent != list[1].PID {
 			t.Errorf("the list is %+v", list)
 		}
 		b.Must("cp", host+"/tree/f", at+"/frozen")
 		b.Must("cp", at+"/frozen", host)
-		if got := fixture.ReadFile(t, host+"/frozen"); got != "one\n" {
-			t.Errorf("the file came back as %q", got)
-		}
+		fixture.Expect(t, "the file that came back", fixture.ReadFile(t, host+"/frozen"), "one\n")
 	})
 	b.Must("kill", b.ID, "KILL")
-	wantRefusal(t, b.Call("cp", at+"/frozen", host), "it is stopped")
+	fixture.ExpectFailure(t, b.Call("cp", at+"/frozen", host), 1, "it is stopped")
 }
 
 func TestLookingIntoAnOverlay(t *testing.T) {
@@ -113,7 +90,7 @@ func TestLookingIntoAnOverlay(t *testing.T) {
 	b.Volume("/p/same/vol")
 	b.Volume("/p/new/vol")
 	b.Volume("/p/locked/vol")
-	shellIn(t, b.Rootfs, "mkdir -p p/gone p/moved p/remade/sub p/same p/locked; cd p; touch edited removed gone/f moved/f remade/f remade/sub/f same/f")
+	fixture.ShellIn(t, b.Rootfs, "mkdir -p p/gone p/moved p/remade/sub p/same p/locked; cd p; touch edited removed gone/f moved/f remade/f remade/sub/f same/f")
 	b.Start()
 	expect(t, b.Call("diff", b.ID), fixture.Result{})
 
@@ -137,8 +114,8 @@ A /p/there
 A /p/there/f
 `})
 	b.Must("cp", b.ID+":/p", b.Dir)
-	if got := shellIn(t, b.Dir, "cat p/edited rootfs/p/edited; echo p/*/f; test ! -e rootfs/p/copied; cmp p/copied config.json"); !strings.HasPrefix(got, "new\np/same/f p/there/f") {
+	if got := fixture.ShellIn(t, b.Dir, "cat p/edited rootfs/p/edited; echo p/*/f; test ! -e rootfs/p/copied; cmp p/copied config.json"); !strings.HasPrefix(got, "new\np/same/f p/there/f") {
 		t.Errorf("the copy has %s", got)
 	}
-	wantRefusal(t, b.Call("cp", b.Dir+"/config.json", b.ID+":/.csbx/run"), "read-only file system")
+	fixture.ExpectFailure(t, b.Call("cp", b.Dir+"/config.json", b.ID+":/.csbx/run"), 1, "read-only file system")
 }

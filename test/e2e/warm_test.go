@@ -19,8 +19,7 @@ import (
 // clone runs a container on the templates in data, and returns what it knows
 // of randomness, and how its guest came to be.
 func clone(t *testing.T, data string) (random, log string) {
-	b := fixture.Shell(t, `date +%s; cat /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | md5sum`)
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(64 << 20))}
+	b := fixture.Shell(t, `date +%s; cat /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | md5sum`).WithMemory(64)
 	b.Env, b.Flags = []string{"CSBX_DATA_DIR=" + data}, []string{"--debug", "--log", b.Dir + "/log"}
 	before := time.Now().Unix()
 	result := b.Run()
@@ -99,7 +98,7 @@ func expectFreedMemoryBack(t *testing.T, b *fixture.Bundle) {
 
 func TestClonesOfATemplateHaveScratchDisksOfTheirOwn(t *testing.T) {
 	for range 2 {
-		b := underAProfile(t, fixture.Shell(t, `test ! -e /left; head -c 1m /dev/urandom >/left; sync; dd if=/left iflag=direct bs=1M status=none | cmp - /left`))
+		b := underAProfile(fixture.Shell(t, `test ! -e /left; head -c 1m /dev/urandom >/left; sync; dd if=/left iflag=direct bs=1M status=none | cmp - /left`))
 		b.Spec.Process.Args = slices.Insert(b.Spec.Process.Args, 1, "-e")
 		expect(t, b.Run(), fixture.Result{})
 	}
@@ -117,5 +116,34 @@ func expectHugePagesOnlyInTheVMM(t *testing.T, b *fixture.Bundle) {
 	}
 	if len(allowed) != 1 || allowed[0] == b.State().Pid {
 		t.Errorf("of %v, these may: %v", b.HostPIDs(), allowed)
+	}
+}
+
+// The manual says that these directories may be removed at any time.
+func TestStartsAndRestoresWorkWhileTheCachesAreRemoved(t *testing.T) {
+	data := t.TempDir()
+	var remover sync.WaitGroup
+	defer remover.Wait()
+	done := make(chan struct{})
+	defer close(done)
+	remover.Go(func() {
+		for {
+			select {
+			case <-done:
+				return
+			case <-time.After(10 * time.Millisecond):
+			}
+			for _, name := range []string{"templates", "filters", "unpacked"} {
+				_ = os.RemoveAll(filepath.Join(data, name)) // It fails if csbx has just added to it.
+			}
+		}
+	})
+	b := underAProfile(fixture.Shell(t, "echo kept >/mark; echo ready; exec sleep 86400"))
+	b.Env = []string{"CSBX_DATA_DIR=" + data}
+	b.Start().AwaitOutput("ready")
+	b.Restore(b.Checkpoint())
+	expect(t, b.Exec("cat /mark"), fixture.Result{Stdout: "kept\n"})
+	if left, err := os.ReadDir(filepath.Join(data, "restoring")); err != nil || len(left) > 0 {
+		t.Errorf("the restore has left %v (%v)", left, err)
 	}
 }

@@ -3,6 +3,7 @@ package engines
 import (
 	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/opencontainers/cgroups"
@@ -94,7 +95,7 @@ func outOfMemory(s *session) {
 	const limit = "-m 128m --memory-swap 128m"
 	result := s.try("run --name main "+limit, busybox, "sh", "-c", "probe touch 100 && exec probe touch 256")
 	s.want("within the limit", result.Stdout, "touched 100\n")
-	s.want("exit code", result.Code, 137)
+	s.want("exit code", result.Status, 137)
 	flag := func() string { return s.inspect("main", "{{.State.OOMKilled}}") }
 	if s.csbx && !s.viaShim {
 		withoutTheShim.Judge(s.t, "OOMKilled", known.Outcome{Passed: flag() == "true"})
@@ -117,6 +118,20 @@ func refusals(s *session) {
 		s.want(flags+": stdout", result.Stdout, "")
 		s.wantMatch(flags, result.Stderr, message)
 		// Each engine's code for a fault of the runtime. 127 would blame the command.
-		s.want(flags+": exit code", result.Code, map[string]int{"docker": 125, "podman": 126, "nerdctl": 1}[s.client])
+		s.want(flags+": exit code", result.Status, map[string]int{"docker": 125, "podman": 126, "nerdctl": 1}[s.client])
+	}
+}
+
+func hostIPC(s *session) {
+	s.host.WriteFile(s.t, "/dev/shm/of-the-host", "")
+	defer s.host.Must(s.t, "rm", "-f", "/dev/shm/of-the-host", "/dev/shm/of-the-container")
+	s.startIdle("--ipc host")
+	size, err := strconv.Atoi(s.sh("dd if=/dev/zero of=/dev/shm/of-the-container bs=1M count=70; df -m /dev/shm | awk 'NR > 1 { print $2 }'"))
+	s.check(err)
+	s.want("/dev/shm has over 1 GiB", size > 1024, true)
+	s.want("its files", s.sh("ls /dev/shm"), "of-the-container")
+	s.want("the host's files", s.host.Run(s.t, "", "test", "-e", "/dev/shm/of-the-container").Status, 1)
+	if s.viaShim {
+		s.host.Must(s.t, "sh", "-c", "grep -q -e '--ipc host.*private' /run/containerd/io.containerd.runtime.v2.task/*/*/log.json")
 	}
 }

@@ -37,7 +37,7 @@ func zlibUnderCBuild(s *session) {
 	s.host.Must(s.t, "cp", "-RT", daemon.Cached(s.t, "src/zlib"), s.dir)
 	s.host.Must(s.t, "chown", "-R", "1234:5678", s.dir)
 	result := s.try("run --rm --runtime csbx-c-build -u 1234:5678 -v "+s.dir+":/w -w /w", gcc, "sh", "-ec", "CFLAGS=-O0 ./configure; make test")
-	s.want("exit code", result.Code, 0)
+	s.want("exit code", result.Status, 0)
 	s.wantMatch("stdout", result.Stdout, `(?s)\*\*\* zlib test OK \*\*\*.*\*\*\* zlib shared test OK \*\*\*`)
 	s.want("the owners on the host", s.host.Must(s.t, "sh", "-c", `find "$0" -printf '%U:%G\n' | sort -u`, s.dir), "1234:5678")
 	s.wantMatch("the library on the host", s.read("libz.a"), `(?s)^!<arch>.*inflateInit`)
@@ -53,7 +53,7 @@ func recursiveMake(s *session) {
 	}
 	result := s.try("run --rm --runtime "+runtime+" -v "+s.dir+":/w -w /w", gcc, "sh", "-ec",
 		"make CFLAGS=-O0 lz4; make CFLAGS=-O0 lz4; ./lz4 -q README.md packed")
-	s.want("exit code", result.Code, 0)
+	s.want("exit code", result.Status, 0)
 	s.same("stdout", result.Stdout)
 	s.same("stderr", result.Stderr)
 	s.wantMatch("the recursion", result.Stdout, `make\[1\]: Entering directory '/w/programs'`)

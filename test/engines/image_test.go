@@ -2,9 +2,6 @@ package engines
 
 import (
 	_ "embed"
-	"os/exec"
-	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
@@ -18,17 +15,6 @@ const (
 
 //go:embed testdata/probe.c
 var probeSource string
-
-func buildProbe(t *testing.T) string {
-	t.Helper()
-	probe := filepath.Join(t.TempDir(), "probe")
-	cmd := exec.Command("gcc", "-static", "-s", "-o", probe, "-x", "c", "-", "-lsqlite3", "-lm")
-	cmd.Stdin = strings.NewReader(probeSource)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		t.Fatalf("compile the probe: %v\n%s", err, output)
-	}
-	return probe
-}
 
 func saveBusybox(t *testing.T, programs ...string) string {
 	t.Helper()

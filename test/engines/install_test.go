@@ -30,9 +30,7 @@ func TestInstallDefault(t *testing.T) {
 	h.StartContainerd(t, "")
 	h.Must(t, "csbx-runtime", "install", "--default", "--vmm", os.Getenv("CSBX_VMM"))
 	dockerd := h.StartDocker(t, h.Must(t, "cat", "/etc/docker/daemon.json"))
-	if got := checkBuilds(); got != "fail  docker build" {
-		t.Errorf("before a restart, check says %q", got)
-	}
+	fixture.Expect(t, "check before a restart", checkBuilds(), "fail  docker build")
 	dockerd.Stop(t)
 	h.Env = append(h.Env, h.Must(t, "sed", "-n", "s/^Environment=//p", dropIn))
 	dockerd.Start(t)
@@ -47,7 +45,7 @@ func TestInstallDefault(t *testing.T) {
 	s.write("key", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: encoded})))
 	forward := fixture.CodeBlocks(t, "../../docs/engines.md", "toml")[0]
 	h.WriteFile(t, "/etc/csbx/config.toml", forward+h.Must(t, "cat", "/etc/csbx/config.toml"))
-	i.load(t, saveBusybox(t, buildProbe(t)))
+	i.load(t, saveBusybox(t, fixture.Compile(t, "probe", probeSource, "-lsqlite3", "-lm")))
 	s.write("Dockerfile", "FROM "+busybox+` AS step
 RUN --mount=type=ssh uname -r >/kernel && probe keys $SSH_AUTH_SOCK >/keys
 FROM scratch

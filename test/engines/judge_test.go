@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/csbx/csbx/test/internal/daemon"
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
@@ -26,10 +25,10 @@ func TestTheJudgePage(t *testing.T) {
 	i.host.WriteFile(t, "/run/bin/sudo", "#!/bin/sh\nexec \"$@\"\n")
 	fixture.Check(t, os.Chmod(i.host.Path("/run/bin/sudo"), 0o755))
 	i.host.Must(t, "sh", "-ec", blocks[0])
-	follow := func(s *session, script string) daemon.Result {
+	follow := func(s *session, script string) fixture.Result {
 		result := s.host.Run(s.t, "", "sh", "-c", "cd judge\n"+script)
 		s.t.Logf("%s%s", result.Stdout, result.Stderr)
-		s.want("exit code", result.Code, 0)
+		s.want("exit code", result.Status, 0)
 		return result
 	}
 
@@ -55,11 +54,11 @@ func TestTheJudgePage(t *testing.T) {
 		s.wantMatch("stdout", follow(s, judging).Stdout, `\nright: status 0, output 7\nloop: status 137, output \n$`)
 		for _, flags := range []string{"--wall-clock 100ms sleep 1000", "--memory 8MiB tail /dev/zero", "--output 1KiB yes"} {
 			result := s.try("exec --user 1234 judge /.csbx/run " + flags)
-			s.want(flags, result.Code, 137)
+			s.want(flags, result.Status, 137)
 			s.wantMatch(flags, result.Stderr, `^csbx: .*\n$`)
 		}
 		wider := s.try("exec --user 1234 judge /.csbx/run --memory 8GiB true")
-		s.want("a wider limit", wider.Code, 125)
+		s.want("a wider limit", wider.Status, 125)
 
 		var report struct{ Runs []struct{ Cause string } }
 		s.check(json.NewDecoder(strings.NewReader(follow(s, "sudo csbx-runtime report"+removal).Stdout)).Decode(&report))

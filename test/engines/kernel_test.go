@@ -91,11 +91,11 @@ func memoryCeiling(s *session) {
 		s.wantMatch("stats", s.must("stats --no-stream --format {{.MemUsage}} main"), `/ 1\.[789]\d*GiB$`)
 	}
 	killed := s.try("exec main dd bs=2200M count=1 if=/dev/zero of=/dev/null")
-	s.want("status", killed.Code, 137)
+	s.want("status", killed.Status, 137)
 	s.wantMatch("the line", killed.Stderr, `^csbx: "dd" .* MiB that its VM has .* default_memory`)
 	raised := s.try("update -m 3g --memory-swap 3g main")
 	if fixture.OnFirecracker() {
-		s.want("update", raised.Code, 0)
+		s.want("update", raised.Status, 0)
 		s.must("exec main dd bs=2200M count=1 if=/dev/zero of=/dev/null")
 	} else {
 		s.wantMatch("update", raised.Stderr, "cannot grow: that takes Firecracker")

@@ -24,7 +24,7 @@ func lifecycle(s *session) {
 
 	s.must("pause main")
 	s.want("paused", s.inspect("main", "{{.State.Status}}"), "paused")
-	s.want("exec while paused fails", s.try("exec main true").Code != 0, true)
+	s.want("exec while paused fails", s.try("exec main true").Status != 0, true)
 	s.must("unpause main")
 	s.want("resumed", s.inspect("main", "{{.State.Status}}"), "running")
 
@@ -108,7 +108,7 @@ func leaks(s *session) {
 	// The first run makes what engines keep: a bridge, parent cgroups, folders.
 	s.must("run --rm", busybox, "true")
 	s.waitFor("the first container's end", "false", func() string {
-		return fmt.Sprint(s.host.Run(s.t, "", "pgrep", "containerd-shim|conmon").Code == 0)
+		return fmt.Sprint(s.host.Run(s.t, "", "pgrep", "containerd-shim|conmon").Status == 0)
 	})
 	before := s.inventory()
 	for i := range 50 {

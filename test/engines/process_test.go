@@ -21,7 +21,7 @@ func streams(s *session) {
 	result := s.feed("hi\n", runUnlogged+" -i", busybox, "sh", "-c", "cat; seq 100000; seq 100000 >&2; exit 3")
 	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))
 	s.want("stderr", result.Stderr, fixture.Seq(100000))
-	s.want("exit code", result.Code, 3)
+	s.want("exit code", result.Status, 3)
 }
 
 func repeatedOutput(s *session) {
@@ -71,10 +71,10 @@ func terminal(s *session) {
 func (s *session) startError(label, flags, command, message string) int {
 	s.t.Helper()
 	result := s.try("run --rm "+flags, busybox, command)
-	s.same(label+": exit code", result.Code)
+	s.same(label+": exit code", result.Status)
 	s.same(label+": stdout", result.Stdout)
 	s.wantMatch(label, result.Stderr, message)
-	return result.Code
+	return result.Status
 }
 
 func startErrors(s *session) {
@@ -95,11 +95,11 @@ func moreStartErrors(s *session) {
 	// This fails only at execve, where runc's status depends on its version.
 	result := s.try("run --rm -v "+s.dir+":/w", busybox, "/w/script")
 	s.wantMatch("a missing interpreter", result.Stderr, "no such file or directory")
-	s.wantMatch("a missing interpreter: exit code", fmt.Sprint(result.Code), "^(1|255)$")
+	s.wantMatch("a missing interpreter: exit code", fmt.Sprint(result.Status), "^(1|255)$")
 }
 
 func crash(s *session) {
-	s.want("exit code", s.try("run --rm", busybox, "probe", "crash").Code, 139)
+	s.want("exit code", s.try("run --rm", busybox, "probe", "crash").Status, 139)
 }
 
 func execs(s *session) {
@@ -113,9 +113,9 @@ func execs(s *session) {
 	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))
 	if s.client != "nerdctl" { // It reports a failed exec in its own words, and with 1.
 		s.want("stderr", result.Stderr, fixture.Seq(100000))
-		s.want("exit code", result.Code, 4)
+		s.want("exit code", result.Status, 4)
 	}
-	s.same("exit code", result.Code)
+	s.same("exit code", result.Status)
 
 	s.execFacts("", []fact{
 		{`[ "$(` + identity + `)" = "$(cat /identity)" ] && echo shared`, "shared"},
@@ -132,8 +132,8 @@ func execs(s *session) {
 		{"echo $(id -u) $(id -g) $PWD $INHERITED $ADDED", "1234 5678 /tmp 1 2"},
 		{"grep CapEff /proc/self/status", ""},
 	})
-	s.same("a missing command", s.try("exec main missing").Code)
-	s.same("a crash", s.try("exec main probe crash").Code)
+	s.same("a missing command", s.try("exec main missing").Status)
+	s.same("a crash", s.try("exec main probe crash").Status)
 	s.same("on a terminal", s.useTerminal(s.spawnOnTerminal("exec -it main sh -c", terminalScript)))
 
 	running := s.spawn("exec main sh -c", "echo started; sleep 1000")

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 // session is one case on one installation.
@@ -47,12 +48,12 @@ func (s *session) processes() string {
 }
 
 // try runs the client with the words, split at spaces, and then the arguments as they are.
-func (s *session) try(words string, args ...string) daemon.Result {
+func (s *session) try(words string, args ...string) fixture.Result {
 	s.t.Helper()
 	return s.feed("", words, args...)
 }
 
-func (s *session) feed(input, words string, args ...string) daemon.Result {
+func (s *session) feed(input, words string, args ...string) fixture.Result {
 	s.t.Helper()
 	return s.host.Run(s.t, input, s.command(words, args...)...)
 }
@@ -125,9 +126,7 @@ func (s *session) waitFor(label, want string, get func() string) {
 
 func (s *session) check(err error) {
 	s.t.Helper()
-	if err != nil {
-		s.t.Fatal(err)
-	}
+	fixture.Check(s.t, err)
 }
 
 func (s *session) path(name string) string {

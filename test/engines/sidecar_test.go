@@ -8,16 +8,6 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func init() {
-	cases = append(cases,
-		testCase{name: "sidecar", run: sidecar, clients: dockerLike},
-		testCase{name: "sidecar-refusals", run: sidecarRefusals, clients: dockerOnly, csbxOnly: true, long: true},
-		testCase{name: "compose-sidecar", run: composeSidecar, clients: dockerOnly, long: true},
-		testCase{name: "podman-pod", run: podmanPod, clients: []string{"podman"}},
-		testCase{name: "watcher", run: watcher, clients: dockerLike},
-	)
-}
-
 const fetchLocally = "wget -qO- http://127.0.0.1"
 
 func sidecar(s *session) {
@@ -55,7 +45,7 @@ func sidecar(s *session) {
 func sidecarRefusals(s *session) {
 	refused := func(flags, message string) {
 		result := s.try("run --rm "+flags, busybox, "true")
-		s.want(flags+": exit code", result.Code, 125)
+		s.want(flags+": exit code", result.Status, 125)
 		s.wantMatch(flags, result.Stderr, message)
 	}
 	s.startServer("plain", "--runtime runc")
@@ -64,7 +54,7 @@ func sidecarRefusals(s *session) {
 	s.startServer("confined", "--runtime csbx-c-build")
 	s.startIdle("--network container:confined --privileged")
 	s.want("the page", s.sh(fetchLocally), "served")
-	s.want("a denied call", s.try("exec main unshare -n true").Code, 159)
+	s.want("a denied call", s.try("exec main unshare -n true").Status, 159)
 	// It gets the namespace on the host's side of the VM.
 	outside := s.try("run --rm --runtime runc --network container:main", busybox, "sh", "-c", "ip -o -4 address; "+fetchLocally)
 	s.want("runc has the owner's address", strings.Contains(outside.Stdout, s.inspect("confined", "{{.NetworkSettings.Networks.bridge.IPAddress}}")+"/"), true)
@@ -84,12 +74,8 @@ services:
     volumes: [".:/w"]
     command: [sh, -c, "until wget -qO /w/page http://localhost && wget -qO /w/by-name http://web && pidof httpd; do sleep 0.2; done; exit 3"]
 `, busybox, serve))
-	project := "compose -p sidecar -f " + s.path("compose.yaml")
-	if result := s.try(project + " up --exit-code-from client"); result.Code != 3 {
-		s.t.Errorf("compose up: got %v, want exit code 3", result)
-	}
+	s.upAndDown("sidecar")
 	s.want("the pages", s.read("page")+" "+s.read("by-name"), "served served")
-	s.must(project + " down")
 }
 
 func podmanPod(s *session) {

@@ -96,6 +96,12 @@ var cases = []testCase{
 	{name: "remapped-root", run: remappedRoot, clients: ctrOnly},
 	{name: "strict-loggers", run: strictLoggers, clients: ctrOnly, csbxOnly: true},
 	{name: "apparmor", run: appArmor, clients: ctrOnly, csbxOnly: true},
+
+	{name: "sidecar", run: sidecar, clients: dockerLike},
+	{name: "sidecar-refusals", run: sidecarRefusals, clients: dockerOnly, csbxOnly: true, long: true},
+	{name: "compose-sidecar", run: composeSidecar, clients: dockerOnly, long: true},
+	{name: "podman-pod", run: podmanPod, clients: []string{"podman"}},
+	{name: "watcher", run: watcher, clients: dockerLike},
 }
 
 func runAll() bool {
@@ -121,7 +127,7 @@ type fixtures struct {
 
 func TestEngines(t *testing.T) {
 	daemon.Bin(t, "csbx-runtime")
-	shared := fixtures{probe: buildProbe(t), gcc: saveGCC(t)}
+	shared := fixtures{probe: fixture.Compile(t, "probe", probeSource, "-lsqlite3", "-lm"), gcc: saveGCC(t)}
 	shared.busybox = saveBusybox(t, shared.probe)
 
 	for _, e := range chosenEngines() {

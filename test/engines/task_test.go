@@ -52,7 +52,7 @@ func task(s *session) {
 
 	result := s.try("tasks exec --exec-id plain main sh -c", "cat /proc/sys/kernel/random/boot_id; echo err >&2; exit 4")
 	s.want("the kernel is the host's", s.sharesKernel(result.Stdout), !s.csbx)
-	s.want("exec", fmt.Sprint(result.Stderr, result.Code), "err\n4")
+	s.want("exec", fmt.Sprint(result.Stderr, result.Status), "err\n4")
 	s.want("on a terminal", s.useTerminal(s.spawnOnTerminal("tasks exec -t --exec-id terminal main sh -c", terminalScript)), 5)
 
 	metrics := s.must("tasks metrics main")
@@ -90,7 +90,7 @@ func taskOutOfMemory(s *session) {
 		script = "exec probe touch 256"
 	}
 	result := s.try("run --rm --memory-limit 67108864", busybox, "main", "sh", "-c", script)
-	s.wantMatch("the status", fmt.Sprint(result.Stdout, result.Code), "^137")
+	s.wantMatch("the status", fmt.Sprint(result.Stdout, result.Status), "^137")
 	s.wantEvents(events, "create start (oom )+exit delete")
 }
 
@@ -115,7 +115,7 @@ func taskLoggers(s *session) {
 // between create and start.
 func (s *session) leaveCreated() {
 	s.t.Helper()
-	s.want("ctr's exit code", s.try("run -d --null-io --pid-file /missing/pid "+s.bindFlag(), busybox, "main", "touch", "/w/ran").Code, 1)
+	s.want("ctr's exit code", s.try("run -d --null-io --pid-file /missing/pid "+s.bindFlag(), busybox, "main", "touch", "/w/ran").Status, 1)
 	s.want("the status", s.taskStatus(), "CREATED")
 }
 
@@ -144,7 +144,7 @@ func daemonRestart(s *session) {
 	s.waitFor("the status", "STOPPED", s.taskStatus)
 	events.await(`"exit_status":7`)
 	s.wantMatch("a second kill", s.try("tasks kill main").Stderr, "process already finished: not found")
-	s.wantMatch("exit code", fmt.Sprint(s.try("tasks delete main")), `exit code 7|7}$`)
+	s.wantMatch("exit code", fmt.Sprint(s.try("tasks delete main")), `exit code 7|^status 7\n`)
 }
 
 func runtimeOptions(s *session) {

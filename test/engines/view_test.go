@@ -46,7 +46,7 @@ func copyRules(s *session) {
 		"H/a C:/t/a", "H/a C:/t/in", "H/a C:/t/none/", "H/a C:/t/dl", "H/a C:/t/fl", "H/d C:/t/copy", "H/d C:/t/in", "H/d/. C:/t/in", "H/d C:/t/a",
 		"H/link C:/t/link",
 	} {
-		s.same(operands, s.host.Run(s.t, "", slices.Concat(cp, strings.Fields(places.Replace(operands)))...).Code)
+		s.same(operands, s.host.Run(s.t, "", slices.Concat(cp, strings.Fields(places.Replace(operands)))...).Status)
 	}
 	const list = `find . -mindepth 1 | sort | xargs stat -c '%n %F %a %u'; find . -type f | sort | xargs cat; find . -type l | sort | xargs -n1 readlink`
 	s.same("on the host", s.host.Must(s.t, "sh", "-c", `cd "$0"; export LC_ALL=C; `+list, s.dir))

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 func classicBuilder(s *session) { s.build("DOCKER_BUILDKIT=0") }
@@ -47,13 +47,13 @@ func actionsJob(s *session) {
 	s.waitFor("the service", "healthy", func() string { return s.inspect("service", "{{.State.Health.Status}}") })
 
 	// The runner writes each step to the workspace just before it runs it.
-	step := func(script string) daemon.Result {
+	step := func(script string) fixture.Result {
 		s.write("step.sh", script)
 		return s.try("exec -i --workdir /__w -e GITHUB_OUTPUT=/__w/output main bash -e /__w/step.sh")
 	}
-	s.want("the build step", step("test -S /var/run/docker.sock; make -s; ./greet"), daemon.Result{Stdout: "built in the job\n"})
-	s.want("the service step", step(`exec 3<>/dev/tcp/web/80; printf 'GET / HTTP/1.0\r\n\r\n' >&3; echo "page=$(tail -n 1 <&3)" >>$GITHUB_OUTPUT`), daemon.Result{})
-	s.want("a failing step", step("echo failed >&2; exit 9"), daemon.Result{Stderr: "failed\n", Code: 9})
+	s.want("the build step", step("test -S /var/run/docker.sock; make -s; ./greet"), fixture.Result{Stdout: "built in the job\n"})
+	s.want("the service step", step(`exec 3<>/dev/tcp/web/80; printf 'GET / HTTP/1.0\r\n\r\n' >&3; echo "page=$(tail -n 1 <&3)" >>$GITHUB_OUTPUT`), fixture.Result{})
+	s.want("a failing step", step("echo failed >&2; exit 9"), fixture.Result{Stderr: "failed\n", Status: 9})
 
 	s.want("the step's output", s.read("output"), "page=served")
 	s.want("the artefact, on the host", s.host.Must(s.t, s.path("greet")), "built in the job")
@@ -73,12 +73,16 @@ services:
     volumes: [".:/w"]
     command: [sh, -c, "until wget -qO /w/page http://web; do sleep 0.2; done; exit 3"]
 `, busybox, serve))
-	project := "compose -p test -f " + s.path("compose.yaml")
-	result := s.try(project + " up --exit-code-from client")
-	if result.Code != 3 {
+	s.upAndDown("test")
+	s.want("the page", s.read("page"), "served")
+}
+
+// upAndDown runs compose.yaml until its client has exited with 3.
+func (s *session) upAndDown(name string) {
+	project := "compose -p " + name + " -f " + s.path("compose.yaml")
+	if result := s.try(project + " up --exit-code-from client"); result.Status != 3 {
 		s.t.Errorf("compose up: got %v, want exit code 3", result)
 	}
-	s.want("the page", s.read("page"), "served")
 	s.must(project + " down")
 }
 
@@ -92,7 +96,7 @@ func verdictUnderCBuild(s *session) {
 		"gcc -x c -o program -; ./program; exec ./program forbidden")
 	s.want("stdout", result.Stdout, "compiled\n")
 	s.wantMatch("the verdict", result.Stderr, `csbx.*ptrace`)
-	s.want("exit code, for SIGSYS", result.Code, 159)
+	s.want("exit code, for SIGSYS", result.Status, 159)
 }
 
 // besideRunc picks each container's runtime by name, as a user does.

@@ -1,8 +1,8 @@
 package kubernetes
 
 import (
+	"cmp"
 	"crypto/rand"
-	"encoding/json"
 	"maps"
 	"os"
 	"path/filepath"
@@ -37,14 +37,12 @@ type podSpec struct {
 
 func (n node) saveJSON(t testing.TB, value object) string {
 	t.Helper()
-	data, err := json.Marshal(value)
-	fixture.Check(t, err)
 	path := filepath.Join(n.Dir, rand.Text()+".json")
-	fixture.WriteFile(t, path, string(data), 0o644)
+	fixture.WriteJSON(t, path, value)
 	return path
 }
 
-func (n node) tryPod(t testing.TB, s podSpec) (pod, daemon.Result) {
+func (n node) tryPod(t testing.TB, s podSpec) (pod, fixture.Result) {
 	t.Helper()
 	uid := strings.ToLower(rand.Text())
 	p := pod{node: n, logs: filepath.Join(n.Dir, uid)}
@@ -71,7 +69,7 @@ func (n node) tryPod(t testing.TB, s podSpec) (pod, daemon.Result) {
 func (n node) runPod(t testing.TB, s podSpec) pod {
 	t.Helper()
 	p, result := n.tryPod(t, s)
-	if result.Code != 0 {
+	if result.Status != 0 {
 		t.Fatalf("run the pod: %s", result.Stderr)
 	}
 	return p
@@ -96,17 +94,14 @@ type containerSpec struct {
 	security            object
 }
 
-func (p pod) tryStart(t testing.TB, s containerSpec) (container, daemon.Result) {
+func (p pod) tryStart(t testing.TB, s containerSpec) (container, fixture.Result) {
 	t.Helper()
 	security := object{"namespace_options": object{"pid": namespaceOfContainer}}
 	maps.Copy(security, s.security)
-	if s.image == "" {
-		s.image = probeImage
-	}
 	log := rand.Text() + ".log"
 	config := p.saveJSON(t, object{
 		"metadata": object{"name": s.name, "attempt": s.attempt}, "log_path": log,
-		"image": object{"image": s.image}, "command": []string{"sh", "-c", s.script},
+		"image": object{"image": cmp.Or(s.image, probeImage)}, "command": []string{"sh", "-c", s.script},
 		"mounts": s.mounts, "devices": s.devices, "annotations": s.annotations,
 		"linux": object{"resources": object{"memory_limit_in_bytes": s.memoryMiB << 20}, "security_context": security},
 	})
@@ -117,7 +112,7 @@ func (p pod) tryStart(t testing.TB, s containerSpec) (container, daemon.Result) 
 func (p pod) start(t testing.TB, s containerSpec) container {
 	t.Helper()
 	c, result := p.tryStart(t, s)
-	if result.Code != 0 {
+	if result.Status != 0 {
 		t.Fatalf("start the container %s: %s", s.name, result.Stderr)
 	}
 	return c
@@ -176,18 +171,4 @@ func (n node) volume(t testing.TB, name string) string {
 
 func mount(source, destination string, readOnly bool) object {
 	return object{"host_path": source, "container_path": destination, "readonly": readOnly}
-}
-
-func expect(t testing.TB, what, got, want string) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %q, want %q", what, got, want)
-	}
-}
-
-func expectRefusal(t testing.TB, result daemon.Result, words string) {
-	t.Helper()
-	if result.Code == 0 || !strings.Contains(result.Stderr, words) {
-		t.Errorf("got exit code %d and %q, want a refusal that says %q", result.Code, result.Stderr, words)
-	}
 }

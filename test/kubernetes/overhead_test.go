@@ -30,7 +30,7 @@ func TestOverhead(t *testing.T) {
 	p.hostMemory(t, "idle")
 
 	eater := p.start(t, containerSpec{name: "eater", memoryMiB: limitMiB, script: "exec probe eat"})
-	expect(t, "the end of a container that takes the whole limit", eater.wait(t), "137 OOMKilled")
+	fixture.Expect(t, "the end of a container that takes the whole limit", eater.wait(t), "137 OOMKilled")
 	if p.hostMemory(t, "after its limit was reached") > limitMiB+overheadMiB {
 		t.Errorf("the peak is more than the limit and the overhead of %d MiB, so a kubelet's cgroup would end the pod", overheadMiB)
 	}

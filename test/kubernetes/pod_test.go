@@ -39,8 +39,8 @@ func testCRI(t *testing.T, r release) {
 	t.Run("profile", n.testProfile)
 	t.Run("nothing is left", func(t *testing.T) {
 		// A shim answers its last call, and then exits.
-		daemon.Eventually(t, "the shims to exit", func() bool { return n.Run(t, "", "pgrep", "containerd-shim").Code == 1 })
-		expect(t, "processes, mounts, links, cgroups and state", n.holdings(t), before)
+		daemon.Eventually(t, "the shims to exit", func() bool { return n.Run(t, "", "pgrep", "containerd-shim").Status == 1 })
+		fixture.Expect(t, "processes, mounts, links, cgroups and state", n.holdings(t), before)
 	})
 }
 
@@ -55,10 +55,10 @@ func (n node) holdings(t testing.TB) string {
 func (n node) testRefusals(t *testing.T) {
 	for name, namespace := range map[string]string{"hostNetwork": "network", "hostPID": "pid"} {
 		_, result := n.tryPod(t, podSpec{handler: "csbx", namespaces: object{namespace: namespaceOfNode}})
-		expectRefusal(t, result, name)
+		fixture.ExpectRefusal(t, result, name)
 	}
 	_, result := n.tryPod(t, podSpec{handler: "csbx-c-build", annotations: map[string]string{"io.csbx.profile": "c-debug"}})
-	expectRefusal(t, result, "would widen the pinned profile c-build")
+	fixture.ExpectRefusal(t, result, "would widen the pinned profile c-build")
 }
 
 func (n node) testHostIPC(t *testing.T) {
@@ -67,9 +67,9 @@ func (n node) testHostIPC(t *testing.T) {
 	defer n.Must(t, "crictl", "rmp", "--force", p.id)
 	security := object{"namespace_options": object{"ipc": namespaceOfNode, "pid": namespaceOfContainer}}
 	writer := p.start(t, containerSpec{name: "writer", security: security, script: "dd if=/dev/zero of=/dev/shm/of-the-pod bs=1M count=70"})
-	expect(t, "the writer's end", writer.wait(t), "0 Completed")
+	fixture.Expect(t, "the writer's end", writer.wait(t), "0 Completed")
 	p.start(t, containerSpec{name: "reader", security: security, script: "echo has $(ls /dev/shm)."}).awaitOutput(t, "has of-the-pod.")
-	expect(t, "the node's files", n.Must(t, "ls", "/dev/shm"), "of-the-node")
+	fixture.Expect(t, "the node's files", n.Must(t, "ls", "/dev/shm"), "of-the-node")
 }
 
 // identity prints what the containers of a pod share.
@@ -93,10 +93,10 @@ func (n node) testPod(t *testing.T) {
 		name: "init", mounts: []object{emptyDir, mount(terminationLog, "/dev/termination-log", false)},
 		script: identity + `; echo prepared >/shared/index.html; echo finished >/dev/termination-log; echo complaint >&2`,
 	})
-	expect(t, "the init container's end", setUp.wait(t), "0 Completed")
-	expect(t, "its stderr", setUp.output(t, "stderr"), "complaint")
-	expect(t, "its termination log", fixture.ReadFile(t, terminationLog), "finished\n")
-	expect(t, "what it left in the volume", fixture.ReadFile(t, filepath.Join(shared, "index.html")), "prepared\n")
+	fixture.Expect(t, "the init container's end", setUp.wait(t), "0 Completed")
+	fixture.Expect(t, "its stderr", setUp.output(t, "stderr"), "complaint")
+	fixture.Expect(t, "its termination log", fixture.ReadFile(t, terminationLog), "finished\n")
+	fixture.Expect(t, "what it left in the volume", fixture.ReadFile(t, filepath.Join(shared, "index.html")), "prepared\n")
 
 	server := p.start(t, containerSpec{
 		name: "server", memoryMiB: 200, mounts: []object{emptyDir, mount(configMap, "/config", true)},
@@ -122,36 +122,36 @@ func (n node) testPod(t *testing.T) {
 			t.Errorf("the init container saw %q; want a kernel other than %s, and the pod's host name", want, hostBoot)
 		}
 		const own = `; head -c 5 /proc/1/cmdline | tr '\0' ' ' | cut -d' ' -f1; cat /sys/fs/cgroup/memory.max; grep ^Seccomp: /proc/self/status; ls / | grep -c own || true`
-		expect(t, "the server", server.exec(t, identity+own), want+"\nsleep\n209715200\nSeccomp:\t0\n1")
-		expect(t, "the client", client.exec(t, identity+own), want+"\nsh\n33554432\nSeccomp:\t2\n0")
+		fixture.Expect(t, "the server", server.exec(t, identity+own), want+"\nsleep\n209715200\nSeccomp:\t0\n1")
+		fixture.Expect(t, "the client", client.exec(t, identity+own), want+"\nsh\n33554432\nSeccomp:\t2\n0")
 	})
 	t.Run("localhost, sockets, locks and shared memory", func(t *testing.T) {
 		got := client.exec(t, `wget -qO- http://127.0.0.1:8001; cd /shared; probe try; cat /dev/shm/note`)
-		expect(t, "the client", got, "prepared\nflock held, lockf held, socket hello\nin-memory")
+		fixture.Expect(t, "the client", got, "prepared\nflock held, lockf held, socket hello\nin-memory")
 	})
 	t.Run("securityContext", func(t *testing.T) {
 		got := client.exec(t, `id -u; id -G; grep -E '^(CapBnd|NoNewPrivs)' /proc/self/status; touch /tmp/file 2>&1 || true`)
-		expect(t, "the client", got, "1000\n2000 3000\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1\ntouch: /tmp/file: Read-only file system")
+		fixture.Expect(t, "the client", got, "1000\n2000 3000\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1\ntouch: /tmp/file: Read-only file system")
 	})
 	t.Run("ConfigMap update", func(t *testing.T) {
 		project(t, configMap, "second")
-		expect(t, "the key", server.exec(t, `cat /config/key; touch /config/key 2>&1 || true`), "second\ntouch: /config/key: Read-only file system")
+		fixture.Expect(t, "the key", server.exec(t, `cat /config/key; touch /config/key 2>&1 || true`), "second\ntouch: /config/key: Read-only file system")
 	})
 	t.Run("probes", func(t *testing.T) {
 		address := n.inspect(t, "inspectp", p.id, ".status.network.ip")
-		expect(t, "an HTTP probe", n.Must(t, "busybox", "wget", "-qO-", "http://"+address+":8000"), "prepared")
-		expectRefusal(t, n.Run(t, "", "crictl", "exec", "--sync", server.id, "sh", "-c", "exit 3"), "exited with 3")
+		fixture.Expect(t, "an HTTP probe", n.Must(t, "busybox", "wget", "-qO-", "http://"+address+":8000"), "prepared")
+		fixture.ExpectRefusal(t, n.Run(t, "", "crictl", "exec", "--sync", server.id, "sh", "-c", "exit 3"), "exited with 3")
 	})
 	t.Run("port-forward", func(t *testing.T) {
-		expect(t, "a server on the pod's localhost", n.Must(t, "busybox", "wget", "-qO-", "http://"+p.forward(t, 8001)), "prepared")
+		fixture.Expect(t, "a server on the pod's localhost", n.Must(t, "busybox", "wget", "-qO-", "http://"+p.forward(t, 8001)), "prepared")
 	})
 	t.Run("egress", func(t *testing.T) {
 		script := fmt.Sprintf(`wget -qO- http://%s; wget -qO- http://%s 2>/dev/null || echo denied`, allowedServer, otherServer)
-		expect(t, "the node itself", n.Must(t, "busybox", "wget", "-qO-", "http://"+otherServer), "from the node")
-		expect(t, "the server", server.exec(t, script), "from the node\ndenied")
-		expect(t, "the client", client.exec(t, script), "from the node\ndenied")
+		fixture.Expect(t, "the node itself", n.Must(t, "busybox", "wget", "-qO-", "http://"+otherServer), "from the node")
+		fixture.Expect(t, "the server", server.exec(t, script), "from the node\ndenied")
+		fixture.Expect(t, "the client", client.exec(t, script), "from the node\ndenied")
 		_, result := p.tryStart(t, containerSpec{name: "wider", script: "true", annotations: map[string]string{"io.csbx.egress.allow": otherServer}})
-		expectRefusal(t, result, "egress rules hold for a whole pod")
+		fixture.ExpectRefusal(t, result, "egress rules hold for a whole pod")
 	})
 	t.Run("stats", func(t *testing.T) {
 		const fileSize = 40 << 20
@@ -164,16 +164,16 @@ func (n node) testPod(t *testing.T) {
 		_, result := p.tryStart(t, containerSpec{name: "device", script: "true", devices: []object{
 			{"host_path": "/dev/kmsg", "container_path": "/dev/kmsg", "permissions": "r"},
 		}})
-		expectRefusal(t, result, "the host device /dev/kmsg")
+		fixture.ExpectRefusal(t, result, "the host device /dev/kmsg")
 	})
 	t.Run("OOM and restart", func(t *testing.T) {
 		fixture.WriteFile(t, filepath.Join(shared, "eat"), "", 0o644)
-		expect(t, "the client's end", client.wait(t), "137 OOMKilled")
+		fixture.Expect(t, "the client's end", client.wait(t), "137 OOMKilled")
 		clientSpec.attempt, clientSpec.script = 1, `wget -qO- http://127.0.0.1:8001; exit 7`
 		again := p.start(t, clientSpec)
-		expect(t, "its next attempt's end", again.wait(t), "7 Error")
-		expect(t, "what the server told that", again.output(t, "stdout"), "prepared")
-		expect(t, "the server", server.state(t), "CONTAINER_RUNNING")
+		fixture.Expect(t, "its next attempt's end", again.wait(t), "7 Error")
+		fixture.Expect(t, "what the server told that", again.output(t, "stdout"), "prepared")
+		fixture.Expect(t, "the server", server.state(t), "CONTAINER_RUNNING")
 	})
 }
 
@@ -185,11 +185,11 @@ func (n node) testProfile(t *testing.T) {
 	pinned := p.start(t, containerSpec{name: "pinned", memoryMiB: 64, script: script})
 	narrowed := p.start(t, containerSpec{name: "narrowed", memoryMiB: 64, script: script, annotations: map[string]string{"io.csbx.profile": "c-run"}})
 	for c, want := range map[*container]string{&pinned: "256", &narrowed: "64"} {
-		expect(t, "the end of a container that makes a forbidden call", c.wait(t), "159 Error")
-		expect(t, "its pids limit", c.output(t, "stdout"), want)
+		fixture.Expect(t, "the end of a container that makes a forbidden call", c.wait(t), "159 Error")
+		fixture.Expect(t, "its pids limit", c.output(t, "stdout"), want)
 	}
 	_, result := p.tryStart(t, containerSpec{name: "widened", memoryMiB: 64, script: "true", annotations: map[string]string{"io.csbx.profile": "c-debug"}})
-	expectRefusal(t, result, "would widen")
+	fixture.ExpectRefusal(t, result, "would widen")
 }
 
 // project publishes the key of a ConfigMap or a Secret as a kubelet does: in
@@ -248,4 +248,24 @@ func (c container) memoryUsage(t testing.TB) int64 {
 		t.Fatalf("got the statistics of %d containers, want 1", len(reply.Stats))
 	}
 	return reply.Stats[0].Memory.UsageBytes.Value
+}
+
+// TestJob runs what a kubelet makes of the Job in docs/kubernetes.md.
+func TestJob(t *testing.T) {
+	longForm(t)
+	const gcc = "images.test/gcc:1"
+	n := newNode(t, containerd2, "runc")
+	n.Must(t, "ctr", "--namespace", "k8s.io", "images", "import", daemon.Image{Name: gcc, Root: "gcc-bookworm"}.Save(t))
+	daemon.Eventually(t, "CRI to see the image", func() bool { return n.Run(t, "", "crictl", "inspecti", gcc).Status == 0 })
+	source := n.volume(t, "source")
+	fixture.WriteFile(t, filepath.Join(source, "hello.c"), "#include <stdio.h>\nint main(void) { puts(\"hello from a microVM\"); }\n", 0o644)
+
+	p := n.runPod(t, podSpec{handler: "csbx-c-build", memoryMiB: 512})
+	defer n.Must(t, "crictl", "rmp", "--force", p.id)
+	job := p.start(t, containerSpec{
+		name: "build", image: gcc, memoryMiB: 512, mounts: []object{mount(source, "/src", true)},
+		script: "gcc -O2 -o /tmp/hello /src/hello.c && /.csbx/run /tmp/hello",
+	})
+	fixture.Expect(t, "the job's end", job.wait(t), "0 Completed")
+	fixture.Expect(t, "its log", job.output(t, "stdout")+job.output(t, "stderr"), "hello from a microVM")
 }

@@ -73,5 +73,5 @@ func bats(t *testing.T, runtime, file, title string) known.Outcome {
 		t.Fatalf("bats did not find just this test: %s", tap)
 	}
 	verdict := batsPass.FindString(tap)
-	return known.Outcome{Passed: result.Code == 0 && verdict != "" && !strings.Contains(verdict, " # skip"), Output: tap}
+	return known.Outcome{Passed: result.Status == 0 && verdict != "" && !strings.Contains(verdict, " # skip"), Output: tap}
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -29,9 +28,7 @@ func useOwnDisk(t *testing.T) {
 	fixture.Check(t, err)
 	t.Cleanup(func() { fixture.Check(t, os.Remove(dir)) })
 	const script = `trap 'rm -f "$1.img"' EXIT; mkfs.ext4 -q "$1.img" 2G; mount -o loop "$1.img" "$1"`
-	if output, err := exec.Command("sh", "-ec", script, "sh", dir).CombinedOutput(); err != nil {
-		t.Fatalf("mount a disk: %v: %s", err, output)
-	}
+	fixture.OnHost(t, "sh", "-ec", script, "sh", dir)
 	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	t.Setenv("TMPDIR", dir)
 }

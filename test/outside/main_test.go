@@ -11,9 +11,7 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func TestMain(m *testing.M) {
-	fixture.Main(m)
-}
+func TestMain(m *testing.M) { fixture.Main(m) }
 
 // suite returns the folder in which make has built the pinned version of a suite.
 func suite(t *testing.T, name string) string {

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 const (
@@ -63,9 +64,7 @@ func TestInstall(t *testing.T) {
 			m.shell(t, "sudo "+runtime+" install --undo")
 			m.shell(t, "cmp /etc/docker/daemon.json /etc/docker/daemon.json.csbx-backup")
 			way.uninstall(t, m)
-			if left := m.Must(t, "find", ".host/usr/upper", ".host/opt/upper", "-path", "*csbx*", "-not", "-type", "c"); left != "" {
-				t.Errorf("left behind:\n%s", left)
-			}
+			fixture.Expect(t, "what is left", m.Must(t, "find", ".host/usr/upper", ".host/opt/upper", "-path", "*csbx*", "-not", "-type", "c"), "")
 		})
 	}
 }
@@ -92,8 +91,8 @@ func testCheck(t *testing.T, m *machine) {
 		t.Errorf("no boot in %q", lines)
 	}
 	broken := m.try(t, "sudo env CSBX_KERNEL=/bin/sh csbx-runtime check")
-	if wantIn(t, broken.Stdout, "fail  guest files"); broken.Code != 1 {
-		t.Errorf("with a wrong kernel, check exits %d", broken.Code)
+	if wantIn(t, broken.Stdout, "fail  guest files"); broken.Status != 1 {
+		t.Errorf("with a wrong kernel, check exits %d", broken.Status)
 	}
 }
 

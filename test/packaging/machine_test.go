@@ -54,9 +54,7 @@ func newMachine(t *testing.T, engines ...string) *machine {
 			daemon.Cached(t, "engines/"+name), name)
 	}
 	// The host's /var/lib starts empty.
-	if output, err := exec.Command("cp", "-a", "/var/lib/dpkg", m.Path("/var/lib/")).CombinedOutput(); err != nil {
-		t.Fatalf("copy dpkg's database: %v: %s", err, output)
-	}
+	fixture.OnHost(t, "cp", "-a", "/var/lib/dpkg", m.Path("/var/lib/"))
 	if dir := os.Getenv("CSBX_FIRECRACKER_DIR"); dir != "" {
 		m.WriteFile(t, "/etc/csbx/config.toml", fmt.Sprintf("firecracker_dir = %q\n", dir))
 	}
@@ -64,7 +62,7 @@ func newMachine(t *testing.T, engines ...string) *machine {
 }
 
 // try runs a script as the user, in project/. It answers yes to a question.
-func (m *machine) try(t *testing.T, script string) daemon.Result {
+func (m *machine) try(t *testing.T, script string) fixture.Result {
 	t.Helper()
 	result := m.Run(t, "y\n", "setpriv", "--reuid", "reader", "--regid", "reader", "--init-groups", "--reset-env",
 		"bash", "-c", "cd; "+script)
@@ -76,8 +74,8 @@ func (m *machine) try(t *testing.T, script string) daemon.Result {
 func (m *machine) shell(t *testing.T, script string) string {
 	t.Helper()
 	result := m.try(t, "set -euo pipefail; "+script)
-	if result.Code != 0 {
-		t.Fatalf("exit code %d", result.Code)
+	if result.Status != 0 {
+		t.Fatalf("exit code %d", result.Status)
 	}
 	return strings.TrimSpace(result.Stdout)
 }

@@ -96,9 +96,7 @@ func TestManual(t *testing.T) {
 
 func followProfiles(t *testing.T, m *machine, hello string) {
 	m.shell(t, "mkdir x; cp hello.c x/x.c")
-	if output := m.shell(t, "cd x\n"+m.block(t, profilesPage, "sh", 0)); output != hello+"\n"+hello {
-		t.Errorf("the two commands printed %q", output)
-	}
+	fixture.Expect(t, "what the two commands print", m.shell(t, "cd x\n"+m.block(t, profilesPage, "sh", 0)), hello+"\n"+hello)
 	wantIn(t, m.follow(t, profilesPage, "csbx-runtime profile show NAME", "NAME", "c-run"), "256MiB")
 	m.WriteFile(t, m.Dir+"/project/own.toml", m.block(t, profilesPage, "toml", 0)+m.block(t, profilesPage, "toml", 1))
 	wantIn(t, m.follow(t, profilesPage, "csbx-runtime profile show FILE", "FILE", "own.toml"), "512MiB")

@@ -1,7 +1,6 @@
 package privileged
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -10,8 +9,7 @@ import (
 )
 
 func TestACloneHasItsModulesAndItsAddedMemory(t *testing.T) {
-	b := newJob(t, fixture.Busybox, "sleep", "86400")
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(100 << 20))}
+	b := newJob(t, fixture.Busybox, "sleep", "86400").WithMemory(100)
 	b.Spec.Mounts = append(b.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/big", Options: []string{"size=1g"}})
 	b.Start()
 	size := "20m"
@@ -23,8 +21,7 @@ func TestACloneHasItsModulesAndItsAddedMemory(t *testing.T) {
 	image, twin := b.Checkpoint(), b.Twin()
 	// The release that restores it has no modules at all.
 	fixture.WriteFile(t, twin.Dir+"/initramfs.cpio", "of a later release", 0o644)
-	fixture.WriteFile(t, twin.Dir+"/config.toml", "initramfs = '"+twin.Dir+"/initramfs.cpio'", 0o644)
-	twin.Flags = []string{"--config", twin.Dir + "/config.toml"}
+	twin.Configure("initramfs = '" + twin.Dir + "/initramfs.cpio'")
 	twin.Restore(image)
 	expectOutput(t, twin, "tail -c 5 /big/file; grep -cw ^dummy /proc/modules || ip link add d0 type dummy; grep -cw ^dummy /proc/modules", "last\n0\n1")
 	if fixture.OnFirecracker() {
@@ -36,8 +33,6 @@ func TestACloneHasItsModulesAndItsAddedMemory(t *testing.T) {
 func TestAFileSystemInAVolumeCannotBeSaved(t *testing.T) {
 	b := withStore(t, t.TempDir(), "exec sleep 86400")
 	b.Start()
-	if got := b.Call("checkpoint", "--image-path", t.TempDir(), b.ID); got.Status != 1 || !strings.Contains(got.Stderr, store+" is a file system in a volume") {
-		t.Errorf("got %v", got)
-	}
+	fixture.ExpectFailure(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), 1, store+" is a file system in a volume")
 	expectOutput(t, b, "echo written >file; sync; cat file", "written")
 }

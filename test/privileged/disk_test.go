@@ -47,17 +47,13 @@ func TestAVolumesFileSystemLastsAndShrinks(t *testing.T) {
 	}
 
 	second := withStore(t, volume, "cat upper/synced; yes | head -c 32m | cmp - large; rm -rf large busy; echo unsynced >last")
-	if got := second.Run(); got.Status == 0 || !strings.Contains(got.Stderr, "another container is using it") {
-		t.Errorf("two kernels mounted one file system: %v", got)
-	}
+	fixture.ExpectRefusal(t, second.Run(), "another container is using it")
 	expectOutput(t, first, "echo paused >>top/synced", "")
 	first.Must("pause", first.ID)
 	fixture.Check(t, unix.Kill(running.PID, unix.SIGKILL))
 	running.Wait()
 	full := imageMiB(t, volume)
-	if got := second.Run(); got != (fixture.Result{Stdout: "kept\npaused\n"}) {
-		t.Errorf("after a killed VM: %v", got)
-	}
+	fixture.Expect(t, "after a killed VM", second.Run(), fixture.Result{Stdout: "kept\npaused\n"})
 	if left := imageMiB(t, volume); left > full-30 {
 		t.Errorf("of %d MiB the image still takes %d", full, left)
 	}
@@ -90,11 +86,7 @@ func TestADamagedImageIsNamedAndLeftAlone(t *testing.T) {
 }
 
 func TestAFullDiskUnderAnImageIsNamed(t *testing.T) {
-	volume := t.TempDir()
-	fixture.Check(t, unix.Mount("small", volume, "tmpfs", 0, "size=8m"))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(volume, unix.MNT_DETACH)) })
+	volume := fixture.Mount(t, t.TempDir(), "tmpfs", "size=8m")
 	got := withStore(t, volume, "yes | head -c 16m >large").Run()
-	if got.Status == 0 || !strings.Contains(got.Stderr, "full or failing disk of the host ("+store+")") {
-		t.Errorf("got %v", got)
-	}
+	fixture.ExpectRefusal(t, got, "full or failing disk of the host ("+store+")")
 }

@@ -62,9 +62,7 @@ func TestSystemdWithABindOfTheCgroups(t *testing.T) {
 	tree := "/sys/fs/cgroup"
 	if !fixture.InLab() {
 		// A hierarchy of the test's own, and never the machine's.
-		tree = t.TempDir()
-		fixture.Check(t, unix.Mount("cgroup", tree, "cgroup", 0, "none,name="+b.ID))
-		t.Cleanup(func() { fixture.Check(t, unix.Unmount(tree, unix.MNT_DETACH)) })
+		tree = fixture.Mount(t, t.TempDir(), "cgroup", "none,name="+b.ID)
 	}
 	b.Bind(tree, "/sys/fs/cgroup", "rw")
 	running := b.Start()
@@ -80,5 +78,30 @@ func TestSystemdWithABindOfTheCgroups(t *testing.T) {
 	// This is the status that the kernel gives the init of a namespace that halts.
 	if got := running.Wait(); got.Status != 0 && got.Status != 128+int(unix.SIGINT) {
 		t.Errorf("got %v", got)
+	}
+}
+
+// The registering process has a mount namespace of its own, as the container of
+// an inner engine does.
+func TestABinfmtHandlerOutlastsItsMount(t *testing.T) {
+	b := newJob(t, fixture.Busybox, "sleep", "86400")
+	b.Start()
+	if b.Output("cat /proc/sys/kernel/random/boot_id") == fixture.ReadFile(t, "/proc/sys/kernel/random/boot_id") {
+		t.Fatal("this is the machine's kernel, which must get no handler")
+	}
+	expectOutput(t, b, `cd /tmp; echo FOREIGN >program; printf '#!/bin/sh\necho emulated $1' >emulator; chmod +x program emulator
+		unshare -m sh -ec 'mount -t binfmt_misc binfmt_misc /proc/sys/fs/binfmt_misc
+			echo :foreign:M::FOREIGN::/tmp/emulator: >/proc/sys/fs/binfmt_misc/register; umount /proc/sys/fs/binfmt_misc'
+		./program`, "emulated ./program")
+}
+
+func TestDockerInDocker(t *testing.T) {
+	b := newJob(t, fixture.CI, fixture.PatientDockerd...)
+	b.Volume(store)
+	daemon := b.Start()
+	for _, step := range fixture.InnerDocker {
+		if expectOutput(t, b, step.Script, step.Output); t.Failed() {
+			t.Fatalf("dockerd said:\n%s", fixture.ReadFile(t, daemon.StderrPath))
+		}
 	}
 }

@@ -3,7 +3,6 @@ package profiles
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -113,16 +112,9 @@ func TestExportedList(t *testing.T) {
 // TestPodEventsStayWithTheirContainer has the process reaped at once, so that
 // only its lineage says whose it was.
 func TestPodEventsStayWithTheirContainer(t *testing.T) {
-	pod := confine(t, fixture.Idle(t), "c-build", small)
-	pod.Spec.Annotations = map[string]string{
-		"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": pod.ID,
-		"io.kubernetes.cri.sandbox-memory": "134217728",
-	}
-	sandbox := pod.Start()
-	member := confine(t, fixture.Shell(t, "/probes/mount; /probes/mem_malloc; (/probes/bpf; true); true"), "c-build", small)
-	member.StateRoot = pod.StateRoot
-	member.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
-	member.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", sandbox.PID))
+	pod := confine(t, fixture.Idle(t), "c-build", small).AsPod(128)
+	pod.Start()
+	member := confine(t, fixture.Shell(t, "/probes/mount; /probes/mem_malloc; (/probes/bpf; true); true"), "c-build", small).InPod(pod)
 	got, r := member.Run(), reportOf(t, member)
 	if got.Status != 0 || !r.has("denied-syscall", "mount", "mount") || !r.has("oom", "", "mem_malloc") || !r.has("denied-syscall", "bpf", "bpf") {
 		t.Errorf("%v\n%+v", got, r)

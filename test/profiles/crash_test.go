@@ -2,7 +2,6 @@ package profiles
 
 import (
 	"encoding/json"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -16,9 +15,7 @@ import (
 func compile(t *testing.T, b *fixture.Bundle, dir, script string) {
 	t.Helper()
 	const inImage = `mkdir -p "$0/programs" && mount --bind "$1" "$0/programs" && exec chroot "$0" sh -ec "cd /programs; $2"`
-	if output, err := exec.Command("unshare", "--mount", "sh", "-c", inImage, b.Rootfs, dir, script).CombinedOutput(); err != nil {
-		t.Fatalf("%s: %v\n%s", script, err, output)
-	}
+	fixture.OnHost(t, "unshare", "--mount", "sh", "-c", inImage, b.Rootfs, dir, script)
 }
 
 func TestProgramsUnderBuild(t *testing.T) {

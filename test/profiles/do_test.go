@@ -2,7 +2,6 @@ package profiles
 
 import (
 	"bufio"
-	"encoding/json"
 	"io"
 	"os"
 	"os/exec"
@@ -39,9 +38,8 @@ func TestDoKeepsWhatChanged(t *testing.T) {
 	if got.Status != 3 || got.Stdout != "[ x ] 0:7\nold\n" || !strings.HasSuffix(got.Stderr, `not kept: "far", "pipe"`+"\n") {
 		t.Errorf("got %v", got)
 	}
-	kept, err := exec.Command("sh", "-c", `cd "$0"; find . -mindepth 1 -printf '%P:%y%m:%U\n' | LC_ALL=C sort; cat changed after/deep/moved`, out).Output()
-	fixture.Check(t, err)
-	wantOutput(t, fixture.Result{Stdout: string(kept)}, "after/deep/moved:f644:1234 after/deep:d755:1234 after:d755:1234 "+
+	kept := fixture.ShellIn(t, out, `find . -mindepth 1 -printf '%P:%y%m:%U\n' | LC_ALL=C sort; cat changed after/deep/moved`)
+	wantOutput(t, fixture.Result{Stdout: kept}, "after/deep/moved:f644:1234 after/deep:d755:1234 after:d755:1234 "+
 		"changed:f644:1234 empty:d755:1234 long:f755:1234 near:l777:1234 old new old")
 	if fixture.ReadFile(t, out+"/near") != fixture.Seq(100000) || fixture.ReadFile(t, b.Dir+"/changed") != "old\n" {
 		t.Error("the long file did not arrive whole, or the project has changed")
@@ -70,13 +68,9 @@ func TestDoGivesAShellsStatuses(t *testing.T) {
 		"do --profile small.toml --keep small.toml echo ran": "not a directory",
 		"do --profile small.toml --keep out -v .:/work true": "/work is a volume",
 	} {
-		if got := b.Call(strings.Fields(words)...); got.Status != 1 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
-			t.Errorf("%s: got %v", words, got)
-		}
+		fixture.ExpectFailure(t, b.Call(strings.Fields(words)...), 1, want)
 	}
-	if left := b.Must("list", "--quiet"); left != "" {
-		t.Errorf("left behind: %s", left)
-	}
+	fixture.Expect(t, "what is left", b.Must("list", "--quiet"), "")
 }
 
 // startIdleDo runs a script, in a process group of its own, whose "$@" is a `do` that prints a line and waits.
@@ -158,15 +152,28 @@ func TestDoTakesARunsLimits(t *testing.T) {
 	} {
 		fixture.WriteFile(t, b.Dir+"/out/r.json", "stale", 0o644)
 		got := b.Call(doArgs(b, append(strings.Fields(c.flags), "--report", "out/r.json", "sh", "-c", "exec 2>/dev/null; "+c.script)...)...)
-		var r report
-		fixture.Check(t, json.Unmarshal([]byte(fixture.ReadFile(t, b.Dir+"/out/r.json")), &r))
+		r := fixture.Decode[report](t, fixture.ReadFile(t, b.Dir+"/out/r.json"))
 		if got.Status != 137 || got.Stderr != "csbx: "+r.Verdict+"\n" || len(got.Stdout) > 1024 || r.Cause != c.cause || r.ExitStatus != 137 {
 			t.Errorf("%s: got %v\n%+v", c.flags, got, r)
 		}
 	}
 	for flags, want := range map[string]string{"--memory 1GiB": "wider", "--cpu-time soon": "--cpu-time", "--report none/r.json": "--report"} {
-		if got := b.Call(doArgs(b, append(strings.Fields(flags), "echo", "ran")...)...); got.Status != 1 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
-			t.Errorf("%s: got %v", flags, got)
-		}
+		fixture.ExpectFailure(t, b.Call(doArgs(b, append(strings.Fields(flags), "echo", "ran")...)...), 1, want)
 	}
+}
+
+func TestDoSeesTheHostsEdits(t *testing.T) {
+	b, folder := fixture.Idle(t), t.TempDir()
+	fixture.ShellIn(t, folder, "mkdir sub; echo one | tee a.c b.c sub/c.c >run.sh")
+	do := b.Command("do", "--name", b.ID, "--", "sleep", "86400")
+	do.Dir = folder
+	fixture.Check(t, do.Start())
+	t.Cleanup(func() { b.Call("kill", b.ID, "KILL"); _ = do.Wait() })
+	fixture.Eventually(t, "the sandbox runs", func() bool { return b.Exec("true").Status == 0 })
+
+	const look = `cat a.c b.c sub/c.c new.c 2>/dev/null; ls; stat -c %a run.sh`
+	wantOutput(t, b.Exec("echo mine >a.c; "+look), "mine one one a.c b.c run.sh sub 644")
+	fixture.ShellIn(t, folder, "sed -i s/one/two/ a.c b.c; echo new >new.c; mv sub old; mkdir sub; echo three >sub/c.c; chmod 755 run.sh")
+	wantOutput(t, b.Exec(look), "mine two three new a.c b.c new.c old run.sh sub 755")
+	wantOutput(t, b.Exec(`[ $(stat -c %W a.c) -gt 0 -a $(stat -c %W b.c) -gt 0 ] && echo born`), "born")
 }

@@ -4,11 +4,9 @@ package profiles
 import (
 	"crypto/sha256"
 	"embed"
-	"encoding/json"
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -48,11 +46,7 @@ func probeDir(t *testing.T) string {
 	draft, err := os.MkdirTemp(fixture.Cached(), "probes-draft")
 	fixture.Check(t, err)
 	fixture.WriteFile(t, filepath.Join(work, "main.c"), dispatch+"return 127; }\n", 0o644)
-	gcc := exec.Command("sh", "-c", `umask 022 && chmod 755 "$0" && gcc -static -pthread -o "$0/all" *.c`, draft)
-	gcc.Dir = work
-	if output, err := gcc.CombinedOutput(); err != nil {
-		t.Fatalf("compile the probes: %v\n%s", err, output)
-	}
+	fixture.ShellIn(t, work, `umask 022; chmod 755 "$1"; gcc -static -pthread -o "$1/all" *.c`, draft)
 	for _, name := range names {
 		fixture.Check(t, os.Symlink("all", filepath.Join(draft, name)))
 	}
@@ -68,11 +62,10 @@ const small = "limits.memory = '64m'\nlimits.cpus = 1\ndisk.size = '16m'"
 func confine(t *testing.T, b *fixture.Bundle, profile string, lines ...string) *fixture.Bundle {
 	t.Helper()
 	if len(lines) > 0 {
-		text := fmt.Sprintf("extends = %q\n%s\n", profile, strings.Join(lines, "\n"))
-		profile = filepath.Join(b.Dir, "test.toml")
-		fixture.WriteFile(t, profile, text, 0o644)
+		b.ExtendProfile(profile, lines...)
+	} else {
+		b.Flags = append(b.Flags, "--profile", profile)
 	}
-	b.Flags = append(b.Flags, "--profile", profile)
 	b.Bind(probeDir(t), "/probes", "ro")
 	return b
 }
@@ -91,10 +84,9 @@ type event struct {
 	PID                   int
 }
 
-func reportOf(t *testing.T, b *fixture.Bundle) (r report) {
+func reportOf(t *testing.T, b *fixture.Bundle) report {
 	t.Helper()
-	fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &r))
-	return r
+	return fixture.Decode[report](t, b.Must("report", b.ID))
 }
 
 // has reports whether the program met that guard.

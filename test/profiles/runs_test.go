@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -27,10 +26,9 @@ type reportWithRuns struct {
 	Runs []runResult
 }
 
-func runsOf(t *testing.T, b *fixture.Bundle) (r reportWithRuns) {
+func runsOf(t *testing.T, b *fixture.Bundle) reportWithRuns {
 	t.Helper()
-	fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &r))
-	return r
+	return fixture.Decode[reportWithRuns](t, b.Must("report", b.ID))
 }
 
 func lastRun(t *testing.T, b *fixture.Bundle) runResult {
@@ -57,9 +55,7 @@ type judge struct {
 
 func startJudge(t *testing.T, b *fixture.Bundle) judge {
 	j := judge{Bundle: b, dir: b.Volume("/judge")}
-	if output, err := exec.Command("gcc", "-g", "-static", "-o", j.dir+"/entry", "testdata/entry.c").CombinedOutput(); err != nil {
-		t.Fatalf("compile the entry: %v\n%s", err, output)
-	}
+	fixture.OnHost(t, "gcc", "-g", "-static", "-o", j.dir+"/entry", "testdata/entry.c")
 	j.container = b.Start()
 	return j
 }
@@ -246,9 +242,7 @@ func (j judge) refusesBadLimits(t *testing.T) {
 		"--report /no/where": "no such file or directory",
 	} {
 		got := j.Call(slices.Concat([]string{"exec"}, strings.Fields(flags), []string{j.ID, "echo", "ran"})...)
-		if got.Status != 255 || got.Stdout != "" || !strings.Contains(got.Stderr, want) {
-			t.Errorf("%s: %v", flags, got)
-		}
+		fixture.ExpectFailure(t, got, 255, want)
 	}
 }
 
@@ -256,9 +250,7 @@ func (j judge) refusesBadLimits(t *testing.T) {
 func (j judge) insideCRun(t *testing.T) {
 	wantOutput(t, j.Exec(`r=/.csbx/run; $r $r --memory 8m true; echo $?; $r $r echo plain; $r --cpu-time=1m sh -c 'ulimit -t'`), "125 plain 600")
 	j.Must("exec", "--user", "1000", "--cwd", "/judge", j.ID, "/.csbx/run", "--scratch", "./entry", "dig")
-	if left := j.Output("ls /.csbx/scratch"); left != "" {
-		t.Errorf("scratch folders are left: %s", left)
-	}
+	fixture.Expect(t, "scratch folders that are left", j.Output("ls /.csbx/scratch"), "")
 }
 
 func (j judge) eachRunHasItsOwnEvents(t *testing.T) {

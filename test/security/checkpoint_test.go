@@ -36,13 +36,6 @@ func spooledBytes(t *testing.T) (size int64) {
 	return size
 }
 
-func ownDisk(t *testing.T, dir string) string {
-	fixture.Check(t, os.MkdirAll(dir, 0o700))
-	fixture.Check(t, unix.Mount("disk", dir, "tmpfs", 0, "mode=700"))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	return dir
-}
-
 // expectOneImage checks that the folder's disk holds a checkpoint and nothing else.
 func expectOneImage(t *testing.T, dir string) os.FileInfo {
 	t.Helper()
@@ -59,7 +52,7 @@ func expectOneImage(t *testing.T, dir string) os.FileInfo {
 func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 	b := shell(t, counting)
 	data, log := b.Volume("/data"), debug(b)
-	image := ownDisk(t, b.Dir+"/image")
+	image := fixture.Mount(t, b.Dir+"/image", "tmpfs", "mode=700")
 	expectClean := watchHost(t, b)
 	first := b.Start()
 	first.AwaitOutput("1\n")

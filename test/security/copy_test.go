@@ -54,9 +54,7 @@ func (c *background) killAndExpectNoFile(t *testing.T, dir string) {
 	fixture.Check(t, unix.Kill(c.pid, unix.SIGKILL))
 	c.wait()
 	fixture.Eventually(t, "the helper has ended", func() bool { return lookFor(copier) == 0 })
-	if left := command(t, "find", dir, "-type", "f", "!", "-name", "beside"); left != "" {
-		t.Errorf("it left %s", left)
-	}
+	fixture.Expect(t, "what it left", fixture.OnHost(t, "find", dir, "-type", "f", "!", "-name", "beside"), "")
 }
 
 // asStranger has the copies belong to an id that is no one's, as a sandbox's is.
@@ -81,9 +79,7 @@ func TestCopiesAreConfinedAndLeaveNothing(t *testing.T) {
 	fixture.Check(t, unix.Kill(cp.pid, unix.SIGKILL))
 	cp.wait()
 	fixture.Eventually(t, "the guest has removed its draft", func() bool { return len(drafts(volume)) == 0 })
-	if got := b.Output("ls -A /vol"); got != "" {
-		t.Errorf("it left %s", got)
-	}
+	fixture.Expect(t, "what it left", b.Output("ls -A /vol"), "")
 }
 
 // drafts returns the files that are being written, on a file system where they need a name.

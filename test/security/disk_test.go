@@ -13,12 +13,8 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// smallDisk mounts a tmpfs.
 func smallDisk(t *testing.T, size string) string {
-	dir := t.TempDir()
-	fixture.Check(t, unix.Mount("small", dir, "tmpfs", 0, "size="+size))
-	t.Cleanup(func() { fixture.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	return dir
+	return fixture.Mount(t, t.TempDir(), "tmpfs", "size="+size)
 }
 
 func fill(t *testing.T, disk string) {
@@ -50,9 +46,7 @@ func TestADiskWithNoRoomForATemplateCostsOnlyTime(t *testing.T) {
 	}
 	disk, b := smallDisk(t, "1m"), shell(t, "echo ran")
 	b.Env = append(b.Env, "CSBX_DATA_DIR="+disk)
-	if got := b.Run(); got != (fixture.Result{Stdout: "ran\n"}) {
-		t.Errorf("got %v", got)
-	}
+	fixture.Expect(t, "the result", b.Run(), fixture.Result{Stdout: "ran\n"})
 	if left, _ := filepath.Glob(filepath.Join(disk, "templates", "*", "*")); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
 	}
@@ -70,9 +64,7 @@ func TestDisksThatFillUnderARunningContainer(t *testing.T) {
 	fill(t, root)
 	// A change that cannot be saved must not be made.
 	expectFailure(t, b.Call("pause", b.ID), "no space left on device")
-	if got := b.Output("cat /volume/small"); got != "room\n" {
-		t.Errorf("got %q", got)
-	}
+	fixture.Expect(t, "the file", b.Output("cat /volume/small"), "room\n")
 	b.Must("kill", b.ID, "KILL")
 	if result := container.Wait(); result.Status != statusKilled {
 		t.Errorf("got %v", result)

@@ -192,9 +192,7 @@ func (t trial) whileRunning() {
 	if t.victim != theCLI {
 		expectFailure(t.T, writer.Wait(), "the sandbox was lost")
 	}
-	if got := fixture.ReadFile(t, filepath.Join(volume, "file")); got != "kept\n" {
-		t.Errorf("the synced file holds %q", got)
-	}
+	fixture.Expect(t, "the synced file", fixture.ReadFile(t, filepath.Join(volume, "file")), "kept\n")
 }
 
 func (t trial) whilePaused() {

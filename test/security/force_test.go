@@ -120,9 +120,7 @@ func TestAHookThatHangsHoldsNothingUp(t *testing.T) {
 			}
 			call.awaitRelease()
 			expectSoonNone(t, func() []string { return heldBeyond(t, before, b) })
-			if got := fixture.ReadFile(t, stops); got != "\n" {
-				t.Errorf("the poststop hook ran %d times", len(got))
-			}
+			fixture.Expect(t, "a line for each poststop hook", fixture.ReadFile(t, stops), "\n")
 		})
 	}
 }

@@ -120,9 +120,7 @@ func TestTheHostKeepsAWallClockThatTheGuestIgnores(t *testing.T) {
 		t.Skip("it waits out the 30 seconds of grace: run `make stress`")
 	}
 	b := doubled(t, "nothing")
-	profile := filepath.Join(b.Dir, "brief.toml")
-	fixture.WriteFile(t, profile, "extends = \"c-run\"\n[limits]\nwall_clock = \"1s\"\n", 0o644)
-	b.Flags = append(b.Flags, "--profile", profile)
+	b.ExtendProfile("c-run", "limits.wall_clock = '1s'")
 	expectFailure(t, b.Run(), "did not stop at its wall-clock limit")
 	if report := b.Must("report", b.ID); !strings.Contains(report, "wall") {
 		t.Errorf("the report does not name the limit: %s", report)

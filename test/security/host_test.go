@@ -113,7 +113,7 @@ func expectBoundedMemory(t *testing.T, roles ...role) {
 func pinNetwork(t *testing.T, b *fixture.Bundle) {
 	path := filepath.Join(b.Dir, "netns")
 	fixture.WriteFile(t, path, "", 0o600)
-	command(t, "unshare", "--net="+path, "sh", "-ec",
+	fixture.OnHost(t, "unshare", "--net="+path, "sh", "-ec",
 		"ip link add eth0 type veth peer name eth1; ip address add 192.0.2.2/24 dev eth0; ip link set eth0 up; ip link set eth1 up")
 	t.Cleanup(func() { fixture.Check(t, unix.Unmount(path, unix.MNT_DETACH)) })
 	b.Join(specs.NetworkNamespace, path)
@@ -140,9 +140,9 @@ func holdings(t *testing.T, bundles ...*fixture.Bundle) []string {
 		add("cgroup", strings.Join(cgroupsNamed(b.ID), "\n"))
 		for _, namespace := range b.Spec.Linux.Namespaces {
 			if namespace.Path != "" {
-				links := command(t, "nsenter", "--net="+namespace.Path, "ip", "-brief", "link")
+				links := fixture.OnHost(t, "nsenter", "--net="+namespace.Path, "ip", "-brief", "link")
 				add("link", regexp.MustCompile(` .*`).ReplaceAllString(links, ""))
-				add("rules", command(t, "nsenter", "--net="+namespace.Path, "nft", "list", "tables"))
+				add("rules", fixture.OnHost(t, "nsenter", "--net="+namespace.Path, "nft", "list", "tables"))
 			}
 		}
 	}

@@ -153,7 +153,7 @@ func temporaryFiles(tmp string, others ...string) (found []string) {
 
 // subcommands lists those that --help does.
 func subcommands(t *testing.T) (names []string) {
-	_, listed, _ := strings.Cut(command(t, fixture.Runtime(t), "--help"), "COMMANDS:\n")
+	_, listed, _ := strings.Cut(fixture.OnHost(t, fixture.Runtime(t), "--help"), "COMMANDS:\n")
 	listed, _, _ = strings.Cut(listed, "\n\n")
 	for line := range strings.Lines(listed) {
 		names = append(names, strings.TrimSuffix(strings.Fields(line)[0], ","))

@@ -8,7 +8,6 @@ package security
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -28,9 +27,7 @@ const statusLost, statusKilled = 255, 137
 func shell(t *testing.T, script string) *fixture.Bundle {
 	t.Helper()
 	b := fixture.Shell(t, script)
-	config := filepath.Join(b.Dir, "csbx.toml")
-	fixture.WriteFile(t, config, "max_cpus = 1\ndefault_memory = \"256m\"\n", 0o644)
-	b.Env = append(b.Env, "CSBX_CONFIG="+config)
+	b.Configure("max_cpus = 1\ndefault_memory = \"256m\"\n")
 	return b
 }
 
@@ -45,12 +42,8 @@ func built(t *testing.T, name string) string {
 func doubled(t *testing.T, misdeed string) *fixture.Bundle {
 	t.Helper()
 	b := shell(t, idle)
-	// The VMM's user must be able to reach it.
-	dir, err := os.MkdirTemp("", "csbx-double-")
-	fixture.Check(t, err)
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	fixture.Check(t, os.Chmod(dir, 0o755))
-	command(t, "install", "-m", "755", built(t, "double"), filepath.Join(dir, "qemu-system-x86_64"))
+	dir := fixture.PublicDir(t, "csbx-double-", 0o755) // The VMM's user must be able to reach it.
+	fixture.OnHost(t, "install", "-m", "755", built(t, "double"), filepath.Join(dir, "qemu-system-x86_64"))
 	b.Flags = append(b.Flags, "--vmm", "qemu", "--warm-start=false")
 	b.Env = append(b.Env, "PATH="+dir+":"+os.Getenv("PATH"), "CSBX_KERNEL_ARGS=double="+strings.ReplaceAll(misdeed, " ", "_"))
 	return b
@@ -61,15 +54,6 @@ func debug(b *fixture.Bundle) string {
 	log := filepath.Join(b.Dir, "log")
 	b.Flags = append(b.Flags, "--debug", "--log", log)
 	return log
-}
-
-func command(t *testing.T, args ...string) string {
-	t.Helper()
-	output, err := exec.Command(args[0], args[1:]...).CombinedOutput()
-	if err != nil {
-		t.Fatalf("%q: %v: %s", args, err, output)
-	}
-	return string(output)
 }
 
 // background is a call of the runtime that the test does not wait for at once.

@@ -21,9 +21,7 @@ func TestAReportOutlivesOtherContainersOfItsID(t *testing.T) {
 	}
 	expect := func(when string, b *fixture.Bundle, want string) {
 		t.Helper()
-		if got := exitStatus(b.Call("report", b.ID)); got != want {
-			t.Errorf("%s, the report has %s, want %s", when, got, want)
-		}
+		fixture.Expect(t, "the report "+when, exitStatus(b.Call("report", b.ID)), want)
 	}
 	first, second := shell(t, "exit 7"), shell(t, "exit 8")
 	second.ID = first.ID

@@ -137,8 +137,7 @@ func (s *testbed) update() round {
 	s.updates++
 	return round{b: s.owner, args: []string{"update", "--pids-limit", fmt.Sprint(1000 + s.updates), s.owner.ID}, then: func() {
 		inGuest := promptly(s.t, s.owner, "exec", s.owner.ID, "cat", "/sys/fs/cgroup/pids.max")
-		var saved struct{ Resources specs.LinuxResources }
-		fixture.Check(s.t, json.Unmarshal([]byte(fixture.ReadFile(s.t, filepath.Join(s.owner.StateRoot, s.owner.ID, "state.json"))), &saved))
+		saved := fixture.Decode[struct{ Resources specs.LinuxResources }](s.t, fixture.ReadFile(s.t, filepath.Join(s.owner.StateRoot, s.owner.ID, "state.json")))
 		if want := fmt.Sprintln(*saved.Resources.Pids.Limit); inGuest != want {
 			s.t.Errorf("the guest has the limit %q, and the state %q", inGuest, want)
 		}

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 func TestCommandLine(t *testing.T) {
@@ -19,7 +20,7 @@ func TestCommandLine(t *testing.T) {
 	// The unit may be gone, with its cgroup, before anyone deletes the container.
 	h.Must(t, "systemctl", "kill", "--signal", "KILL", unit)
 	h.awaitEnd(t, unit)
-	want(t, "it has stopped", strings.Contains(h.Must(t, "csbx-runtime", "state", "job"), `"stopped"`), true)
+	fixture.Expect(t, "it has stopped", strings.Contains(h.Must(t, "csbx-runtime", "state", "job"), `"stopped"`), true)
 	h.Must(t, "csbx-runtime", "delete", "job")
-	want(t, "containers left", h.Must(t, "csbx-runtime", "list", "--quiet"), "")
+	fixture.Expect(t, "containers left", h.Must(t, "csbx-runtime", "list", "--quiet"), "")
 }

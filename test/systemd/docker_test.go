@@ -13,7 +13,7 @@ func TestDocker(t *testing.T) {
 	h.WriteFile(t, "/etc/containerd/config.toml", "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n")
 	h.WriteFile(t, "/etc/systemd/system/docker.service.d/csbx.conf", fixture.CodeBlocks(t, "../../docs/engines.md", "ini")[0])
 	h.Must(t, "sh", "-c", "systemctl daemon-reload && systemctl start docker")
-	want(t, "Docker's cgroup driver", h.Must(t, "docker", "info", "--format", "{{.CgroupDriver}}"), "systemd")
+	fixture.Expect(t, "Docker's cgroup driver", h.Must(t, "docker", "info", "--format", "{{.CgroupDriver}}"), "systemd")
 	h.Must(t, "docker", "load", "--input", daemon.Image{Name: busybox, Root: "busybox"}.Save(t))
 
 	h.install(t, "systemctl reload docker")
@@ -26,28 +26,28 @@ func TestDocker(t *testing.T) {
 		id := h.Must(t, "docker", "run", "--detach", "--runtime", "csbx", "--memory", "128m", "--cpus", "0.5", busybox, "sleep", "1d")
 		unit := "docker-" + id + ".scope"
 		limit := h.wantSandboxIn(t, unit)
-		want(t, "the limit leaves room for the VM, and no more", limit > 128<<20 && limit < 512<<20, true)
+		fixture.Expect(t, "the limit leaves room for the VM, and no more", limit > 128<<20 && limit < 512<<20, true)
 
 		// A reload sets again what systemd was told, and drops all else.
 		h.Must(t, "docker", "update", "--cpus", "0.75", id)
 		h.Must(t, "systemctl", "daemon-reload")
-		want(t, "the memory limit after a reload", h.wantSandboxIn(t, unit), limit)
-		want(t, "the host's CPU quota", h.property(t, unit, "CPUQuotaPerSecUSec"), "1.750000s")
-		want(t, "the guest's CPU quota", h.Must(t, "docker", "exec", id, "cat", "/sys/fs/cgroup/cpu.max"), "75000 100000")
+		fixture.Expect(t, "the memory limit after a reload", h.wantSandboxIn(t, unit), limit)
+		fixture.Expect(t, "the host's CPU quota", h.property(t, unit, "CPUQuotaPerSecUSec"), "1.750000s")
+		fixture.Expect(t, "the guest's CPU quota", h.Must(t, "docker", "exec", id, "cat", "/sys/fs/cgroup/cpu.max"), "75000 100000")
 
 		h.Must(t, "sh", "-c", `docker pause $0 && docker unpause $0`, id)
-		want(t, "the kernel is the host's", h.Must(t, "docker", "exec", id, "cat", bootID) == hostBoot, false)
+		fixture.Expect(t, "the kernel is the host's", h.Must(t, "docker", "exec", id, "cat", bootID) == hostBoot, false)
 		h.Must(t, "docker", "kill", id)
-		want(t, "the exit code", h.Must(t, "docker", "wait", id), "137")
+		fixture.Expect(t, "the exit code", h.Must(t, "docker", "wait", id), "137")
 		h.awaitEnd(t, unit)
 	})
 	t.Run("profile", func(t *testing.T) {
-		want(t, "the exit code", h.Run(t, "", "docker", "run", "--rm", "--runtime", "csbx-c-build", busybox, "sh", "-c", "exit 7").Code, 7)
+		fixture.Expect(t, "the exit code", h.Run(t, "", "docker", "run", "--rm", "--runtime", "csbx-c-build", busybox, "sh", "-c", "exit 7").Status, 7)
 	})
 	t.Run("build", func(t *testing.T) {
 		h.WriteFile(t, h.Dir+"/context/Dockerfile", "FROM "+busybox+"\nRUN cat "+bootID+" >/boot_id\n")
 		h.Must(t, "docker", "buildx", "build", "--output", "type=local,dest=built", "context")
 		stepBoot := h.Must(t, "cat", "built/boot_id")
-		want(t, "the step had a kernel of its own", stepBoot != hostBoot && len(stepBoot) == len(hostBoot), true)
+		fixture.Expect(t, "the step had a kernel of its own", stepBoot != hostBoot && len(stepBoot) == len(hostBoot), true)
 	})
 }

@@ -52,7 +52,7 @@ func (h host) wantSandboxIn(t *testing.T, unit string) int {
 		t.Errorf("%s holds only %q", unit, commands)
 	}
 	for name, file := range map[string]string{"MemoryMax": "memory.max", "TasksMax": "pids.max"} {
-		want(t, file, h.Must(t, "cat", cgroup+"/"+file), h.property(t, unit, name))
+		fixture.Expect(t, file, h.Must(t, "cat", cgroup+"/"+file), h.property(t, unit, name))
 	}
 	limit, err := strconv.Atoi(h.property(t, unit, "MemoryMax"))
 	fixture.Check(t, err)
@@ -67,14 +67,7 @@ func (h host) awaitEnd(t *testing.T, unit string) {
 
 func (h host) awaitNoVM(t *testing.T) {
 	t.Helper()
-	daemon.Eventually(t, "every VMM to end", func() bool { return h.Run(t, "", "pgrep", "firecracker").Code == 1 })
-}
-
-func want[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %#v, want %#v", what, got, want)
-	}
+	daemon.Eventually(t, "every VMM to end", func() bool { return h.Run(t, "", "pgrep", "firecracker").Status == 1 })
 }
 
 // install registers csbx with the engines, and runs the command that this prints

@@ -63,7 +63,7 @@ func (h host) startCluster(t *testing.T) {
 
 func (h host) apply(t *testing.T, manifest string) {
 	t.Helper()
-	if result := h.Run(t, manifest, "kubectl", "apply", "--filename", "-"); result.Code != 0 {
+	if result := h.Run(t, manifest, "kubectl", "apply", "--filename", "-"); result.Status != 0 {
 		t.Fatalf("kubectl apply: %s", result.Stderr)
 	}
 }
@@ -96,14 +96,14 @@ func TestKubelet(t *testing.T) {
 		h.apply(t, manifest)
 	}
 	h.Must(t, "kubectl", "wait", "job/hello", "--for", "jsonpath={.status.conditions[0].type}", "--timeout", "15m")
-	want(t, "the Job's log", h.Must(t, "kubectl", "logs", "job/hello"), "hello from a microVM")
-	want(t, "pods that succeeded", h.Must(t, "kubectl", "get", "job/hello", "--output", "jsonpath={.status.succeeded}"), "1")
+	fixture.Expect(t, "the Job's log", h.Must(t, "kubectl", "logs", "job/hello"), "hello from a microVM")
+	fixture.Expect(t, "pods that succeeded", h.Must(t, "kubectl", "get", "job/hello", "--output", "jsonpath={.status.succeeded}"), "1")
 	h.awaitNoVM(t)
 
 	h.apply(t, probed)
 	h.Must(t, "kubectl", "wait", "pod/web", "--for", "condition=Ready", "--timeout", "15m")
 	h.wantSandboxIn(t, h.Must(t, "sh", "-c", `basename "$(cat /proc/$(pgrep firecracker)/cgroup)"`))
-	want(t, "the kernel is the host's", h.Must(t, "kubectl", "exec", "web", "--", "cat", bootID) == h.Must(t, "cat", bootID), false)
+	fixture.Expect(t, "the kernel is the host's", h.Must(t, "kubectl", "exec", "web", "--", "cat", bootID) == h.Must(t, "cat", bootID), false)
 	h.Must(t, "kubectl", "delete", "pod/web")
 	h.awaitNoVM(t)
 }

@@ -4,10 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"testing"
-
-	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
@@ -19,13 +16,6 @@ exec 3<list 4<gone 5</own 6>log; rm gone; for fd in 3 4 5; do read -r line <&$fd
 cat cached; ls later 2>/dev/null; echo ready; until [ -e go ]; do sleep 0.2; done
 for fd in 3 4 5; do read -r line <&$fd; printf $line; done; echo; echo after >&6; exit 7`
 
-func expectRefusal(t *testing.T, result fixture.Result, reason string) {
-	t.Helper()
-	if result.Status == 0 || !strings.Contains(result.Stderr, reason) {
-		t.Errorf("want a refusal that says %q; got %v", reason, result)
-	}
-}
-
 // A clone has the release's kernel, agent and relay, and today's monitor and file server.
 func TestTheReleasesCheckpoints(t *testing.T) {
 	for name, profile := range map[string]string{"with no profile": "", "under a profile": "c-build"} {
@@ -33,7 +23,7 @@ func TestTheReleasesCheckpoints(t *testing.T) {
 			csbx := installRelease(t)
 			b := fixture.Shell(t, holder)
 			b.Program = csbx.runtime()
-			b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(96 << 20))}
+			b.WithMemory(96)
 			if profile != "" {
 				b.Spec.Annotations = map[string]string{"io.csbx.profile": profile}
 			}
@@ -50,7 +40,7 @@ func TestTheReleasesCheckpoints(t *testing.T) {
 				expectStrictTerms(t, b, image)
 			}
 			b.Restore(ofTheReleasesSandbox)
-			expect(t, "an exec", b.Exec("cat /own"), fixture.Result{Stdout: fixture.Seq(3)})
+			fixture.Expect(t, "an exec", b.Exec("cat /own"), fixture.Result{Stdout: fixture.Seq(3)})
 			b.Must("delete", "--force", b.ID)
 
 			fixture.WriteFile(t, volume+"/cached", "new\n", 0o644)
@@ -58,13 +48,13 @@ func TestTheReleasesCheckpoints(t *testing.T) {
 			b.Restore(released)
 			useFiles(t, b, volume)
 			if profile != "" {
-				expect(t, "a run", b.Call("exec", b.ID, "/.csbx/run", "--memory", "32m", "cat", "/own"), fixture.Result{Stdout: fixture.Seq(3)})
+				fixture.Expect(t, "a run", b.Call("exec", b.ID, "/.csbx/run", "--memory", "32m", "cat", "/own"), fixture.Result{Stdout: fixture.Seq(3)})
 			}
 
 			clone := b.Restore(b.Checkpoint())
 			fixture.WriteFile(t, volume+"/go", "", 0o644)
-			expect(t, "the end of a clone's clone", clone.Wait(), fixture.Result{Stdout: "222\n", Status: 7})
-			expect(t, "the log", fixture.ReadFile(t, volume+"/log"), "before\nafter\n")
+			fixture.Expect(t, "the end of a clone's clone", clone.Wait(), fixture.Result{Stdout: "222\n", Status: 7})
+			fixture.Expect(t, "the log", fixture.ReadFile(t, volume+"/log"), "before\nafter\n")
 		})
 	}
 }
@@ -82,17 +72,17 @@ func expectStrictTerms(t *testing.T, b *fixture.Bundle, image string) {
 		change(twin)
 		twin.Save()
 		_, result := twin.TryDetach("restore", "--detach", "--image-path", image, twin.ID)
-		expectRefusal(t, result, reason)
+		fixture.ExpectRefusal(t, result, reason)
 	}
 }
 
 // useFiles has each side see what the other does in the volume.
 func useFiles(t *testing.T, b *fixture.Bundle, volume string) {
-	expect(t, "what changed while it was saved", b.Exec("cat /w/cached /w/later"), fixture.Result{Stdout: "new\nlater\n"})
+	fixture.Expect(t, "what changed while it was saved", b.Exec("cat /w/cached /w/later"), fixture.Result{Stdout: "new\nlater\n"})
 	fixture.WriteFile(t, volume+"/cached", "newer\n", 0o644)
 	fixture.Check(t, os.Rename(volume+"/later", volume+"/moved"))
-	expect(t, "what changed since", b.Exec("cd /w; cat cached moved; test ! -e later"), fixture.Result{Stdout: "newer\nlater\n"})
-	expect(t, "an exec that writes", b.Exec("set -e; cd /w/dir; seq 50000 >new; mv new long; ln -s long link; ./sleep 0; rm ../moved; ls"),
+	fixture.Expect(t, "what changed since", b.Exec("cd /w; cat cached moved; test ! -e later"), fixture.Result{Stdout: "newer\nlater\n"})
+	fixture.Expect(t, "an exec that writes", b.Exec("set -e; cd /w/dir; seq 50000 >new; mv new long; ln -s long link; ./sleep 0; rm ../moved; ls"),
 		fixture.Result{Stdout: "link\nlong\nsleep\n"})
 	if fixture.ReadFile(t, volume+"/dir/link") != fixture.Seq(50000) {
 		t.Error("the exec's file is not whole on the host")
@@ -110,9 +100,9 @@ func TestTheReleasesDo(t *testing.T) {
 	_, err = output.Read(make([]byte, 1))
 	fixture.Check(t, err)
 	csbx.upgrade(t)
-	expectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by `do`")
+	fixture.ExpectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by `do`")
 	b.Must("update", "--pids-limit", "50", b.ID)
 	b.Exec("touch /tmp/go")
-	expect(t, "its end", fmt.Sprint(do.Wait()), "exit status 7")
-	expect(t, "what is left", b.Must("list", "--quiet"), "")
+	fixture.Expect(t, "its end", fmt.Sprint(do.Wait()), "exit status 7")
+	fixture.Expect(t, "what is left", b.Must("list", "--quiet"), "")
 }

@@ -29,7 +29,7 @@ type running struct {
 
 func startService(b *fixture.Bundle) running {
 	b.Spec.Process.Args = []string{"sh", "-c", service}
-	b.Spec.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(96 << 20))}
+	b.WithMemory(96)
 	r := running{Bundle: b, volume: b.Volume("/w")}
 	r.standIn = b.Start()
 	r.standIn.AwaitOutput("ready")
@@ -44,7 +44,7 @@ type report struct {
 
 func reportOf(t *testing.T, b *fixture.Bundle) report {
 	t.Helper()
-	return decode[report](t, b.In(t).Must("report", b.ID))
+	return fixture.Decode[report](t, b.In(t).Must("report", b.ID))
 }
 
 func TestRunningContainers(t *testing.T) {
@@ -62,34 +62,22 @@ func TestRunningContainers(t *testing.T) {
 	profiled.Spec.Annotations = map[string]string{"io.csbx.profile": "c-build"}
 	confined := startService(profiled)
 
-	pod := bundle(t, "exec sleep 86400")
-	pod.Spec.Annotations = map[string]string{
-		"io.kubernetes.cri.container-type": "sandbox",
-		"io.kubernetes.cri.sandbox-memory": fmt.Sprint(256 << 20),
-	}
+	pod := bundle(t, "exec sleep 86400").AsPod(256)
 	pause := pod.Start()
-	inPod := func(t *testing.T, script string) *fixture.Bundle {
-		b := bundle(t, script)
-		b.Spec.Hostname = ""
-		b.Spec.Annotations = map[string]string{"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": pod.ID}
-		for kind, file := range map[specs.LinuxNamespaceType]string{specs.NetworkNamespace: "net", specs.IPCNamespace: "ipc", specs.UTSNamespace: "uts"} {
-			b.Join(kind, fmt.Sprintf("/proc/%d/ns/%s", pause.PID, file))
-		}
-		return b
-	}
+	inPod := func(t *testing.T, script string) *fixture.Bundle { return bundle(t, script).InPod(pod, "ipc", "uts") }
 	member := startService(inPod(t, ""))
 
 	created := inPod(t, "echo started; exit 4")
 	waiting := created.Create()
 
 	finished := bundle(t, "exit 3")
-	expect(t, "the status under the release", finished.Run().Status, 3)
+	fixture.Expect(t, "the status under the release", finished.Run().Status, 3)
 	oldReport, oldList := finished.Must("report", finished.ID), plain.Must("list", "--format", "json")
 
 	csbx.upgrade(t)
 
 	t.Run("list", func(t *testing.T) {
-		expect(t, "the number of containers", len(decode[[]any](t, oldList)), 5)
+		fixture.Expect(t, "the number of containers", len(fixture.Decode[[]any](t, oldList)), 5)
 		expectAllOf(t, "list", oldList, plain.In(t).Must("list", "--format", "json"))
 	})
 	t.Run("the release's report", func(t *testing.T) {
@@ -100,7 +88,7 @@ func TestRunningContainers(t *testing.T) {
 	t.Run("under a profile", func(t *testing.T) {
 		operate(t, confined)
 		b := confined.In(t)
-		expect(t, "the status of an exec that makes a denied call", b.Exec("exec mount -t tmpfs none /tmp").Status, 128+int(unix.SIGSYS))
+		fixture.Expect(t, "the status of an exec that makes a denied call", b.Exec("exec mount -t tmpfs none /tmp").Status, 128+int(unix.SIGSYS))
 		if report := b.Must("report", b.ID); !strings.Contains(report, `"denied-syscall"`) {
 			t.Errorf("the report lacks the denied call: %s", report)
 		}
@@ -108,22 +96,21 @@ func TestRunningContainers(t *testing.T) {
 	})
 	t.Run("start what the release created", func(t *testing.T) {
 		created.In(t).Must("start", created.ID)
-		expect(t, "the result", waiting.Wait(), fixture.Result{Stdout: "started\n", Status: 4})
+		fixture.Expect(t, "the result", waiting.Wait(), fixture.Result{Stdout: "started\n", Status: 4})
 		created.In(t).Must("delete", created.ID)
 	})
 	t.Run("a new member", func(t *testing.T) {
 		b := inPod(t, bootID+"; echo new >/w/file; exit 5")
 		volume := b.Volume("/w")
-		expect(t, "the result", b.Run(), fixture.Result{Stdout: member.In(t).Output(bootID), Status: 5})
-		expect(t, "its file", fixture.ReadFile(t, volume+"/file"), "new\n")
+		fixture.Expect(t, "the result", b.Run(), fixture.Result{Stdout: member.In(t).Output(bootID), Status: 5})
+		fixture.Expect(t, "its file", fixture.ReadFile(t, volume+"/file"), "new\n")
 	})
 	t.Run("a new sidecar", func(t *testing.T) {
-		b := bundle(t, bootID)
-		b.Join(specs.NetworkNamespace, fmt.Sprintf("/proc/%d/ns/net", plain.standIn.PID))
-		expect(t, "the result", b.Run(), fixture.Result{Stdout: plain.In(t).Output(bootID)})
+		b := bundle(t, bootID).Beside(plain.Bundle, "net")
+		fixture.Expect(t, "the result", b.Run(), fixture.Result{Stdout: plain.In(t).Output(bootID)})
 	})
 	t.Run("a new sandbox beside the release's templates", func(t *testing.T) {
-		expect(t, "the result", bundle(t, "echo hello").Run(), fixture.Result{Stdout: "hello\n"})
+		fixture.Expect(t, "the result", bundle(t, "echo hello").Run(), fixture.Result{Stdout: "hello\n"})
 	})
 
 	t.Run("stop and delete", func(t *testing.T) {
@@ -131,17 +118,17 @@ func TestRunningContainers(t *testing.T) {
 			for _, r := range services {
 				b := r.In(t)
 				b.Must("kill", b.ID, "TERM")
-				expect(t, "the status", r.standIn.Wait().Status, 7)
-				expect(t, "the state", b.State().Status, specs.StateStopped)
+				fixture.Expect(t, "the status", r.standIn.Wait().Status, 7)
+				fixture.Expect(t, "the state", b.State().Status, specs.StateStopped)
 				b.Must("delete", b.ID)
-				expect(t, "the report", reportOf(t, b), report{ID: b.ID, Profile: profile, Outcome: "exited", ExitStatus: 7})
+				fixture.Expect(t, "the report", reportOf(t, b), report{ID: b.ID, Profile: profile, Outcome: "exited", ExitStatus: 7})
 			}
 		}
 		b := pod.In(t)
 		hostPIDs := b.HostPIDs()
 		b.Must("delete", "--force", b.ID)
-		expect(t, "the pod's status", pause.Wait().Status, 137)
-		expect(t, "the pod's report", reportOf(t, b), report{ID: b.ID, Outcome: "exited", ExitStatus: 137})
+		fixture.Expect(t, "the pod's status", pause.Wait().Status, 137)
+		fixture.Expect(t, "the pod's report", reportOf(t, b), report{ID: b.ID, Outcome: "exited", ExitStatus: 137})
 		fixture.Eventually(t, "the pod's processes are gone", func() bool {
 			return !slices.ContainsFunc(hostPIDs, func(pid int) bool { return unix.Kill(pid, 0) == nil })
 		})
@@ -157,33 +144,33 @@ func TestRunningContainers(t *testing.T) {
 func operate(t *testing.T, r running) {
 	b := r.In(t)
 	state := b.State()
-	expect(t, "the state", state.Status, specs.StateRunning)
-	expect(t, "the pid", state.Pid, r.standIn.PID)
+	fixture.Expect(t, "the state", state.Status, specs.StateRunning)
+	fixture.Expect(t, "the pid", state.Pid, r.standIn.PID)
 	if pids := b.HostPIDs(); !slices.Contains(pids, r.standIn.PID) {
 		t.Errorf("ps gives %v, without the stand-in %d", pids, r.standIn.PID)
 	}
-	expect(t, "the outcome so far", reportOf(t, b).Outcome, "running")
+	fixture.Expect(t, "the outcome so far", reportOf(t, b).Outcome, "running")
 
 	fixture.WriteFile(t, r.volume+"/in", "from the host\n", 0o644)
 	b.Stdin = strings.NewReader("input\n")
-	expect(t, "an exec", b.Exec(`cat - /tmp/mark /w/in; echo "$WORD" >/w/out; echo error >&2; exit 3`, "--env", "WORD=word"),
+	fixture.Expect(t, "an exec", b.Exec(`cat - /tmp/mark /w/in; echo "$WORD" >/w/out; echo error >&2; exit 3`, "--env", "WORD=word"),
 		fixture.Result{Stdout: "input\nkept\nfrom the host\n", Stderr: "error\n", Status: 3})
 	b.Stdin = nil
-	expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
+	fixture.Expect(t, "the exec's file", fixture.ReadFile(t, r.volume+"/out"), "word\n")
 
-	expect(t, "the status of a run at its limit", b.Exec("sleep 86400", "--wall-clock=100ms", "--report=result.json").Status, 137)
-	expect(t, "its cause", decode[report](t, fixture.ReadFile(t, b.Dir+"/result.json")).Cause, "wall-clock-limit")
+	fixture.Expect(t, "the status of a run at its limit", b.Exec("sleep 86400", "--wall-clock=100ms", "--report=result.json").Status, 137)
+	fixture.Expect(t, "its cause", fixture.Decode[report](t, fixture.ReadFile(t, b.Dir+"/result.json")).Cause, "wall-clock-limit")
 
 	b.Must("pause", b.ID)
-	expect(t, "the state", b.State().Status, "paused")
+	fixture.Expect(t, "the state", b.State().Status, "paused")
 	b.Must("resume", b.ID)
-	expect(t, "the state", b.State().Status, specs.StateRunning)
+	fixture.Expect(t, "the state", b.State().Status, specs.StateRunning)
 
 	b.Must("update", "--memory", "64m", "--pids-limit", "50", b.ID)
-	expect(t, "the guest's limits", b.Output("cd /sys/fs/cgroup; cat memory.max pids.max"), fmt.Sprintf("%d\n50\n", 64<<20))
-	stats := decode[struct{ Data types.Stats }](t, b.Must("events", "--stats", b.ID)).Data
-	expect(t, "the memory limit in the stats", stats.Memory.Usage.Limit, 64<<20)
-	expect(t, "the pids limit in the stats", stats.Pids.Limit, 50)
+	fixture.Expect(t, "the guest's limits", b.Output("cd /sys/fs/cgroup; cat memory.max pids.max"), fmt.Sprintf("%d\n50\n", 64<<20))
+	stats := fixture.Decode[struct{ Data types.Stats }](t, b.Must("events", "--stats", b.ID)).Data
+	fixture.Expect(t, "the memory limit in the stats", stats.Memory.Usage.Limit, 64<<20)
+	fixture.Expect(t, "the pids limit in the stats", stats.Pids.Limit, 50)
 
 	b.Must("kill", b.ID, "USR1")
 	r.standIn.AwaitOutput("signalled")

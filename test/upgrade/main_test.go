@@ -3,18 +3,14 @@
 package upgrade
 
 import (
-	"encoding/json"
 	"fmt"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-func TestMain(m *testing.M) {
-	fixture.Main(m)
-}
+func TestMain(m *testing.M) { fixture.Main(m) }
 
 // installation is a folder of csbx's programs. An upgrade replaces them in
 // place, so a running sandbox finds new files at the paths that it came from.
@@ -35,35 +31,18 @@ func (i installation) upgrade(t *testing.T) {
 func (i installation) copyFrom(t *testing.T, bin string) {
 	t.Helper()
 	const script = `cp -a --remove-destination "$1"/* "$2" && rm -f "$2"/guest/vmlinux-minimal`
-	if output, err := exec.Command("sh", "-c", script, "sh", bin, string(i)).CombinedOutput(); err != nil {
-		t.Fatalf("install %s: %v: %s", bin, err, output)
-	}
+	fixture.OnHost(t, "sh", "-c", script, "sh", bin, string(i))
 }
 
 func (i installation) runtime() string {
 	return filepath.Join(string(i), "csbx-runtime")
 }
 
-func decode[T any](t *testing.T, text string) (value T) {
-	t.Helper()
-	if err := json.Unmarshal([]byte(text), &value); err != nil {
-		t.Fatalf("%v in %q", err, text)
-	}
-	return value
-}
-
-func expect[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %#v, want %#v", what, got, want)
-	}
-}
-
 // expectAllOf requires of today's JSON all that an earlier release printed. It may
 // have more fields, and other words in its sentences.
 func expectAllOf(t *testing.T, what, old, now string) {
 	t.Helper()
-	expectWithin(t, what, decode[any](t, old), decode[any](t, now))
+	expectWithin(t, what, fixture.Decode[any](t, old), fixture.Decode[any](t, now))
 }
 
 func expectWithin(t *testing.T, path string, old, now any) {
@@ -78,11 +57,11 @@ func expectWithin(t *testing.T, path string, old, now any) {
 		}
 	case []any:
 		items, _ := now.([]any)
-		expect(t, "the length of "+path, len(items), len(old))
+		fixture.Expect(t, "the length of "+path, len(items), len(old))
 		for i := range min(len(items), len(old)) {
 			expectWithin(t, fmt.Sprintf("%s[%d]", path, i), old[i], items[i])
 		}
 	default:
-		expect(t, path, now, old)
+		fixture.Expect(t, path, now, old)
 	}
 }

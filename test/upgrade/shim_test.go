@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
+	"github.com/csbx/csbx/test/internal/fixture"
 )
 
 // TestTheReleasesShim leaves the release's shim running, so that it calls today's runtime.
@@ -25,12 +26,12 @@ func TestTheReleasesShim(t *testing.T) {
 
 	csbx.upgrade(t)
 
-	expect(t, "an exec", host.Run(t, "", "ctr", "task", "exec", "--exec-id", "1", "job", "sh", "-c", "until cat /tmp/mark 2>/dev/null; do sleep 0.2; done; exit 3"),
-		daemon.Result{Stdout: "kept\n", Code: 3})
+	fixture.Expect(t, "an exec", host.Run(t, "", "ctr", "task", "exec", "--exec-id", "1", "job", "sh", "-c", "until cat /tmp/mark 2>/dev/null; do sleep 0.2; done; exit 3"),
+		fixture.Result{Stdout: "kept\n", Status: 3})
 	host.Must(t, "ctr", "task", "pause", "job")
-	expect(t, "the status", status(), "PAUSED")
+	fixture.Expect(t, "the status", status(), "PAUSED")
 	host.Must(t, "ctr", "task", "resume", "job")
-	expect(t, "the status", status(), "RUNNING")
+	fixture.Expect(t, "the status", status(), "RUNNING")
 	if metrics := host.Must(t, "ctr", "task", "metrics", "--format", "json", "job"); !strings.Contains(metrics, "100663296") {
 		t.Errorf("the metrics lack the memory limit: %s", metrics)
 	}
@@ -44,5 +45,5 @@ func TestTheReleasesShim(t *testing.T) {
 		t.Errorf("delete gives %+v, want the exit code 7", result)
 	}
 	host.Must(t, "ctr", "container", "delete", "job")
-	expect(t, "the report", decode[report](t, host.Must(t, "csbx-runtime", "report", "job")), report{ID: "job", Outcome: "exited", ExitStatus: 7})
+	fixture.Expect(t, "the report", fixture.Decode[report](t, host.Must(t, "csbx-runtime", "report", "job")), report{ID: "job", Outcome: "exited", ExitStatus: 7})
 }

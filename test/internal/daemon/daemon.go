@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -87,23 +86,19 @@ func (d *Daemon) Start(t testing.TB) {
 			t.Fatalf("%s exited:\n%s", d.args[0], d.Log(t))
 		default:
 		}
-		return d.host.Run(t, "", d.probe...).Code == 0
+		return d.host.Run(t, "", d.probe...).Status == 0
 	})
 }
 
 // Stop kills the daemon, as a crash would, and leaves its children alone.
 func (d *Daemon) Stop(t testing.TB) {
 	t.Helper()
-	pid, err := os.ReadFile(d.file(".pid"))
-	fixture.Check(t, err)
-	d.host.Must(t, "kill", "-KILL", strings.TrimSpace(string(pid)))
+	d.host.Must(t, "kill", "-KILL", strings.TrimSpace(fixture.ReadFile(t, d.file(".pid"))))
 	<-d.exited
 }
 
 // Log returns all that the daemon has printed.
 func (d *Daemon) Log(t testing.TB) string {
 	t.Helper()
-	log, err := os.ReadFile(d.file(".log"))
-	fixture.Check(t, err)
-	return string(log)
+	return fixture.ReadFile(t, d.file(".log"))
 }

@@ -40,12 +40,6 @@ type Host struct {
 	cgroups cgroupTree
 }
 
-// Result is what a command printed, and its exit code.
-type Result struct {
-	Stdout, Stderr string
-	Code           int
-}
-
 // Patience is how long to wait for something that should take seconds.
 func Patience() time.Duration {
 	if fixture.InLab() {
@@ -90,12 +84,7 @@ func NewHost(t testing.TB, engines ...string) *Host {
 		t.Fatal("engines need root: run this test through make")
 	}
 
-	// t.TempDir's path is too long for sockets, and closed to other users.
-	dir, err := os.MkdirTemp("", "csbx-host-")
-	fixture.Check(t, err)
-	t.Cleanup(func() { fixture.Check(t, os.RemoveAll(dir)) })
-	fixture.Check(t, os.Chmod(dir, 0o755))
-
+	dir := fixture.PublicDir(t, "csbx-host-", 0o755)
 	path = append(path, "/run/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 	h := &Host{Dir: dir, Env: []string{"HOME=" + dir, "PATH=" + strings.Join(path, ":")}}
 	for _, variable := range os.Environ() {
@@ -103,6 +92,7 @@ func NewHost(t testing.TB, engines ...string) *Host {
 			h.Env = append(h.Env, variable)
 		}
 	}
+	var err error
 	h.cgroups, err = newCgroupTree(filepath.Base(dir))
 	t.Cleanup(func() { fixture.Check(t, h.cgroups.remove()) })
 	fixture.Check(t, err)
@@ -134,9 +124,7 @@ func (h *Host) start(t testing.TB) {
 		err := cmd.Wait()
 		t.Fatalf("set up the namespaces: %v: %s", err, &stderr)
 	}
-	children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", cmd.Process.Pid))
-	fixture.Check(t, err)
-	h.pid, err = strconv.Atoi(strings.TrimSpace(string(children)))
+	h.pid, err = strconv.Atoi(strings.TrimSpace(fixture.ReadFile(t, fmt.Sprintf("/proc/%d/task/%[1]d/children", cmd.Process.Pid))))
 	fixture.Check(t, err)
 	fixture.Check(t, h.cgroups.delegate(cmd.Process.Pid, h.pid))
 }
@@ -160,7 +148,7 @@ func (h *Host) Command(ctx context.Context, args ...string) *exec.Cmd {
 
 // Run runs a command to its end, with the given input. It fails the test only
 // if the command hangs.
-func (h *Host) Run(t testing.TB, input string, args ...string) Result {
+func (h *Host) Run(t testing.TB, input string, args ...string) fixture.Result {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), Patience())
 	defer cancel()
@@ -171,15 +159,15 @@ func (h *Host) Run(t testing.TB, input string, args ...string) Result {
 	if exit := new(exec.ExitError); ctx.Err() != nil || err != nil && !errors.As(err, &exit) {
 		t.Fatalf("%q: %v\nstdout: %.2000s\nstderr: %.2000s", args, errors.Join(ctx.Err(), err), &stdout, &stderr)
 	}
-	return Result{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+	return fixture.Result{Stdout: stdout.String(), Stderr: stderr.String(), Status: cmd.ProcessState.ExitCode()}
 }
 
 // Must runs a command that has to succeed, and returns its trimmed output.
 func (h *Host) Must(t testing.TB, args ...string) string {
 	t.Helper()
 	result := h.Run(t, "", args...)
-	if result.Code != 0 {
-		t.Fatalf("%q: exit code %d\nstdout: %.2000s\nstderr: %.2000s", args, result.Code, result.Stdout, result.Stderr)
+	if result.Status != 0 {
+		t.Fatalf("%q: %v", args, result)
 	}
 	return strings.TrimSpace(result.Stdout)
 }
@@ -192,8 +180,7 @@ func (h *Host) Path(path string) string {
 // WriteFile writes a file of the host, and makes the folders above it.
 func (h *Host) WriteFile(t testing.TB, path, content string) {
 	t.Helper()
-	fixture.Check(t, os.MkdirAll(h.Path(filepath.Dir(path)), 0o755))
-	fixture.Check(t, os.WriteFile(h.Path(path), []byte(content), 0o644))
+	fixture.WriteFile(t, h.Path(path), content, 0o644)
 }
 
 // Eventually polls until done reports true. It is for what engines offer no

@@ -2,11 +2,9 @@ package daemon
 
 import (
 	"crypto/sha256"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"testing"
@@ -38,13 +36,13 @@ func (i Image) Save(t testing.TB) string {
 	for _, pattern := range i.Exclude {
 		args = append(args, "--exclude", pattern)
 	}
-	runTar(t, append(args, "--directory", Cached(t, filepath.Join("roots", i.Root)), ".")...)
+	fixture.OnHost(t, "tar", append(args, "--directory", Cached(t, filepath.Join("roots", i.Root)), ".")...)
 	for _, program := range i.Programs {
-		runTar(t, "--append", "--file", layer, "--transform", "s,^,./bin/,", "--directory", filepath.Dir(program), filepath.Base(program))
+		fixture.OnHost(t, "tar", "--append", "--file", layer, "--transform", "s,^,./bin/,", "--directory", filepath.Dir(program), filepath.Base(program))
 	}
 
 	type object = map[string]any
-	writeJSON(t, filepath.Join(dir, "config.json"), object{
+	fixture.WriteJSON(t, filepath.Join(dir, "config.json"), object{
 		"architecture": runtime.GOARCH,
 		"os":           "linux",
 		"created":      "2020-01-01T00:00:00Z",
@@ -52,26 +50,12 @@ func (i Image) Save(t testing.TB) string {
 		"rootfs":       object{"type": "layers", "diff_ids": []string{digest(t, layer)}},
 		"history":      []object{{"created": "2020-01-01T00:00:00Z"}},
 	})
-	writeJSON(t, filepath.Join(dir, "manifest.json"), []object{
+	fixture.WriteJSON(t, filepath.Join(dir, "manifest.json"), []object{
 		{"Config": "config.json", "RepoTags": []string{i.Name}, "Layers": []string{"layer.tar"}},
 	})
 	archive := filepath.Join(dir, "image.tar")
-	runTar(t, "--create", "--remove-files", "--file", archive, "--directory", dir, "manifest.json", "config.json", "layer.tar")
+	fixture.OnHost(t, "tar", "--create", "--remove-files", "--file", archive, "--directory", dir, "manifest.json", "config.json", "layer.tar")
 	return archive
-}
-
-func runTar(t testing.TB, args ...string) {
-	t.Helper()
-	if output, err := exec.Command("tar", args...).CombinedOutput(); err != nil {
-		t.Fatalf("tar %q: %v: %s", args, err, output)
-	}
-}
-
-func writeJSON(t testing.TB, path string, value any) {
-	t.Helper()
-	data, err := json.Marshal(value)
-	fixture.Check(t, err)
-	fixture.Check(t, os.WriteFile(path, data, 0o644))
 }
 
 func digest(t testing.TB, path string) string {

@@ -41,5 +41,5 @@ func (h *Host) StartSystemd(t testing.TB) {
 	t.Cleanup(func() { fixture.Check(t, first.Kill()) })
 	_, err = fmt.Fprintln(h.input, "systemd")
 	fixture.Check(t, err)
-	Eventually(t, "systemd to answer on D-Bus", func() bool { return h.Run(t, "", "busctl", "status", "org.freedesktop.systemd1").Code == 0 })
+	Eventually(t, "systemd to answer on D-Bus", func() bool { return h.Run(t, "", "busctl", "status", "org.freedesktop.systemd1").Status == 0 })
 }

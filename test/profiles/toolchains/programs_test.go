@@ -29,8 +29,7 @@ func TestPrograms(t *testing.T) {
 				if got := b.Output(buildersScript); !strings.Contains(got, "direct_cache_hit\t1") {
 					t.Error(got)
 				}
-				var report struct{ Events []json.RawMessage }
-				fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &report))
+				report := fixture.Decode[struct{ Events []json.RawMessage }](t, b.Must("report", b.ID))
 				if len(report.Events) > 0 {
 					t.Errorf("guards were met: %s", report.Events)
 				}

@@ -3,7 +3,6 @@ package toolchains
 
 import (
 	_ "embed"
-	"encoding/json"
 	"strings"
 	"testing"
 
@@ -42,8 +41,7 @@ func TestToolchains(t *testing.T) {
 						}
 					}
 					// A configure script would take a killed child for a missing feature.
-					var report struct{ Verdict string }
-					fixture.Check(t, json.Unmarshal([]byte(b.Must("report", b.ID)), &report))
+					report := fixture.Decode[struct{ Verdict string }](t, b.Must("report", b.ID))
 					if report.Verdict != "" {
 						t.Errorf("a guard was met: %s", report.Verdict)
 					}
