@@ -21,15 +21,11 @@ func TestSignalsAreLentAndGivenBack(t *testing.T) {
 		return
 	}
 	p := &Process{cmd: exec.Command("sleep", "600"), io: IO{Foreground: true}.withDefaults()}
-	if err := errors.Join(p.cmd.Start(), p.announce(), syscall.Kill(os.Getpid(), syscall.SIGTERM)); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(p.cmd.Start(), p.announce(), syscall.Kill(os.Getpid(), syscall.SIGTERM)))
 	if status, err := p.Wait(); status != 128+int(syscall.SIGTERM) || err != nil {
 		t.Fatal(status, err)
 	}
 	print("lent")
-	if err := syscall.Kill(os.Getpid(), syscall.SIGTERM); err != nil {
-		t.Fatal(err)
-	}
+	check(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))
 	time.Sleep(time.Minute) // The signal ends this.
 }

@@ -41,13 +41,9 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 	r, runtimeErr := NewRuntime(Options{Root: t.TempDir()})
 	self, selfErr := hostproc.Identify(os.Getpid())
 	entry, err := r.root.Claim(state.Container{ID: "c", Status: status, StandIn: self, Process: &specs.Process{}})
-	if err := errors.Join(runtimeErr, selfErr, err); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(runtimeErr, selfErr, err))
 	sandbox, err := entry.OpenSandbox()
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	defer sandbox.Close()
 	sandbox.Sandbox = state.Sandbox{Format: state.Format, ID: "c", Revision: protocol.CurrentRevision}
 	entry.Unlock()
@@ -60,9 +56,7 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 	}
 	server, serverErr := ttrpc.NewServer()
 	listener, err := net.Listen("unix", entry.Path(state.MonitorSocket))
-	if err := errors.Join(serverErr, err, sandbox.Save()); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(serverErr, err, sandbox.Save()))
 	server.RegisterService(protocol.Service, &ttrpc.ServiceDesc{Methods: table})
 	go func() { _ = server.Serve(t.Context(), callListener{listener}) }()
 	t.Cleanup(func() { server.Close() })
@@ -72,9 +66,7 @@ func withGuest(t *testing.T, status specs.ContainerState, answer func(ctx contex
 func load(t *testing.T, r *Runtime) *Container {
 	t.Helper()
 	c, err := r.Load("c")
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	t.Cleanup(c.Close)
 	return c
 }

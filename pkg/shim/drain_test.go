@@ -29,17 +29,13 @@ func TestACheckpointEndsAContainerOnlyIfItsOutputIsRead(t *testing.T) {
 			makeErr := unix.Mkfifo(path, 0o600)
 			fifo, openErr := os.OpenFile(path, os.O_RDWR, 0)
 			_, writeErr := fifo.Write(make([]byte, 64<<10))
-			if err := errors.Join(makeErr, openErr, writeErr); err != nil {
-				t.Fatal(err)
-			}
+			check(t, errors.Join(makeErr, openErr, writeErr))
 			defer fifo.Close()
 			if c.client != "" {
 				client := exec.Command("sh", "-c", c.client)
 				reader, openErr := os.Open(path)
 				client.Stdin = reader
-				if err := errors.Join(openErr, client.Start(), reader.Close()); err != nil {
-					t.Fatal(err)
-				}
+				check(t, errors.Join(openErr, client.Start(), reader.Close()))
 				defer func() { _, _ = client.Process.Kill(), client.Wait() }()
 			}
 			saved := false

@@ -20,9 +20,7 @@ func TestARootWithMappedIDs(t *testing.T) {
 	}
 	dir := t.TempDir()
 	for _, name := range []string{"a/file", "b/other", "upper/own", "work/work"} {
-		if err := os.MkdirAll(filepath.Join(dir, name), 0o755); err != nil {
-			t.Fatal(err)
-		}
+		check(t, os.MkdirAll(filepath.Join(dir, name), 0o755))
 	}
 	maps := []string{"uidmap=0:1000:1,1:5000:10", "gidmap=0:2000:1"}
 	overlay := append([]string{"lowerdir=" + dir + "/b:" + dir + "/a", "upperdir=" + dir + "/upper", "workdir=" + dir + "/work"}, maps...)

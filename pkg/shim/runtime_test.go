@@ -18,6 +18,13 @@ import (
 	"github.com/csbx/csbx/pkg/internal/thread"
 )
 
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
 // scripted returns a container whose runtime is a script, which runs in the
 // bundle. Its events stay in the queue.
 func scripted(t *testing.T, script string) *container {
@@ -36,9 +43,7 @@ func scripted(t *testing.T, script string) *container {
 func fifoIn(t *testing.T, dir, name string) string {
 	t.Helper()
 	path := filepath.Join(dir, name)
-	if err := unix.Mkfifo(path, 0o600); err != nil {
-		t.Fatal(err)
-	}
+	check(t, unix.Mkfifo(path, 0o600))
 	return path
 }
 
@@ -61,17 +66,13 @@ func TestAVerbThatHangsHoldsUpNeitherStateNorKill(t *testing.T) {
 	started := make(chan error)
 	go func() { started <- c.start(t.Context()) }()
 	release, err := os.OpenFile(held, os.O_WRONLY, 0) // This waits for the verb.
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	during := c.describe(c.first, "").Status
 	if err := c.kill(t.Context(), 9, false); err != nil {
 		t.Error(err)
 	}
 	release.Close()
-	if err := <-started; err != nil {
-		t.Fatal(err)
-	}
+	check(t, <-started)
 	got := []task.Status{during, c.describe(c.first, "").Status}
 	if want := []task.Status{task.Status_CREATED, task.Status_RUNNING}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
@@ -91,9 +92,7 @@ func TestAVerbOutlivesTheThreadThatAskedForIt(t *testing.T) {
 	cmd := exec.Command("cat")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	input, err := cmd.StdinPipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	if err := thread.Dispose(func() error {
 		exits, err := monitor.StartLocked(cmd)
 		monitor.Unsubscribe(exits)

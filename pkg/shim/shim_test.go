@@ -21,9 +21,7 @@ import (
 func encode(t *testing.T, message proto.Message) *anypb.Any {
 	t.Helper()
 	encoded, err := protobuf.MarshalAnyToProto(message)
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	return encoded
 }
 
@@ -42,9 +40,7 @@ func TestNameAndOptionsChooseFlags(t *testing.T) {
 		{"containerd-shim-csbx-v2", encode(t, &runcoptions.Options{Root: "/r", SystemdCgroup: true}), "--root /r/moby --systemd-cgroup"},
 	} {
 		opts, err := parseOptions(test.options)
-		if err != nil {
-			t.Fatal(err)
-		}
+		check(t, err)
 		if got := globalFlags(nameOf(test.argv0), "moby", opts); !slices.Equal(got, strings.Fields(test.want)) {
 			t.Errorf("%s with %v: flags %q, want %q", test.argv0, test.options, got, test.want)
 		}

@@ -1,15 +1,27 @@
 package plan
 
 import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"maps"
+	"os"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/egress"
+	"github.com/csbx/csbx/pkg/internal/profile"
+	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 func TestACloneHasNoWiderEgress(t *testing.T) {
@@ -61,6 +73,96 @@ func TestACloneHasTheTighterOfEachLimit(t *testing.T) {
 		err := p.clone(&checkpoint.Manifest{Resources: c.saved, WallClock: time.Minute}, c.asked)
 		if err != nil || !reflect.DeepEqual(p.Resources, c.want) || !reflect.DeepEqual(*p.Ceiling, c.want) || p.WallClock != time.Minute {
 			t.Errorf("got %+v within %+v for %v: %v", p.Resources, p.Ceiling, p.WallClock, err)
+		}
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// termsInput has a value for each term that the plan adds.
+func termsInput(profileName string, mountFlags int64) Input {
+	in := input(settings.Settings{Profile: profileName})
+	in.Spec = &specs.Spec{
+		Version: specs.Version, Root: &specs.Root{Path: "rootfs"}, Process: &specs.Process{Args: []string{"sh"}, Cwd: "/"},
+		Mounts: []specs.Mount{{Destination: `/a "b"`, Source: "/source", Options: []string{"rbind"}}},
+		Linux: &specs.Linux{Resources: &specs.LinuxResources{}, Namespaces: []specs.LinuxNamespace{
+			{Type: specs.PIDNamespace}, {Type: specs.NetworkNamespace}, {Type: specs.IPCNamespace},
+		}},
+	}
+	in.Limits = protocol.Limits{CPUTime: time.Second, WallClock: time.Minute, Memory: 1 << 24, Output: 1}
+	in.Host.Inspect = func(string) (bundle.Source, error) { return bundle.Source{Type: unix.S_IFDIR, Flags: mountFlags}, nil }
+	return in
+}
+
+func mustPlan(t *testing.T, in Input) *Plan {
+	t.Helper()
+	p, err := New(in)
+	check(t, err)
+	return p
+}
+
+// The file is what 0.2.0 stored for termsInput, and so must never change. If this
+// fails, stored checkpoints are refused, or are no longer compared in full.
+func TestStoredTermsAreComparedInFull(t *testing.T) {
+	const flags = unix.ST_NOSUID | unix.ST_NOEXEC
+	var stored checkpoint.Terms
+	text, err := os.ReadFile("testdata/terms-format-1.json")
+	check(t, errors.Join(err, json.Unmarshal(text, &stored)))
+	differences := func(in Input) []checkpoint.Term {
+		now := mustPlan(t, in).Terms
+		return slices.DeleteFunc(slices.Sorted(maps.Keys(stored)), func(name checkpoint.Term) bool { return stored[name] == now[name] })
+	}
+	for _, name := range append(profile.Names(), "") {
+		if got := differences(termsInput(name, flags)); len(got) > 0 {
+			t.Errorf("under the profile %q, the same bundle differs in %q", name, got)
+		}
+	}
+	other := termsInput("", 0)
+	other.Limits.Output, other.Spec.Mounts[0].Destination = 2, "/other"
+	want := []checkpoint.Term{"command.limits", "host.bindFlags", "host.rootFlags", "mounts", `mounts:/a "b"`}
+	if got := differences(other); !slices.Equal(got, want) {
+		t.Errorf("another bundle differs in %q, want %q", got, want)
+	}
+}
+
+func TestTermsAreStoredUnderIdentifiers(t *testing.T) {
+	for name := range mustPlan(t, input(settings.Settings{})).Terms {
+		if strings.Contains(string(name), " ") {
+			t.Errorf("a term is stored under %q", name)
+		}
+	}
+}
+
+func TestACloneHasItsProfileAsItWasSaved(t *testing.T) {
+	// In the release that saved it, the profile allowed more of everything.
+	saved := &checkpoint.Manifest{Profile: profile.Build, Resources: *limits(64<<30, 6400_000)}
+	saved.Resources.Pids = &specs.LinuxPids{Limit: new(int64(1 << 20))}
+	saved.Machine.Disk = &vmm.Disk{Bytes: 1 << 40, BytesPerSecond: 1 << 41}
+	for _, c := range []struct {
+		asked         *specs.LinuxResources
+		memory, quota int64
+	}{
+		{nil, 64 << 30, 6400_000},
+		{limits(8<<30, 800_000), 8 << 30, 800_000},
+		{limits(128<<30, 50_000), 64 << 30, 50_000},
+	} {
+		in := input(settings.Settings{Profile: profile.Build})
+		in.Spec.Linux.Resources = cmp.Or(c.asked, in.Spec.Linux.Resources)
+		p := mustPlan(t, in)
+		p.WallClock = time.Hour
+		check(t, p.clone(saved, *in.Spec.Linux.Resources))
+		for _, r := range []specs.LinuxResources{p.Resources, *p.Ceiling} {
+			if *r.Memory.Limit != c.memory || *r.Memory.Swap != c.memory || *r.CPU.Quota != c.quota || *r.Pids.Limit != 1<<20 {
+				t.Errorf("got %d bytes, a quota of %d and %d pids; want %d, %d and the saved", *r.Memory.Limit, *r.CPU.Quota, *r.Pids.Limit, c.memory, c.quota)
+			}
+		}
+		if *p.WriteBudget != (WriteBudget{1 << 40, 1 << 41}) || p.WallClock != 0 {
+			t.Errorf("got the budget %v and the wall clock %v", *p.WriteBudget, p.WallClock)
 		}
 	}
 }

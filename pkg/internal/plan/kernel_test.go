@@ -30,11 +30,7 @@ func withBind(t *testing.T, source, destination, access string, changes ...func(
 	for _, change := range changes {
 		change(&in)
 	}
-	p, err := New(in)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return p
+	return mustPlan(t, in)
 }
 
 func TestWhichVolumesGetAFileSystem(t *testing.T) {

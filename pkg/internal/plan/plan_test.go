@@ -59,9 +59,7 @@ func TestEachPolicyIsAField(t *testing.T) {
 	file := filepath.Join(t.TempDir(), profile.Build)
 	writeErr := os.WriteFile(file, []byte("extends = 'c-build'\n[limits]\nwall_clock = '10m'"), 0o600)
 	build, err := profile.Load(profile.Build)
-	if err := errors.Join(writeErr, err); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(writeErr, err))
 	pin := func(in *Input) { in.Settings.Profile = file }
 	plain := func(memoryMiB int64, cpus int) policies {
 		return policies{Plan: Plan{Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, SealRoot: true, LoadsModules: true, SpareMiB: 16 << 10}}

@@ -27,9 +27,7 @@ func hostWithSockets(t *testing.T, host Host) Host {
 	for link, target := range map[string]string{"var/run": "../run", "tmp/ssh-b/agent.2": "../../run/engine.sock", "tmp/ssh-c": "../run", "alias": "tmp/ssh-a/agent.1"} {
 		err = errors.Join(err, os.Symlink(target, filepath.Join(top, link)))
 	}
-	if err := errors.Join(err, os.WriteFile(top+"/tmp/ssh-a/agent.txt", nil, 0o600)); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(err, os.WriteFile(top+"/tmp/ssh-a/agent.txt", nil, 0o600)))
 	host.Inspect = func(path string) (bundle.Source, error) { return bundle.LocalHost().Inspect(top + path) }
 	host.RealPath = func(path string) (string, error) {
 		resolved, err := filepath.EvalSymlinks(top + path)

@@ -10,9 +10,7 @@ import (
 
 func TestUpdateInEitherSpelling(t *testing.T) {
 	parse := func(text string) (r specs.LinuxResources) {
-		if err := json.Unmarshal([]byte(text), &r); err != nil {
-			t.Fatal(err)
-		}
+		check(t, json.Unmarshal([]byte(text), &r))
 		return r
 	}
 	const confined = `{"memory":{"limit":2048,"swap":2048},"cpu":{"quota":50000},"pids":{"limit":9}}`

@@ -19,9 +19,7 @@ func stored(t *testing.T, name string, state []byte) Root {
 	t.Helper()
 	root := t.TempDir()
 	dir := filepath.Join(root, "job")
-	if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, name), state, 0o600)); err != nil {
-		t.Fatal(err)
-	}
+	check(t, errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, name), state, 0o600)))
 	return Root(root)
 }
 
@@ -29,18 +27,14 @@ func stored(t *testing.T, name string, state []byte) Root {
 func format1(t *testing.T) []byte {
 	t.Helper()
 	saved, err := os.ReadFile("testdata/state-format-1.json")
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	return saved
 }
 
 func TestStateOfFormat1OpensWhole(t *testing.T) {
 	saved := format1(t)
 	e, err := stored(t, containerFile, saved).Load("job")
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	defer e.Close()
 	var want bytes.Buffer
 	got, err := json.Marshal(e.Container)
@@ -114,9 +108,7 @@ func TestSalvage(t *testing.T) {
 		"a later format":         {file: containerFile, saved: []byte(`{"format":3,"id":"job"}`), want: errNewerState},
 	} {
 		e, err := stored(t, c.file, c.saved).Open("job")
-		if err != nil {
-			t.Fatal(err)
-		}
+		check(t, err)
 		if err := e.Salvage(); !errors.Is(err, c.want) || e.Bundle != c.bundle {
 			t.Errorf("%s: got the bundle %q and %v", name, e.Bundle, err)
 		}
@@ -133,9 +125,7 @@ func TestAnEarlierBootsIDIsFreedOnce(t *testing.T) {
 		t.Fatalf("removed %+v (%v)", removed, err)
 	}
 	e, err := root.Claim(Container{ID: "job", Process: &specs.Process{}})
-	if err != nil {
-		t.Fatal(err)
-	}
+	check(t, err)
 	defer e.Close()
 	saveErr := e.Save()
 	if removed, err := root.Sweep(); errors.Join(saveErr, err) != nil || len(removed) != 0 {
