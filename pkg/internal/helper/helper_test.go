@@ -6,7 +6,9 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -58,6 +60,7 @@ func TestEachPolicyIsInForceOnEveryThread(t *testing.T) {
 	leaked, err := unix.Open("/", unix.O_DIRECTORY, 0) // Not close-on-exec.
 	check(t, err)
 	defer unix.Close(leaked)
+	_ = syscall.Setgroups([]int{50}) // It takes root, as the cases do.
 	for name, want := range map[string]struct {
 		uid, capabilities int
 		namespaces        string
@@ -77,7 +80,7 @@ func TestEachPolicyIsInForceOnEveryThread(t *testing.T) {
 				check(t, err)
 				status := strings.Join(strings.Fields(string(text)), " ")
 				for _, field := range []string{
-					fmt.Sprintf(" %d Gid:", want.uid), "Groups: NStgid", "NoNewPrivs: 1", "Seccomp: 2",
+					fmt.Sprintf(" %d Gid:", want.uid), "Groups: NStgid", "CapAmb: 0000000000000000", "NoNewPrivs: 1", "Seccomp: 2",
 					fmt.Sprintf("CapInh: %016x CapPrm: %016x CapEff: %016[2]x", 0, want.capabilities),
 				} {
 					if !strings.Contains(status, field) {
@@ -96,6 +99,9 @@ func TestEachPolicyIsInForceOnEveryThread(t *testing.T) {
 			}
 			if got := strings.Join(own, " "); got != want.namespaces || len(threads) == 0 {
 				t.Errorf("it has the namespaces %q, and %d threads", got, len(threads))
+			}
+			if mounts, _ := os.ReadFile(proc + "/mountinfo"); slices.Contains(own, "mnt") && strings.Count(string(mounts), "\n") != 1 {
+				t.Errorf("it has the mounts %s", mounts)
 			}
 			ways, _ := filepath.Glob(proc + "/fd/*")
 			for _, way := range append(ways, proc+"/cwd") {

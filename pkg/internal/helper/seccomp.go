@@ -1,6 +1,7 @@
 package helper
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -42,22 +43,25 @@ type Bits struct {
 	Set, Clear uint64
 }
 
-type rule struct {
-	call       string
-	action     seccomp.ScmpAction
-	conditions []seccomp.ScmpCondition
-}
-
 var absent = seccomp.ActErrno.SetReturnCode(int16(unix.ENOSYS))
 
-func (l AllowList) rules() (rules []rule) {
+func (l AllowList) addTo(filter *seccomp.ScmpFilter) (failures error) {
+	add := func(name string, action seccomp.ScmpAction, conditions ...seccomp.ScmpCondition) {
+		call, err := seccomp.GetSyscallFromName(name)
+		if err == nil {
+			err = filter.AddRuleConditional(call, action, conditions)
+		}
+		if err != nil {
+			failures = errors.Join(failures, fmt.Errorf("rule for %s: %w", name, err))
+		}
+	}
 	allowIf := func(call string, all ...Bits) {
-		allowed := rule{call: call, action: seccomp.ActAllow}
+		var conditions []seccomp.ScmpCondition
 		for _, bits := range all {
-			allowed.conditions = append(allowed.conditions,
+			conditions = append(conditions,
 				seccomp.ScmpCondition{Argument: bits.Arg, Op: seccomp.CompareMaskedEqual, Operand1: bits.Set | bits.Clear, Operand2: bits.Set})
 		}
-		rules = append(rules, allowed)
+		add(call, seccomp.ActAllow, conditions...)
 	}
 	const anInt = 1<<32 - 1 // The kernel ignores the upper half.
 	allowIf("mmap", Bits{Arg: 2, Clear: unix.PROT_EXEC})
@@ -73,19 +77,16 @@ func (l AllowList) rules() (rules []rule) {
 		allowIf(call.Name, call.If...)
 	}
 	for call := range strings.FieldsSeq(runtimeCalls + " " + l.Calls) {
-		rules = append(rules, rule{call, seccomp.ActAllow, nil})
+		add(call, seccomp.ActAllow)
 	}
-	if !l.Fatal {
-		return rules
+	if l.Fatal {
+		add("clone3", absent) // A filter cannot read its flags, and the C library falls back to clone.
+		add("prctl", absent)  // Go names its memory mappings with it, where it can.
+		if l.Ioctls == nil {
+			add("ioctl", absent) // A logger that prints the last error asks whether stderr is a terminal.
+		}
 	}
-	// A filter cannot read the flags of clone3, and the C library falls back to
-	// clone. Go names its memory mappings with prctl, where it can.
-	rules = append(rules, rule{"clone3", absent, nil}, rule{"prctl", absent, nil})
-	if l.Ioctls == nil {
-		// A logger that prints the last error asks whether stderr is a terminal.
-		rules = append(rules, rule{"ioctl", absent, nil})
-	}
-	return rules
+	return failures
 }
 
 // Load sets no_new_privs, and binds every thread to the list.
@@ -99,17 +100,8 @@ func (l AllowList) Load() error {
 		return err
 	}
 	defer filter.Release()
-	if err := filter.SetBadArchAction(seccomp.ActKillProcess); err != nil {
+	if err := errors.Join(filter.SetBadArchAction(seccomp.ActKillProcess), l.addTo(filter)); err != nil {
 		return err
-	}
-	for _, r := range l.rules() {
-		call, err := seccomp.GetSyscallFromName(r.call)
-		if err == nil {
-			err = filter.AddRuleConditional(call, r.action, r.conditions)
-		}
-		if err != nil {
-			return fmt.Errorf("rule for %s: %w", r.call, err)
-		}
 	}
 	return filter.Load()
 }
