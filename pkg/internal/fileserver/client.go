@@ -131,9 +131,7 @@ func (c *Client) seal(ctx context.Context, id fileshare.ExportID) error {
 
 // Release ends owner's claim on its exports. Those with no other owner go.
 func (c *Client) Release(ctx context.Context, owner string) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if _, err := c.call(ctx, request{Release: owner}); err != nil {
+	if err := c.order(ctx, request{Release: owner}); err != nil {
 		return fmt.Errorf("release the shared files of %s: %w", owner, err)
 	}
 	return nil

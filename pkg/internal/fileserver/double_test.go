@@ -69,9 +69,10 @@ func (d *double) await(unique uint64) ([]byte, error) {
 	for {
 		header := make([]byte, fileshare.HeaderSize)
 		must(io.ReadFull(d.in, header))(d.t)
-		payload := make([]byte, binary.LittleEndian.Uint32(header))
+		frame, size, err := fileshare.ParseHeader(header)
+		payload := make([]byte, must(size, err)(d.t))
 		must(io.ReadFull(d.in, payload))(d.t)
-		if fileshare.Kind(binary.LittleEndian.Uint32(header[8:])) == fileshare.KindTime {
+		if frame.Kind == fileshare.KindTime {
 			continue
 		}
 		if out, body, ok := fuse.Cut[fuse.OutHeader](payload); ok && out.Unique == unique {

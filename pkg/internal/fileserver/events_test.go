@@ -16,38 +16,23 @@ import (
 	"github.com/csbx/csbx/pkg/internal/fileserver/inotify"
 )
 
-// trace is an inotify instance whose events are compared with another's.
-type trace struct {
-	t     *testing.T
-	file  *os.File
-	paths map[int32]string
-}
-
-func startTrace(t *testing.T, dir string, paths ...string) *trace {
-	fd := must(unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK))(t)
-	tr := &trace{t: t, file: os.NewFile(uintptr(fd), "inotify"), paths: map[int32]string{}}
-	t.Cleanup(func() { _ = tr.file.Close() })
-	for _, path := range paths {
-		tr.paths[int32(must(unix.InotifyAddWatch(fd, dir+"/"+path, changeEvents|unix.IN_MOVE_SELF))(t))] = path
-	}
-	return tr
-}
+const allEvents = changeEvents | unix.IN_MOVE_SELF
 
 // until returns the events of each watch in order, up to the making of a name. The two
 // halves of a move show their cookie, counted for each top directory. Repeats are left out.
-func (tr *trace) until(last string) map[string][]string {
-	check(tr.t, tr.file.SetReadDeadline(time.Now().Add(testDeadline)))
+func (w *watcher) until(last string) map[string][]string {
+	check(w.t, w.file.SetReadDeadline(time.Now().Add(testDeadline)))
 	byWatch, cookies := map[string][]string{}, map[string][]uint32{}
 	for buffer := make([]byte, 64<<10); ; {
-		n, err := tr.file.Read(buffer)
+		n, err := w.file.Read(buffer)
 		if err != nil {
-			tr.t.Fatalf("after %v: %v", byWatch, err)
+			w.t.Fatalf("after %v: %v", byWatch, err)
 		}
 		for event := range inotify.Decode(buffer[:n]) {
 			if event.Name == last {
 				return byWatch
 			}
-			path := tr.paths[event.Wd]
+			path := w.paths[event.Wd]
 			top, _, _ := strings.Cut(path, "/")
 			if event.Cookie != 0 && !slices.Contains(cookies[top], event.Cookie) {
 				cookies[top] = append(cookies[top], event.Cookie)
@@ -107,7 +92,7 @@ func TestWatchersGetTheHostsOwnEvents(t *testing.T) {
 			for _, path := range must(filepath.Glob(guest + "/*/out/file"))(t) {
 				get(t, path)
 			}
-			inGuest, onHost := startTrace(t, guest, watched...), startTrace(t, host, watched...)
+			inGuest, onHost := watchAll(t, guest, allEvents, watched...), watchAll(t, host, allEvents, watched...)
 			awaitReplay(t, host, guest)
 			whileStopped(t, s.agent, func() {
 				for _, script := range phases {
@@ -135,7 +120,7 @@ func TestAFileThatWasMovedOutOfReachIsNotTakenForRemoved(t *testing.T) {
 	s, host := startSandbox(t, `"Descriptors":2,"CachedDescriptors":0`), folder(t)
 	check(t, as(0, 0, nil, host, "mkdir unseen; touch file"))
 	guest := s.share(Export{Source: host})
-	inGuest := startTrace(t, guest, "file", ".")
+	inGuest := watchAll(t, guest, allEvents, "file", ".")
 	check(t, errors.Join(os.Rename(host+"/file", host+"/unseen/file"), os.Mkdir(host+"/end", 0o755)))
 	equal(t, "events", fmt.Sprint(inGuest.until("end")), "map[.:[file:0x40:1] file:[:0x800:0]]")
 }

@@ -91,9 +91,7 @@ func TestServerDeathReachesBothSides(t *testing.T) {
 	server := s.server
 	s.server = nil
 	check(t, unix.Kill(server.process.PID(), unix.SIGKILL))
-	if err := server.Wait(); err == nil || !strings.Contains(err.Error(), "killed") {
-		t.Errorf("Wait returned %v", err)
-	}
+	wantText(t, server.Wait(), "killed")
 	check(t, s.ask("wait"))
 	if os.WriteFile(guest+"/f", nil, 0) == nil || s.ask("flush") == nil || s.ask("sync") == nil {
 		t.Error("something succeeded with no server")
@@ -147,9 +145,7 @@ func TestFlushReportsLostWriteBack(t *testing.T) {
 	mapped := must(unix.Mmap(int(f.Fd()), 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
 	defer func() { check(t, unix.Munmap(mapped)) }()
 	must(open(t, "/dev/zero", os.O_RDONLY).Read(mapped))(t)
-	if err := s.ask("flush"); err == nil || !strings.Contains(err.Error(), "no space") {
-		t.Errorf("Flush returned %v", err)
-	}
+	wantText(t, s.ask("flush"), "no space")
 }
 
 func TestAMappingThatIsKeptReachesTheHostAndIsPaidForOnce(t *testing.T) {

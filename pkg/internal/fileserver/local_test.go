@@ -79,6 +79,23 @@ var replacements = map[string]func(dir string, round int, text string) error{
 	},
 }
 
+// whileChanging calls look again and again, while change makes the rounds from 1 to last.
+func whileChanging(t *testing.T, last int, change func(round int) error, look func()) {
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		for round := 1; round <= last && err == nil; round++ {
+			time.Sleep(2 * time.Millisecond)
+			err = change(round)
+		}
+		done <- err
+	}()
+	for len(done) == 0 {
+		look()
+	}
+	check(t, <-done)
+}
+
 func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
 	last := rounds(50)
 	for kind, share := range views {
@@ -87,21 +104,12 @@ func TestTheHostReplacesWhatTheGuestReads(t *testing.T) {
 				s, host := startSandbox(t, ""), folder(t)
 				text := func(round int) string { return fmt.Sprint("<", strings.Repeat("x", round), ">") }
 				check(t, replace(host, 0, text(0)))
-				guest, done := share(s, host), make(chan error, 1)
-				go func() {
-					var err error
-					for round := 1; round <= last && err == nil; round++ {
-						time.Sleep(2 * time.Millisecond)
-						err = replace(host, round, text(round))
-					}
-					done <- err
-				}()
-				for len(done) == 0 {
+				guest := share(s, host)
+				whileChanging(t, last, func(round int) error { return replace(host, round, text(round)) }, func() {
 					stat(t, guest+"/f")
 					got := get(t, guest+"/f")
 					equal(t, "contents", got, text(max(len(got)-2, 0)))
-				}
-				check(t, <-done)
+				})
 				s.sync()
 				equal(t, "the last contents", get(t, guest+"/f"), text(last))
 			})
@@ -189,7 +197,6 @@ func TestInotifyIsChargedToTheSandbox(t *testing.T) {
 
 // Where the host takes more than one step, a name may be missing for a moment.
 func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
-	last := rounds(50)
 	fill := func(dir string) error {
 		return errors.Join(os.Mkdir(dir, 0o755), os.WriteFile(dir+"/f", []byte("text"), 0o644), os.Symlink("f", dir+"/link"))
 	}
@@ -223,17 +230,8 @@ func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
 			t.Run(kind+" "+name, func(t *testing.T) {
 				s, host := startSandbox(t, ""), folder(t)
 				check(t, fill(host+"/d"))
-				guest, done := share(s, host), make(chan error, 1)
-				go func() {
-					var err error
-					for round := 0; round < last && err == nil; round++ {
-						time.Sleep(2 * time.Millisecond)
-						err = rebuild(host)
-					}
-					done <- err
-				}()
-				failures := map[string]int{}
-				for len(done) == 0 {
+				guest, failures := share(s, host), map[string]int{}
+				whileChanging(t, rounds(50), func(int) error { return rebuild(host) }, func() {
 					for name, call := range calls {
 						if kind == "overlay" && (name == "chmod" || name == "append") {
 							continue // the guest would have its own copy from then on
@@ -242,8 +240,7 @@ func TestNoCallIsStaleWhileTheHostRebuilds(t *testing.T) {
 							failures[fmt.Sprint(name, ": ", err)]++
 						}
 					}
-				}
-				check(t, <-done)
+				})
 				if len(failures) > 0 {
 					t.Error(failures)
 				}

@@ -199,7 +199,6 @@ func TestXattrAllowList(t *testing.T) {
 
 func TestReadOnly(t *testing.T) {
 	export, _ := guarded(t)
-	check(t, os.Mkdir(export+"/mount", 0o755))
 	mountAt(t, export+"/mount", "tmpfs", "")
 	e := Export{Source: export, ReadOnly: true, Recursive: true}
 	d := startDouble(t, "", e)
@@ -302,9 +301,7 @@ func TestBrokenFramingEndsTheServer(t *testing.T) {
 		h := startHost(t, "")
 		must(h.stream.Write(stream))(t)
 		must(io.Copy(io.Discard, h.stream))(t)
-		if err := h.server.Wait(); err == nil || !strings.Contains(err.Error(), words) {
-			t.Errorf("got %v, want %q", err, words)
-		}
+		wantText(t, h.server.Wait(), words)
 		h.server = nil
 	}
 }

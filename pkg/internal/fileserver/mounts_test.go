@@ -12,12 +12,6 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-func mountBelow(t testing.TB, dir, fstype string) string {
-	t.Helper()
-	check(t, os.MkdirAll(dir, 0o755))
-	return mountAt(t, dir, fstype, "")
-}
-
 func bindAt(t testing.TB, source, target string) {
 	t.Helper()
 	check(t, unix.Mount(source, target, "", unix.MS_BIND, ""))
@@ -83,8 +77,7 @@ func TestEveryMountIsChecked(t *testing.T) {
 	s, host := startSandbox(t, ""), tmpfs(t)
 	check(t, as(0, 0, nil, host, "mkdir pts; echo covered >pts/under; echo covered >device"))
 	mountAt(t, host+"/pts", "devpts", "newinstance")
-	put(t, mountBelow(t, host+"/fine", "tmpfs")+"/f", "shown")
-	check(t, os.Mkdir(host+"/fine/deep", 0o755))
+	put(t, mountAt(t, host+"/fine", "tmpfs", "")+"/f", "shown")
 	mountAt(t, host+"/fine/deep", "devpts", "newinstance")
 	device := tmpfs(t) + "/device"
 	check(t, unix.Mknod(device, unix.S_IFCHR, 0)) // no driver has this number
@@ -101,9 +94,8 @@ func TestEveryMountIsChecked(t *testing.T) {
 		equal(t, "entries in "+name, len(must(os.ReadDir(guest+name))(t)), 0)
 		wantErr(t, "writing to "+name, os.Mkdir(guest+name+"/d", 0o755), unix.EROFS)
 	}
-	if _, err := s.client.Add(t.Context(), Export{Owner: "container", Source: host + "/pts"}); err == nil || !strings.Contains(err.Error(), "devpts") {
-		t.Errorf("sharing it by itself: %v", err)
-	}
+	_, err := s.client.Add(t.Context(), Export{Owner: "container", Source: host + "/pts"})
+	wantText(t, err, "devpts")
 }
 
 func TestWhatAMountCoversStaysHidden(t *testing.T) {
@@ -117,7 +109,7 @@ func TestWhatAMountCoversStaysHidden(t *testing.T) {
 func TestMountsBelowKeepTheirFlags(t *testing.T) {
 	s, host := startSandbox(t, ""), tmpfs(t)
 	for name, flag := range map[string]uintptr{"ro": unix.MS_RDONLY, "noexec": unix.MS_NOEXEC, "plain": 0} {
-		check(t, as(0, 0, nil, mountBelow(t, host+"/"+name, "tmpfs"), "cp /bin/true ."))
+		check(t, as(0, 0, nil, mountAt(t, host+"/"+name, "tmpfs", ""), "cp /bin/true ."))
 		check(t, unix.Mount("", host+"/"+name, "", unix.MS_REMOUNT|unix.MS_BIND|flag, ""))
 	}
 	guest := s.share(Export{Source: host, Recursive: true})

@@ -157,10 +157,7 @@ func TestARestoredGuestKeepsItsOverlap(t *testing.T) {
 		put(t, outer+"/home/f", "old")
 		first, second := copyOf(t, host), copyOf(t, host)
 		if apart {
-			err := s.moveTo(must(s.save())(t), exports(first, second))
-			if err == nil || !strings.Contains(err.Error(), `one source on both "/work/home" and "/home"`) {
-				t.Errorf("with two copies, got %v", err)
-			}
+			wantText(t, s.moveTo(must(s.save())(t), exports(first, second)), `one source on both "/work/home" and "/home"`)
 			continue
 		}
 		check(t, s.moveTo(must(s.save())(t), exports(first, first)))

@@ -177,7 +177,6 @@ func TestSocketsAndFIFOs(t *testing.T) {
 func TestNestedMounts(t *testing.T) {
 	s, host := startSandbox(t, ""), tmpfs(t)
 	for _, name := range []string{"/a", "/b"} {
-		check(t, os.Mkdir(host+name, 0o755))
 		put(t, mountAt(t, host+name, "tmpfs", "size=1m")+"/f", name)
 	}
 	equal(t, "host inode numbers", stat(t, host+"/a/f").Ino, stat(t, host+"/b/f").Ino)

@@ -165,9 +165,7 @@ func TestAFileThatHasChangedUnderADescriptorIsRefused(t *testing.T) {
 			must(io.ReadAll(open(t, guestDir+"/dir/open", os.O_RDONLY)))(t)
 			to := must(s.save())(t)
 			check(t, spoil(e.Source+"/dir/open"))
-			if err := s.moveTo(to, []Export{e}); err == nil || !strings.Contains(err.Error(), want) {
-				t.Errorf("got %v, want %s", err, want)
-			}
+			wantText(t, s.moveTo(to, []Export{e}), want)
 		})
 	}
 }
@@ -178,9 +176,7 @@ func TestAMissingMountPointIsMadeAgain(t *testing.T) {
 		to := must(s.save())(t)
 		check(t, os.RemoveAll(e.Source+"/dir"))
 		if err := s.moveTo(to, []Export{e}, "/w/dir/point"); e.ReadOnly {
-			if err == nil || !strings.Contains(err.Error(), `the mount point "/w/dir" is not there`) {
-				t.Errorf("in a read-only export, got %v", err)
-			}
+			wantText(t, err, `the mount point "/w/dir" is not there`)
 		} else if check(t, err); get(t, guestDir+"/dir/point/inside") != "mounted" {
 			t.Error("the mount is gone")
 		}
@@ -192,9 +188,8 @@ func TestRemovedFilesAreSavedUpToALimit(t *testing.T) {
 	guestDir := s.share(e)
 	file := open(t, guestDir+"/gone", os.O_RDWR|os.O_CREATE)
 	check(t, errors.Join(os.Remove(guestDir+"/gone"), file.Truncate(17<<20)))
-	if _, err := s.save(); err == nil || !strings.Contains(err.Error(), "over 16 MiB of files open that have been removed") {
-		t.Errorf("got %v", err)
-	}
+	_, err := s.save()
+	wantText(t, err, "over 16 MiB of files open that have been removed")
 	s.attach(s.host)
 	check(t, file.Truncate(0))
 	must(file.WriteString("kept"))(t)
@@ -248,9 +243,7 @@ func TestLocksInTheRootAreTakenAgain(t *testing.T) {
 		whole, ranged := open(t, e.Source+"/whole", os.O_RDONLY), open(t, e.Source+"/range", os.O_RDWR)
 		if taken {
 			check(t, flock(whole, unix.LOCK_SH))
-			if err := s.moveTo(must(s.save())(t), []Export{e}); err == nil || !strings.Contains(err.Error(), `a lock on "/whole"`) {
-				t.Errorf("with the lock taken, got %v", err)
-			}
+			wantText(t, s.moveTo(must(s.save())(t), []Export{e}), `a lock on "/whole"`)
 			continue
 		}
 		check(t, s.moveTo(must(s.save())(t), []Export{e}))

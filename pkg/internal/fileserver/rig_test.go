@@ -124,6 +124,13 @@ func wantErr(t testing.TB, what string, got, want error) {
 	}
 }
 
+func wantText(t testing.TB, got error, want string) {
+	t.Helper()
+	if got == nil || !strings.Contains(got.Error(), want) {
+		t.Errorf("got %v, want an error with %q", got, want)
+	}
+}
+
 func equal[T comparable](t testing.TB, what string, got, want T) {
 	t.Helper()
 	if got != want {
@@ -177,7 +184,7 @@ func folder(t testing.TB) string {
 
 func mountAt(t testing.TB, dir, fstype, options string) string {
 	t.Helper()
-	check(t, unix.Mount(fstype, dir, fstype, 0, options))
+	check(t, errors.Join(os.MkdirAll(dir, 0o755), unix.Mount(fstype, dir, fstype, 0, options)))
 	t.Cleanup(func() { _ = unix.Unmount(dir, unix.MNT_DETACH) })
 	return dir
 }

@@ -3,6 +3,7 @@ package fileserver
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -17,20 +18,26 @@ import (
 
 const changeEvents = inotify.NameEvents | inotify.InodeEvents | unix.IN_DELETE_SELF
 
-// watcher is an inotify instance with one watch.
+// watcher is an inotify instance.
 type watcher struct {
 	t    *testing.T
 	file *os.File
+	// paths has that of each watch, from the directory that they were given for.
+	paths map[int32]string
 	// unread has the events that have come and that nobody has awaited.
 	unread map[string]uint32
 }
 
-func watch(t *testing.T, path string, mask uint32) *watcher {
+func watch(t *testing.T, path string, mask uint32) *watcher { return watchAll(t, path, mask, "") }
+
+func watchAll(t *testing.T, dir string, mask uint32, paths ...string) *watcher {
 	t.Helper()
 	fd := must(unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK))(t)
-	w := &watcher{t: t, file: os.NewFile(uintptr(fd), "inotify"), unread: map[string]uint32{}}
+	w := &watcher{t: t, file: os.NewFile(uintptr(fd), "inotify"), paths: map[int32]string{}, unread: map[string]uint32{}}
 	t.Cleanup(func() { _ = w.file.Close() })
-	must(unix.InotifyAddWatch(fd, path, mask))(t)
+	for _, path := range paths {
+		w.paths[int32(must(unix.InotifyAddWatch(fd, filepath.Join(dir, path), mask))(t))] = path
+	}
 	return w
 }
 

@@ -86,6 +86,15 @@ func PutHeader(b []byte, kind Kind, export ExportID) {
 	binary.LittleEndian.PutUint32(b[8:], uint32(kind))
 }
 
+// ParseHeader is the reverse of [PutHeader]. The frame has no payload yet.
+func ParseHeader(b []byte) (f Frame, size int, err error) {
+	length := binary.LittleEndian.Uint32(b)
+	if length > MaxPayload {
+		return f, 0, fmt.Errorf("frame of %d bytes exceeds the limit of %d", length, MaxPayload)
+	}
+	return Frame{Export: ExportID(binary.LittleEndian.Uint32(b[4:])), Kind: Kind(binary.LittleEndian.Uint32(b[8:]))}, int(length), nil
+}
+
 // Append appends the encoded frame to b.
 func (f Frame) Append(b []byte) []byte {
 	start := len(b)
@@ -128,18 +137,12 @@ func (d *Decoder) Next() (frame Frame, ok bool, err error) {
 	if len(b) < HeaderSize {
 		return Frame{}, false, nil
 	}
-	size := binary.LittleEndian.Uint32(b)
-	if size > MaxPayload {
-		return Frame{}, false, fmt.Errorf("frame of %d bytes exceeds the limit of %d", size, MaxPayload)
-	}
-	end := HeaderSize + int(size)
-	if len(b) < end {
-		return Frame{}, false, nil
+	frame, size, err := ParseHeader(b)
+	end := HeaderSize + size
+	if err != nil || len(b) < end {
+		return Frame{}, false, err
 	}
 	d.start += end
-	return Frame{
-		Export:  ExportID(binary.LittleEndian.Uint32(b[4:])),
-		Kind:    Kind(binary.LittleEndian.Uint32(b[8:])),
-		Payload: b[HeaderSize:end:end],
-	}, true, nil
+	frame.Payload = b[HeaderSize:end:end]
+	return frame, true, nil
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // RelayFD is the relay's end of the pair.
@@ -55,7 +56,7 @@ const (
 	WriteBack
 )
 
-// Message is one packet.
+// Message is one packet, as it lies in memory: both ends are of one build.
 type Message struct {
 	Op     Op
 	Export fileshare.ExportID
@@ -68,17 +69,12 @@ const size = 24
 
 // Send writes m, along with any descriptors.
 func Send(socket int, m Message, fds ...int) error {
-	b := make([]byte, 0, size)
-	b = binary.LittleEndian.AppendUint32(b, uint32(m.Op))
-	b = binary.LittleEndian.AppendUint32(b, uint32(m.Export))
-	b = binary.LittleEndian.AppendUint64(b, m.Call)
-	b = binary.LittleEndian.AppendUint64(b, m.Value)
 	var rights []byte
 	if len(fds) > 0 {
 		rights = unix.UnixRights(fds...)
 	}
 	for {
-		if err := unix.Sendmsg(socket, b, rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
+		if err := unix.Sendmsg(socket, fuse.Append(nil, m), rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
 			return err
 		}
 	}
@@ -102,10 +98,6 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if oobn >= unix.CmsgLen(4) {
 		fd = int(binary.NativeEndian.Uint32(oob[unix.CmsgLen(0):]))
 	}
-	return Message{
-		Op:     Op(binary.LittleEndian.Uint32(b)),
-		Export: fileshare.ExportID(binary.LittleEndian.Uint32(b[4:])),
-		Call:   binary.LittleEndian.Uint64(b[8:]),
-		Value:  binary.LittleEndian.Uint64(b[16:]),
-	}, fd, nil
+	m, _, _ = fuse.Cut[Message](b)
+	return m, fd, nil
 }

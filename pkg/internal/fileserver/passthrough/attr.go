@@ -140,11 +140,7 @@ func (n *node) replyAttr(st *unix.Statx_t) error {
 	return reply(n.export, out)
 }
 
-func (e *export) setattr(r *request) error {
-	in, err := fuse.Take[fuse.SetattrIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) setattr(r *request, in fuse.SetattrIn) error {
 	n := r.node
 	if in.Valid&fuse.SetSize != 0 {
 		defer n.doneWriting()

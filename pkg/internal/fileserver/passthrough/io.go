@@ -23,19 +23,17 @@ func (e *export) replyWith(size int, fill func([]byte) (int, error)) error {
 	return err
 }
 
-func takeIO(r *request) (fuse.IOIn, error) {
-	in, err := fuse.Take[fuse.IOIn](&r.Body)
-	if err == nil && (in.Size > fileshare.MaxData || in.Offset < 0) {
-		err = unix.EINVAL
-	}
-	return in, err
+// withIO is [with] for a read, a write or a listing.
+func withIO(handle func(*export, *request, fuse.IOIn) error) handler {
+	return with(func(e *export, r *request, in fuse.IOIn) error {
+		if in.Size > fileshare.MaxData || in.Offset < 0 {
+			return unix.EINVAL
+		}
+		return handle(e, r, in)
+	})
 }
 
-func (e *export) read(r *request) error {
-	in, err := takeIO(r)
-	if err != nil {
-		return err
-	}
+func (e *export) read(r *request, in fuse.IOIn) error {
 	fd, err := r.file(in.Handle, reading)
 	if err != nil {
 		return err
@@ -53,11 +51,7 @@ func (e *export) read(r *request) error {
 	})
 }
 
-func (e *export) write(r *request) error {
-	in, err := takeIO(r)
-	if err != nil {
-		return err
-	}
+func (e *export) write(r *request, in fuse.IOIn) error {
 	size := int64(in.Size)
 	if int64(len(r.Body)) != size || in.Offset > math.MaxInt64-size {
 		return unix.EINVAL
@@ -146,11 +140,7 @@ func (n *node) truncate(r *request, size int64) error {
 	return err
 }
 
-func (e *export) fallocate(r *request) error {
-	in, err := fuse.Take[fuse.FallocateIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) fallocate(r *request, in fuse.FallocateIn) error {
 	if in.Mode&^(unix.FALLOC_FL_KEEP_SIZE|unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_ZERO_RANGE) != 0 {
 		return unix.EOPNOTSUPP
 	}
@@ -181,11 +171,7 @@ func (e *export) fallocate(r *request) error {
 	return err
 }
 
-func (e *export) lseek(r *request) error {
-	in, err := fuse.Take[fuse.LseekIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) lseek(r *request, in fuse.LseekIn) error {
 	if in.Whence != unix.SEEK_DATA && in.Whence != unix.SEEK_HOLE {
 		return unix.EINVAL
 	}
@@ -200,11 +186,7 @@ func (e *export) lseek(r *request) error {
 	return reply(e, offset)
 }
 
-func (e *export) fsync(r *request) error {
-	in, err := fuse.Take[fuse.FsyncIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) fsync(r *request, in fuse.FsyncIn) error {
 	fd, err := r.file(in.Handle, reading)
 	if err != nil {
 		return err

@@ -37,21 +37,15 @@ func (n *node) CloseForLock(fd int, write bool) {
 	}
 }
 
-func (r *request) takeLock() (fuse.LockIn, *handle, error) {
-	in, err := fuse.Take[fuse.LockIn](&r.Body)
-	if err != nil {
-		return in, nil, err
-	}
+func (r *request) lockHandle(in fuse.LockIn) (*handle, error) {
 	if in.Lock.Start < 0 || in.Lock.End < in.Lock.Start || in.Lock.Type > unix.F_UNLCK {
-		return in, nil, unix.EINVAL
+		return nil, unix.EINVAL
 	}
-	h, err := r.handle(in.Handle)
-	return in, h, err
+	return r.handle(in.Handle)
 }
 
-func (e *export) getlk(r *request) error {
-	in, _, err := r.takeLock()
-	if err != nil {
+func (e *export) getlk(r *request, in fuse.LockIn) error {
+	if _, err := r.lockHandle(in); err != nil {
 		return err
 	}
 	fd, err := r.node.descriptor(reading)
@@ -65,8 +59,8 @@ func (e *export) getlk(r *request) error {
 	return reply(e, held)
 }
 
-func (e *export) setlk(r *request) error {
-	in, h, err := r.takeLock()
+func (e *export) setlk(r *request, in fuse.LockIn) error {
+	h, err := r.lockHandle(in)
 	if err != nil {
 		return err
 	}

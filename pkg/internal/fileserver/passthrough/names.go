@@ -50,21 +50,13 @@ func (e *export) makeEntry(r *request, name string, umask uint32, create func(di
 	return reply(e, n.entry(p.dir, &st))
 }
 
-func (e *export) mkdir(r *request) error {
-	in, name, err := fuse.TakeNamed[fuse.MkdirIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) mkdir(r *request, in fuse.MkdirIn, name string) error {
 	return e.makeEntry(r, name, in.Umask, func(dir int, umask uint32) error {
 		return unix.Mkdirat(dir, name, in.Mode&0o7777&^umask)
 	})
 }
 
-func (e *export) mknod(r *request) error {
-	in, name, err := fuse.TakeNamed[fuse.MknodIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) mknod(r *request, in fuse.MknodIn, name string) error {
 	// Lacking CAP_MKNOD is not enough: anyone may make the device 0:0.
 	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
 		return unix.EPERM
@@ -89,11 +81,7 @@ func (e *export) symlink(r *request) error {
 	return e.makeEntry(r, name, 0, func(dir int, _ uint32) error { return unix.Symlinkat(target, dir, name) })
 }
 
-func (e *export) link(r *request) error {
-	id, name, err := fuse.TakeNamed[uint64](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) link(r *request, id uint64, name string) error {
 	n, err := e.nodeOfKind(id, 0)
 	if err != nil {
 		return err

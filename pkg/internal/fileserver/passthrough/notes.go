@@ -20,9 +20,6 @@ func (s *Server) note(line string) {
 	n := &s.notes
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.said == nil {
-		n.said = map[string]bool{}
-	}
 	if !n.said[line] && len(n.said) < MaxNotes {
 		n.said[line] = true
 		n.log(line)

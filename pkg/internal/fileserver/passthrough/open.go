@@ -128,13 +128,9 @@ func (e *export) closeHandle(h *handle) {
 	n.collect()
 }
 
-func (e *export) open(r *request) error {
+func (e *export) open(r *request, in fuse.OpenIn) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS // the kernel never asks again
-	}
-	in, err := fuse.Take[fuse.OpenIn](&r.Body)
-	if err != nil {
-		return err
 	}
 	if err := e.roomForHandle(); err != nil {
 		return err
@@ -201,11 +197,7 @@ func (e *export) replyOpendir(cached bool) error {
 
 func (e *export) releasedir(*request) error { return nil }
 
-func (e *export) create(r *request) error {
-	in, name, err := fuse.TakeNamed[fuse.CreateIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) create(r *request, in fuse.CreateIn, name string) error {
 	p := place{r.node, name}
 	if err := p.revalidateCreate(r); err != nil {
 		return err
@@ -227,11 +219,7 @@ func (e *export) create(r *request) error {
 	return nil
 }
 
-func (e *export) tmpfile(r *request) error {
-	in, err := fuse.Take[fuse.CreateIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) tmpfile(r *request, in fuse.CreateIn) error {
 	if !e.spareDescriptor() {
 		return unix.ENFILE
 	}
@@ -272,13 +260,9 @@ func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint3
 	e.out = fuse.Append(e.out, opened)
 }
 
-func (e *export) flush(r *request) error {
+func (e *export) flush(r *request, in fuse.ReleaseIn) error {
 	if !e.seesOpens() {
 		return unix.ENOSYS
-	}
-	in, err := fuse.Take[fuse.ReleaseIn](&r.Body)
-	if err != nil {
-		return err
 	}
 	if _, err := r.handle(in.Handle); err != nil {
 		return err
@@ -290,10 +274,9 @@ func (e *export) flush(r *request) error {
 	return nil
 }
 
-func (e *export) release(r *request) error {
-	in, err := fuse.Take[fuse.ReleaseIn](&r.Body)
-	if err != nil || !e.seesOpens() {
-		return err
+func (e *export) release(r *request, in fuse.ReleaseIn) error {
+	if !e.seesOpens() {
+		return nil
 	}
 	h, err := r.handle(in.Handle)
 	if err == nil {

@@ -10,11 +10,7 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
-func (e *export) readdir(r *request) error {
-	in, err := takeIO(r)
-	if err != nil {
-		return err
-	}
+func (e *export) readdir(r *request, in fuse.IOIn) error {
 	dir := r.node
 	fd, err := dir.descriptor(reading)
 	if err != nil {

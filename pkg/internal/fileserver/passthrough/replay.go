@@ -57,9 +57,10 @@ func (rp *replay) end() {
 
 // command answers for an extended attribute of the mount's root.
 func (rp *replay) command(r *request) error {
-	room, name, err := fuse.TakeNamed[fuse.Count](&r.Body)
+	room, roomErr := fuse.Take[fuse.Count](&r.Body)
+	name, err := r.Body.LastName()
 	switch {
-	case err != nil || r.PID == 0 || room.N < fileshare.ChangesSize:
+	case roomErr != nil || err != nil || r.PID == 0 || room.N < fileshare.ChangesSize:
 		return unix.ENODATA
 	case name == fileshare.ReplayBegin:
 		rp.end()

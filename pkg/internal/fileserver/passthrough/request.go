@@ -34,10 +34,34 @@ type request struct {
 	written         int64
 }
 
-// operation says how to answer an opcode. A handler appends the body of its
-// reply to the worker's output.
+// handler appends the body of its reply to the worker's output.
+type handler func(*export, *request) error
+
+// with gives handle the structure that starts the request.
+func with[In any](handle func(*export, *request, In) error) handler {
+	return func(e *export, r *request) error {
+		in, err := fuse.Take[In](&r.Body)
+		if err != nil {
+			return err
+		}
+		return handle(e, r, in)
+	}
+}
+
+// withName also gives it the name that ends the request.
+func withName[In any](handle func(*export, *request, In, string) error) handler {
+	return with(func(e *export, r *request, in In) error {
+		name, err := r.Body.LastName()
+		if err != nil {
+			return err
+		}
+		return handle(e, r, in, name)
+	})
+}
+
+// operation says how to answer an opcode.
 type operation struct {
-	handle func(*export, *request) error
+	handle handler
 	// kind is the type that the request's node must have, if any.
 	kind    uint16
 	mutates bool
@@ -47,38 +71,38 @@ var operations = map[fuse.Opcode]operation{
 	fuse.OpLookup:      {(*export).lookup, unix.S_IFDIR, false},
 	fuse.OpGetattr:     {(*export).getattr, 0, false},
 	fuse.OpStatx:       {(*export).statx, 0, false},
-	fuse.OpSetattr:     {(*export).setattr, 0, true},
+	fuse.OpSetattr:     {with((*export).setattr), 0, true},
 	fuse.OpStatfs:      {(*export).statfs, 0, false},
 	fuse.OpReadlink:    {(*export).readlink, unix.S_IFLNK, false},
 	fuse.OpSymlink:     {(*export).symlink, unix.S_IFDIR, true},
-	fuse.OpMknod:       {(*export).mknod, unix.S_IFDIR, true},
-	fuse.OpMkdir:       {(*export).mkdir, unix.S_IFDIR, true},
-	fuse.OpCreate:      {(*export).create, unix.S_IFDIR, true},
-	fuse.OpTmpfile:     {(*export).tmpfile, unix.S_IFDIR, true},
-	fuse.OpLink:        {(*export).link, unix.S_IFDIR, true},
+	fuse.OpMknod:       {withName((*export).mknod), unix.S_IFDIR, true},
+	fuse.OpMkdir:       {withName((*export).mkdir), unix.S_IFDIR, true},
+	fuse.OpCreate:      {withName((*export).create), unix.S_IFDIR, true},
+	fuse.OpTmpfile:     {with((*export).tmpfile), unix.S_IFDIR, true},
+	fuse.OpLink:        {withName((*export).link), unix.S_IFDIR, true},
 	fuse.OpUnlink:      {(*export).remove, unix.S_IFDIR, true},
 	fuse.OpRmdir:       {(*export).remove, unix.S_IFDIR, true},
 	fuse.OpRename:      {(*export).rename, unix.S_IFDIR, true},
 	fuse.OpRename2:     {(*export).rename, unix.S_IFDIR, true},
-	fuse.OpOpen:        {(*export).open, unix.S_IFREG, false},
-	fuse.OpRead:        {(*export).read, unix.S_IFREG, false},
-	fuse.OpWrite:       {(*export).write, unix.S_IFREG, true},
-	fuse.OpFallocate:   {(*export).fallocate, unix.S_IFREG, true},
-	fuse.OpLseek:       {(*export).lseek, unix.S_IFREG, false},
-	fuse.OpFsync:       {(*export).fsync, unix.S_IFREG, false},
-	fuse.OpFlush:       {(*export).flush, unix.S_IFREG, false},
-	fuse.OpRelease:     {(*export).release, unix.S_IFREG, false},
+	fuse.OpOpen:        {with((*export).open), unix.S_IFREG, false},
+	fuse.OpRead:        {withIO((*export).read), unix.S_IFREG, false},
+	fuse.OpWrite:       {withIO((*export).write), unix.S_IFREG, true},
+	fuse.OpFallocate:   {with((*export).fallocate), unix.S_IFREG, true},
+	fuse.OpLseek:       {with((*export).lseek), unix.S_IFREG, false},
+	fuse.OpFsync:       {with((*export).fsync), unix.S_IFREG, false},
+	fuse.OpFlush:       {with((*export).flush), unix.S_IFREG, false},
+	fuse.OpRelease:     {with((*export).release), unix.S_IFREG, false},
 	fuse.OpOpendir:     {(*export).opendir, unix.S_IFDIR, false},
 	fuse.OpReleasedir:  {(*export).releasedir, unix.S_IFDIR, false},
-	fuse.OpReaddirplus: {(*export).readdir, unix.S_IFDIR, false},
-	fuse.OpFsyncdir:    {(*export).fsync, unix.S_IFDIR, false},
-	fuse.OpGetxattr:    {(*export).getxattr, 0, false},
-	fuse.OpListxattr:   {(*export).listxattr, 0, false},
-	fuse.OpSetxattr:    {(*export).setxattr, 0, true},
+	fuse.OpReaddirplus: {withIO((*export).readdir), unix.S_IFDIR, false},
+	fuse.OpFsyncdir:    {with((*export).fsync), unix.S_IFDIR, false},
+	fuse.OpGetxattr:    {with((*export).getxattr), 0, false},
+	fuse.OpListxattr:   {with((*export).listxattr), 0, false},
+	fuse.OpSetxattr:    {with((*export).setxattr), 0, true},
 	fuse.OpRemovexattr: {(*export).removexattr, 0, true},
-	fuse.OpGetlk:       {(*export).getlk, unix.S_IFREG, false},
-	fuse.OpSetlk:       {(*export).setlk, unix.S_IFREG, false},
-	fuse.OpSetlkw:      {(*export).setlk, unix.S_IFREG, false},
+	fuse.OpGetlk:       {with((*export).getlk), unix.S_IFREG, false},
+	fuse.OpSetlk:       {with((*export).setlk), unix.S_IFREG, false},
+	fuse.OpSetlkw:      {with((*export).setlk), unix.S_IFREG, false},
 }
 
 func (w *worker) handleRequest(e *export, f fileshare.Frame) {

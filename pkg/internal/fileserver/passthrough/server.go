@@ -58,7 +58,7 @@ func New(fdDir string, limits Limits, log func(line string)) *Server {
 		router:   r,
 		fdDir:    fdDir,
 		limits:   limits,
-		notes:    notes{log: log},
+		notes:    notes{log: log, said: map[string]bool{}},
 		exports:  map[fileshare.ExportID]*export{},
 		trees:    map[fileshare.ExportID]*tree{},
 		accounts: map[string]*budget.Account{},

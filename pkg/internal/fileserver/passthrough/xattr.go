@@ -48,11 +48,7 @@ func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) 
 	return path, name, err
 }
 
-func (e *export) getxattr(r *request) error {
-	in, err := fuse.Take[fuse.Count](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) getxattr(r *request, in fuse.Count) error {
 	path, name, err := xattrTarget(r, unix.ENODATA)
 	if err != nil {
 		return err
@@ -75,11 +71,7 @@ func (e *export) getxattr(r *request) error {
 	return reply(e, fuse.Count{N: uint32(size)})
 }
 
-func (e *export) listxattr(r *request) error {
-	in, err := fuse.Take[fuse.Count](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) listxattr(r *request, in fuse.Count) error {
 	path, err := r.node.path()
 	if err != nil {
 		return err
@@ -105,11 +97,7 @@ func (e *export) listxattr(r *request) error {
 	return nil
 }
 
-func (e *export) setxattr(r *request) error {
-	in, err := fuse.Take[fuse.SetxattrIn](&r.Body)
-	if err != nil {
-		return err
-	}
+func (e *export) setxattr(r *request, in fuse.SetxattrIn) error {
 	path, name, err := xattrTarget(r, unix.EOPNOTSUPP)
 	if err != nil {
 		return err

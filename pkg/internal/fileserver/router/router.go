@@ -142,11 +142,11 @@ func (r *Router) receive(in io.Reader) error {
 		if _, err := io.ReadFull(in, header); err != nil {
 			return err
 		}
-		size, id, kind := binary.LittleEndian.Uint32(header), binary.LittleEndian.Uint32(header[4:]), binary.LittleEndian.Uint32(header[8:])
-		if size > fileshare.MaxPayload {
-			return fmt.Errorf("frame of %d bytes exceeds the limit of %d", size, fileshare.MaxPayload)
+		f, size, err := fileshare.ParseHeader(header)
+		if err != nil {
+			return err
 		}
-		f := fileshare.Frame{Kind: fileshare.Kind(kind), Export: fileshare.ExportID(id), Payload: newPayload(int(size))}
+		f.Payload = newPayload(size)
 		if _, err := io.ReadFull(in, f.Payload); err != nil {
 			return err
 		}

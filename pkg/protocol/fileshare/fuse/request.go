@@ -39,16 +39,6 @@ func Take[T any](b *Body) (T, error) {
 	return v, nil
 }
 
-// TakeNamed consumes a structure and the name that ends the request.
-func TakeNamed[T any](b *Body) (T, string, error) {
-	v, err := Take[T](b)
-	if err != nil {
-		return v, "", err
-	}
-	name, err := b.LastName()
-	return v, name, err
-}
-
 // Text consumes a non-empty, NUL-terminated string of at most limit bytes.
 func (b *Body) Text(limit int) (string, error) {
 	text, rest, ok := bytes.Cut(*b, []byte{0})
