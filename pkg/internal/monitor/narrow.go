@@ -35,11 +35,7 @@ func Narrow(conn *net.UnixConn, pid int, allow []string) error {
 	if err := json.NewEncoder(conn).Encode(allow); err != nil {
 		return err
 	}
-	answer, err := protocol.Read[result](conn)
-	if err != nil {
-		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
-	}
-	return answer.err()
+	return awaitResult(conn)
 }
 
 // narrow is the monitor's side of [Narrow].

@@ -3,7 +3,6 @@ package monitor
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -43,15 +42,7 @@ func (s Saving) Begin(files vmm.SaverFiles) error {
 	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), helper.SendFiles(s.conn, files...)); err != nil {
 		return err
 	}
-	return s.await()
-}
-
-func (s Saving) await() error {
-	answer, err := protocol.Read[result](s.conn)
-	if err != nil {
-		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
-	}
-	return answer.err()
+	return awaitResult(s.conn)
 }
 
 // Snapshot is a VM at rest. Its files hold until the saving ends.
@@ -97,7 +88,7 @@ func (s Saving) Resume() error {
 	if err := protocol.Write(s.conn, orderResume); err != nil {
 		return err
 	}
-	return s.await()
+	return awaitResult(s.conn)
 }
 
 // Stop has the monitor exit as if the container had been killed.

@@ -35,11 +35,7 @@ func Start(conn io.ReadWriter, options network.JoinOptions) error {
 	if err := errors.Join(protocol.Write(conn, protocol.Header{Kind: streamStart}), protocol.Write(conn, options)); err != nil {
 		return err
 	}
-	answer, err := protocol.Read[result](conn)
-	if err != nil {
-		return err
-	}
-	return answer.err()
+	return awaitResult(conn)
 }
 
 func (m *monitor) serveHost(listener net.Listener) {

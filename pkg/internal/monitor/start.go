@@ -3,6 +3,7 @@ package monitor
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"time"
 
@@ -78,6 +79,15 @@ func (r result) err() error {
 		return nil
 	}
 	return r.Error
+}
+
+// awaitResult reads the answer to a request on a monitor's socket.
+func awaitResult(conn io.Reader) error {
+	answer, err := protocol.Read[result](conn)
+	if err != nil {
+		return fmt.Errorf("the sandbox's monitor did not answer: %w", err)
+	}
+	return answer.err()
 }
 
 // Process is a monitor whose container is still being created. It ends by itself if

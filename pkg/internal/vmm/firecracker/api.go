@@ -78,6 +78,14 @@ func (a *api) addBalloon(ctx context.Context) error {
 	return a.send(ctx, http.MethodPut, "/balloon", `{"amount_mib":0,"deflate_on_oom":false,"free_page_reporting":true}`)
 }
 
+// saveSnapshot pauses the VM. kind is Full or Diff, and the others are names in the jail.
+func (a *api) saveSnapshot(ctx context.Context, kind, state, memory string) error {
+	if err := a.send(ctx, http.MethodPatch, "/vm", `{"state":"Paused"}`); err != nil {
+		return err
+	}
+	return a.send(ctx, http.MethodPut, "/snapshot/create", fmt.Sprintf(`{"snapshot_type":%q,"snapshot_path":%q,"mem_file_path":%q}`, kind, state, memory))
+}
+
 func (a *api) loadSnapshot(ctx context.Context) error {
 	return a.send(ctx, http.MethodPut, "/snapshot/load", fmt.Sprintf(
 		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q},"resume_vm":true}`, vmm.StateFile, vmm.MemoryFile))

@@ -186,16 +186,8 @@ func (v *vm) addDisk(ctx context.Context, machine vmm.Machine) error {
 // the files are copied, so that it never has a way to change a template.
 func (v *vm) Snapshot(ctx context.Context, dir string) error {
 	defer v.api.close()
-	if _, err := v.api.ops.PatchVM(operations.NewPatchVMParamsWithContext(ctx).
-		WithBody(&models.VM{State: new(models.VMStatePaused)})); err != nil {
-		return explain("pause the VM", err)
-	}
-	if _, err := v.api.ops.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).
-		WithBody(&models.SnapshotCreateParams{
-			SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff,
-			SnapshotPath: new(vmm.StateFile), MemFilePath: new(vmm.MemoryFile),
-		})); err != nil {
-		return explain("snapshot the VM", err)
+	if err := v.api.saveSnapshot(ctx, "Diff", vmm.StateFile, vmm.MemoryFile); err != nil {
+		return fmt.Errorf("snapshot the VM: %w", err)
 	}
 	v.process.Kill()
 	return errors.Join(v.moveOut(vmm.StateFile, dir), v.moveOut(vmm.MemoryFile, dir))

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/steps"
 	"github.com/csbx/csbx/pkg/internal/thread"
 	"github.com/csbx/csbx/pkg/internal/vmm"
@@ -120,23 +121,9 @@ func (*vm) Saver(files vmm.SaverFiles) (vmm.Saver, error) {
 		files.Close()
 		return nil, errors.New("the files for a snapshot are not Firecracker's")
 	}
-	s := &saver{files: files}
-	s.api = newAPI(func(context.Context, string) (*net.UnixConn, error) { return s.take(apiIndex) })
-	return s, nil
-}
-
-// take works once for each socket.
-func (s *saver) take(index int) (*net.UnixConn, error) {
-	defer s.files[index].Close()
-	conn, err := net.FileConn(s.files[index])
-	if err != nil {
-		return nil, err
-	}
-	socket, ok := conn.(*net.UnixConn)
-	if !ok {
-		return nil, errors.Join(errors.New("it is not one of Firecracker's sockets"), conn.Close())
-	}
-	return socket, nil
+	// Each socket can be taken over once.
+	api := newAPI(func(context.Context, string) (*net.UnixConn, error) { return helper.UnixConn(files[apiIndex]) })
+	return &saver{files, api}, nil
 }
 
 // Save takes a full snapshot. A diff would need every sandbox to track its
@@ -145,11 +132,7 @@ func (s *saver) take(index int) (*net.UnixConn, error) {
 // A pause with no snapshot would stop vsock for good. One that fails for its
 // files has got far enough.
 func (s *saver) Save(ctx context.Context) (state, memory *os.File, err error) {
-	if err = s.api.send(ctx, http.MethodPatch, "/vm", `{"state":"Paused"}`); err == nil {
-		err = s.api.send(ctx, http.MethodPut, "/snapshot/create",
-			fmt.Sprintf(`{"snapshot_type":"Full","snapshot_path":%q,"mem_file_path":%q}`, savedState, savedMemory))
-	}
-	return s.files[stateIndex], s.files[memoryIndex], err
+	return s.files[stateIndex], s.files[memoryIndex], s.api.saveSnapshot(ctx, "Full", savedState, savedMemory)
 }
 
 func (s *saver) Resume(ctx context.Context) error {
@@ -158,7 +141,8 @@ func (s *saver) Resume(ctx context.Context) error {
 }
 
 func (s *saver) Connect(ctx context.Context, port protocol.Port) (*os.File, error) {
-	conn, err := s.take(map[protocol.Port]int{protocol.PortControl: controlPortIndex, protocol.PortFiles: filesPortIndex}[port])
+	index := map[protocol.Port]int{protocol.PortControl: controlPortIndex, protocol.PortFiles: filesPortIndex}[port]
+	conn, err := helper.UnixConn(s.files[index])
 	if err != nil {
 		return nil, err
 	}

@@ -56,13 +56,18 @@ func Find(store, program string, machine vmm.Machine) (Template, error) {
 	if err != nil {
 		return Template{}, err
 	}
-	// The host's boot stands for its CPU, microcode and KVM.
-	key := sha256.Sum256(fmt.Appendf(nil, "%d\n%s\n%s%s", protocol.Version, hostproc.BootID(), files, shape))
-	t := Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), files: []string{vmm.StateFile, vmm.MemoryFile}}
+	held := []string{vmm.StateFile, vmm.MemoryFile}
 	if machine.Disk != nil {
-		t.files = append(t.files, vmm.DiskFile)
+		held = append(held, vmm.DiskFile)
 	}
-	return t, nil
+	return Named(store, fmt.Sprintf("%d\n%s%s", protocol.Version, files, shape), held), nil
+}
+
+// Named returns the place for a snapshot of these files, which name identifies. It lasts
+// for one boot of the host, which stands for its CPU, microcode and KVM.
+func Named(store, name string, files []string) Template {
+	key := sha256.Sum256([]byte(hostproc.BootID() + "\n" + name))
+	return Template{dir: filepath.Join(store, fmt.Sprintf("%x", key[:12])), files: files}
 }
 
 // identify describes files so that any change to them shows. Hashing their
