@@ -8,18 +8,9 @@ import (
 	"testing"
 )
 
-func parsed(t *testing.T, list string) *Policy {
-	t.Helper()
-	policy, err := Parse(strings.Fields(list))
-	if err != nil {
-		t.Fatal(err)
-	}
-	return policy
-}
-
 func TestReach(t *testing.T) {
 	const first = "a.test b.test:443 *.c.test:22 10.0.0.0/8:8080 127.0.0.1 0.0.0.0 [::/0]:8080"
-	wide := NewGrants(parsed(t, first))
+	wide := NewGrants(mustParse(t, strings.Fields(first)...))
 	for _, answer := range []string{
 		"a.test 192.0.2.1", "a.test 192.0.2.2", "a.test 2001:db8::1", "a.test 127.0.0.1", "a.test 169.254.169.254",
 		"b.test 192.0.2.3", "b.test 10.0.0.1", "x.c.test 192.0.2.4", "denied.test 192.0.2.5",
@@ -52,7 +43,7 @@ func TestReach(t *testing.T) {
 		{"b.test:443", "192.0.2.1:443", "a.test", "[]"},
 		{"a.test:443", "192.0.2.1:22", "", "[]"},
 	} {
-		grants, err := wide.Under(parsed(t, c.list))
+		grants, err := wide.Under(mustParse(t, strings.Fields(c.list)...))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -62,8 +53,24 @@ func TestReach(t *testing.T) {
 	}
 }
 
+func TestMissingEntry(t *testing.T) {
+	grants := NewGrants(mustParse(t, "*.a.test", "x.a.test:22", "b.test:443"))
+	for name, address := range map[Name]string{"x.a.test": "192.0.2.1", "b.test": "192.0.2.2"} {
+		if _, err := grants.Learn(name, netip.MustParseAddr(address)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for to, want := range map[string]string{
+		"192.0.2.1:8443": "x.a.test:8443", "192.0.2.1:443": "", "192.0.2.1:22": "", "192.0.2.1:0": "", "192.0.2.2:8443": "", "192.0.2.3:8443": "",
+	} {
+		if got := grants.MissingEntry(netip.MustParseAddrPort(to)); got != want {
+			t.Errorf("%s lacks %q, want %q", to, got, want)
+		}
+	}
+}
+
 func TestGrantsAreBounded(t *testing.T) {
-	grants, address := NewGrants(parsed(t, "*.test")), netip.MustParseAddr("192.0.2.1")
+	grants, address := NewGrants(mustParse(t, "*.test")), netip.MustParseAddr("192.0.2.1")
 	for i := range MaxResolved + 1 {
 		if _, err := grants.Learn(Name(fmt.Sprint(i, ".test")), address); errors.Is(err, errTooMany) != (i == MaxResolved) {
 			t.Fatalf("name %d gave %v", i, err)

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -124,6 +125,35 @@ func TestNarrow(t *testing.T) {
 	}
 	if _, err := mustParse(t).Narrow([]string{"one.test"}); err == nil {
 		t.Error("an empty list was widened")
+	}
+}
+
+func TestANameWithNoPortStandsForTwoPorts(t *testing.T) {
+	for _, c := range []struct {
+		outer, inner string
+		within       bool
+		common       string
+	}{
+		{"a.test:80 a.test:443", "a.test", true, "a.test:80 a.test:443"},
+		{"a.test", "a.test:443 a.test:80", true, "a.test"},
+		{"*.test:80 a.test:443", "a.test", true, "a.test:443 a.test"},
+		{"*.test", "*.a.test b.test", true, "*.a.test b.test"},
+		{"*.test:443", "a.test", false, "a.test:443"},
+		{"a.test", "a.test:8443", false, ""},
+		{"*.test", "a.test:22 a.test:80", false, "a.test:80"},
+		{"192.0.2.1", "192.0.2.1:8443", true, "192.0.2.1:8443"},
+		{"192.0.2.1:80 192.0.2.1:443", "192.0.2.1", false, "192.0.2.1:80 192.0.2.1:443"},
+	} {
+		outer := mustParse(t, strings.Fields(c.outer)...)
+		if _, err := outer.Narrow(strings.Fields(c.inner)); (err == nil) != c.within {
+			t.Errorf("narrowing %q to %q gave %v", c.outer, c.inner, err)
+		}
+		if got := strings.Join(outer.Intersect(mustParse(t, strings.Fields(c.inner)...)).Strings(), " "); got != c.common {
+			t.Errorf("%q and %q have %q in common, want %q", c.outer, c.inner, got, c.common)
+		}
+	}
+	if _, err := mustParse(t, "*.test").Narrow([]string{"a.test:22"}); !strings.Contains(fmt.Sprint(err), "only 80 and 443") {
+		t.Errorf("the refusal does not say why: %v", err)
 	}
 }
 

@@ -3,38 +3,28 @@ package network
 import (
 	"bufio"
 	"crypto/tls"
-	"fmt"
 	"io"
 	"net"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/csbx/csbx/pkg/internal/egress"
-	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // hang serves a line of "echo" by sending it back, and never answers anything else.
 // It returns the connections whose first line is "wait", or a request for /wait.
 func (n namespace) hang(t *testing.T, address string) <-chan net.Conn {
-	var listener net.Listener
-	n.do(func() { listener = must(net.Listen("tcp", address)) })
 	waiting := make(chan net.Conn, 1)
-	go func() {
-		for {
-			conn := must(listener.Accept())
-			t.Cleanup(func() { conn.Close() }) // This also keeps it from the garbage collector.
-			go func() {
-				switch line, _ := bufio.NewReader(conn).ReadString('\n'); {
-				case strings.Contains(line, "wait"):
-					waiting <- conn
-				case strings.Contains(line, "echo"):
-					_, _ = io.WriteString(conn, line)
-				}
-			}()
+	n.serve(address, func(conn net.Conn) {
+		t.Cleanup(func() { conn.Close() }) // This also keeps it from the garbage collector.
+		switch line, _ := bufio.NewReader(conn).ReadString('\n'); {
+		case strings.Contains(line, "wait"):
+			waiting <- conn
+		case strings.Contains(line, "echo"):
+			_, _ = io.WriteString(conn, line)
 		}
-	}()
+	})
 	return waiting
 }
 
@@ -102,23 +92,7 @@ func TestAbandonedForwardsMakeRoom(t *testing.T) {
 	s := newSandbox(t, nil)
 	s.join(JoinOptions{Pod: true})
 	waiting := s.guest.hang(t, "127.0.0.1:8080")
-	go func() {
-		var open sync.Map
-		for {
-			stream := must(s.guestEnd.Accept())
-			asked := must(protocol.Read[protocol.ForwardRequest](stream))
-			if conn, ok := open.Load(asked.Abort); ok {
-				must(0, protocol.Write(stream, protocol.ForwardReply{}))
-				_, _ = conn.(net.Conn).Close(), stream.Close()
-				continue
-			}
-			conn := must(s.guest.dial("tcp", fmt.Sprint("127.0.0.1:", asked.Port)))
-			must(0, conn.SetDeadline(time.Time{}))
-			open.Store(asked.ID, conn)
-			must(0, protocol.Write(stream, protocol.ForwardReply{Connected: true}))
-			go protocol.Splice(conn.(*net.TCPConn), stream)
-		}
-	}()
+	go s.serveForwards()
 	connect := func() net.Conn { return must(s.host.dial("tcp", "127.0.0.1:8080")) }
 	outlast(t, connect, waiting, func() {
 		for range 1100 {

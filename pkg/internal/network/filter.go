@@ -59,7 +59,7 @@ func (r *ruleset) filter(batch *nft.Batch, grants *egress.Grants, tap int, found
 	batch.AddRule(wireTable, fromGuestChain, nft.Forward(r.checksumVeth))
 	filterOutbound(batch, grants.Policy(), found, r.proxyNet)
 	if r.proxyNet != 0 {
-		answerFromFront(batch, tap, found)
+		answerFromProxy(batch, tap, found)
 	}
 }
 
@@ -119,7 +119,7 @@ func toProxy(f family, proxyNet int) nft.Expr {
 	return nft.All(f.nextHeader.Is(unix.IPPROTO_TCP), destinationMAC.Set(proxyMAC[:]...), nft.Forward(proxyNet))
 }
 
-func answerFromFront(batch *nft.Batch, tap int, found layout) {
+func answerFromProxy(batch *nft.Batch, tap int, found layout) {
 	for _, l := range found.links {
 		for _, own := range l.Addresses {
 			f := familyOf(own.Addr())

@@ -95,11 +95,7 @@ func TestAllowedNames(t *testing.T) {
 	s.reports(protocol.Event{Kind: protocol.EventName, Detail: "secret.test", PID: testAsker.PID, Command: testAsker.Command})
 	s.isDenied("10.0.0.1:53")
 	s.resolves(resolver, "ONE.test.", "203.0.113.1")
-	for _, frame := range framesUntil(t, capture, "\x03one\x04test") {
-		if !isHousekeeping(frame) {
-			t.Errorf("a frame left before the allowed query: %x", frame)
-		}
-	}
+	awaitFrame(t, capture, "\x03one\x04test", isHousekeeping)
 
 	s.resolves(resolver, "one.test.", "2001:db8::1")
 	s.resolves(resolver, "a.any.test.", "203.0.113.2")
@@ -222,16 +218,14 @@ func TestNothingElseLeaves(t *testing.T) {
 	// This shows that frames made in this way can leave, and finds the gateway.
 	for _, addresses := range [][2]string{{"10.0.0.2", "203.0.113.1"}, {"fd00::2", "2001:db8::1"}} {
 		send(ipFrame(addresses[0], addresses[1], unix.IPPROTO_UDP, udp(80, "allowed"), nil))
-		framesUntil(t, capture, "allowed")
+		awaitFrame(t, capture, "allowed", anyFrame)
 	}
 	for name, forbidden := range forbiddenFrames() {
 		send(forbidden)
-		send(ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, "the end"), nil))
-		for _, frame := range framesUntil(t, capture, "the end") {
-			if !isHousekeeping(frame) || bytes.HasSuffix(frame, []byte{10, 0, 0, 77}) {
-				t.Errorf("%s: a frame left: %x", name, frame)
-			}
-		}
+		send(ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, "the end of "+name), nil))
+		awaitFrame(t, capture, "the end of "+name, func(frame []byte) bool {
+			return isHousekeeping(frame) && !bytes.HasSuffix(frame, []byte{10, 0, 0, 77})
+		})
 	}
 }
 
@@ -249,15 +243,11 @@ func TestAChecksumCannotChangeThePort(t *testing.T) {
 		must(s.tap.Write(append(header, ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, text), nil)...)))
 	}
 	sendUnfinished("allowed", checksumAt)
-	framesUntil(t, capture, "allowed")
+	awaitFrame(t, capture, "allowed", anyFrame)
 
 	sendUnfinished("secret", portAt)
 	send(ipFrame("10.0.0.2", "203.0.113.1", unix.IPPROTO_UDP, udp(80, "the end"), nil))
-	for _, frame := range framesUntil(t, capture, "the end") {
-		if !isHousekeeping(frame) {
-			t.Errorf("a frame left for port %d", binary.BigEndian.Uint16(frame[transportAt+portAt:]))
-		}
-	}
+	awaitFrame(t, capture, "the end", isHousekeeping)
 }
 
 func TestEmptyListLetsNothingLeave(t *testing.T) {
@@ -271,11 +261,7 @@ func TestEmptyListLetsNothingLeave(t *testing.T) {
 	s.isRefused("tcp", "203.0.113.1:80")
 	s.isRefused("tcp", "[2001:db8::1]:80")
 	must(s.host.packetSocket("eth0").Write(frame(0x88b5, []byte("the end"))))
-	for _, frame := range framesUntil(t, capture, "the end") {
-		if !isListenerReport(frame) {
-			t.Errorf("a frame left: %x", frame)
-		}
-	}
+	awaitFrame(t, capture, "the end", isListenerReport)
 }
 
 // A killed monitor's rules go before its VM does.
@@ -297,15 +283,11 @@ func TestNothingLeavesWithoutRules(t *testing.T) {
 		must(wire.Write(forbidden))
 	}
 	must(wire.Write(frame(0x88b5, []byte("the end"))))
-	framesUntil(t, tap, "the end")
+	awaitFrame(t, tap, "the end", anyFrame)
 	// Anything that waits for the gateway's MAC address is ahead of these.
 	for _, gateway := range []string{"10.0.0.1:9", "[fd00::1]:9"} {
 		must(must(s.host.dial("udp", gateway)).Write([]byte("the end")))
-		for _, frame := range framesUntil(t, capture, "the end") {
-			if !isHousekeeping(frame) {
-				t.Errorf("a frame left: %x", frame)
-			}
-		}
+		awaitFrame(t, capture, "the end", isHousekeeping)
 	}
 }
 

@@ -1,6 +1,7 @@
 package network
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -21,12 +22,8 @@ import (
 
 var forwardTable = nft.Table{Family: nft.Inet, Name: "csbx-forward"}
 
-const (
-	// maxForwards bounds the forwarded connections; further ones wait.
-	maxForwards = 256
-	// connectTimeout bounds the guest's attempt to connect.
-	connectTimeout = 30 * time.Second
-)
+// maxForwards bounds the forwarded connections; further ones wait.
+const maxForwards = 256
 
 // forwardPorts relays every TCP connection to 127.0.0.1 in this namespace to
 // the same port of the guest's localhost. That is where a CRI runtime dials
@@ -96,10 +93,7 @@ func (n *Network) acceptForwards(listener *net.TCPListener) {
 // heldHere returns the connections over IPv4 that a process of this namespace has open.
 func heldHere() (held []protocol.Connection, err error) {
 	sockets, err := netlink.SocketDiagTCP(unix.AF_INET)
-	end := func(ip net.IP, port uint16) netip.AddrPort {
-		address, _ := netip.AddrFromSlice(ip)
-		return netip.AddrPortFrom(address.Unmap(), port)
-	}
+	end := func(ip net.IP, port uint16) netip.AddrPort { return netip.AddrPortFrom(toAddr(ip), port) }
 	for _, s := range sockets {
 		if s.INode != 0 {
 			held = append(held, protocol.Connection{Local: end(s.ID.Source, s.ID.SourcePort), Remote: end(s.ID.Destination, s.ID.DestinationPort)})
@@ -176,30 +170,17 @@ func (s forwardStream) Close() error {
 }
 
 func (n *Network) askGuest(request protocol.ForwardRequest) (net.Conn, error) {
-	stream, err := n.config.OpenStream(protocol.StreamForward)
+	stream, err := tellGuest(n, protocol.StreamForward, request)
 	if err != nil {
 		return nil, err
 	}
-	if err := requestForward(stream, request); err != nil {
-		_ = stream.Close()
+	reply, err := protocol.Read[protocol.ForwardReply](stream)
+	if err == nil && !reply.Connected {
+		err = unix.ECONNREFUSED
+	}
+	if err = cmp.Or(err, stream.SetDeadline(time.Time{})); err != nil {
+		stream.Close()
 		return nil, err
 	}
 	return stream, nil
-}
-
-func requestForward(stream net.Conn, request protocol.ForwardRequest) error {
-	if err := stream.SetDeadline(time.Now().Add(connectTimeout)); err != nil {
-		return err
-	}
-	if err := protocol.Write(stream, request); err != nil {
-		return err
-	}
-	reply, err := protocol.Read[protocol.ForwardReply](stream)
-	if err != nil {
-		return err
-	}
-	if !reply.Connected {
-		return unix.ECONNREFUSED
-	}
-	return stream.SetDeadline(time.Time{})
 }

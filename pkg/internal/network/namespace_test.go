@@ -113,20 +113,25 @@ func (n namespace) dial(transport, address string) (conn net.Conn, err error) {
 	return conn, err
 }
 
-// echo serves TCP and UDP at address, and sends back what it gets.
-func (n namespace) echo(address string) {
+// serve handles each TCP connection to address on a goroutine of its own.
+func (n namespace) serve(address string, handle func(net.Conn)) {
 	var listener net.Listener
-	var packets net.PacketConn
-	n.do(func() { listener, packets = must(net.Listen("tcp", address)), must(net.ListenPacket("udp", address)) })
+	n.do(func() { listener = must(net.Listen("tcp", address)) })
 	go func() {
 		for {
-			conn := must(listener.Accept())
-			go func() {
-				_, _ = io.Copy(conn, conn)
-				_ = conn.Close()
-			}()
+			go handle(must(listener.Accept()))
 		}
 	}()
+}
+
+// echo serves TCP and UDP at address, and sends back what it gets.
+func (n namespace) echo(address string) {
+	n.serve(address, func(conn net.Conn) {
+		_, _ = io.Copy(conn, conn)
+		_ = conn.Close()
+	})
+	var packets net.PacketConn
+	n.do(func() { packets = must(net.ListenPacket("udp", address)) })
 	go func() {
 		for buffer := make([]byte, 1<<16); ; {
 			if size, from, err := packets.ReadFrom(buffer); err == nil {
@@ -168,17 +173,20 @@ func (n namespace) packetSocket(device string) (socket *os.File) {
 	return socket
 }
 
-// framesUntil returns what a packet socket gets before a frame that holds end.
-func framesUntil(t *testing.T, socket *os.File, end string) (frames [][]byte) {
+// awaitFrame reads a packet socket up to a frame that holds end. Those before it must be harmless.
+func awaitFrame(t *testing.T, socket *os.File, end string, harmless func(frame []byte) bool) {
 	t.Helper()
 	check(t, socket.SetReadDeadline(time.Now().Add(patience)))
 	for {
 		frame := make([]byte, 2048)
 		size, err := socket.Read(frame)
-		check(t, err)
-		if bytes.Contains(frame, []byte(end)) {
-			return frames
+		if check(t, err); bytes.Contains(frame, []byte(end)) {
+			return
 		}
-		frames = append(frames, frame[:size])
+		if !harmless(frame[:size]) {
+			t.Errorf("before %q came the frame %x", end, frame[:size])
+		}
 	}
 }
+
+func anyFrame([]byte) bool { return true }

@@ -91,13 +91,9 @@ func TestBroadcastStaysInItsNetwork(t *testing.T) {
 	}
 	send("world0", secondMAC, "network 0 only")
 	send("world0", broadcast, "network 0 only")
-	framesUntil(t, first, "network 0 only")
+	awaitFrame(t, first, "network 0 only", anyFrame)
 	send("world1", broadcast, "the end")
-	for _, frame := range framesUntil(t, second, "the end") {
-		if bytes.Contains(frame, []byte("network 0 only")) {
-			t.Errorf("eth1 got a frame of network 0: %x", frame)
-		}
-	}
+	awaitFrame(t, second, "the end", func(frame []byte) bool { return !bytes.Contains(frame, []byte("network 0 only")) })
 }
 
 func TestConnectAndDisconnectWhileRunning(t *testing.T) {
@@ -183,16 +179,7 @@ func TestPortForward(t *testing.T) {
 	s := newSandbox(t, nil)
 	s.join(JoinOptions{Pod: true})
 	s.guest.echo("127.0.0.1:8080")
-	go func() {
-		for {
-			stream := must(s.guestEnd.Accept())
-			conn, err := s.guest.dial("tcp", fmt.Sprint("127.0.0.1:", must(protocol.Read[protocol.ForwardRequest](stream)).Port))
-			must(0, protocol.Write(stream, protocol.ForwardReply{Connected: err == nil}))
-			if err == nil {
-				go protocol.Splice(conn.(*net.TCPConn), stream)
-			}
-		}
-	}()
+	go s.serveForwards()
 	conn := must(s.host.dial("tcp", "127.0.0.1:8080"))
 	echoes(t, conn, 1<<20)
 	must(conn.Write([]byte("last")))

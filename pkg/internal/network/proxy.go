@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// inquiryTimeout bounds the guest's answer to a [protocol.Inquiry].
-	inquiryTimeout = 30 * time.Second
+	// answerTimeout bounds the guest's answer to an inquiry, and its attempt to connect a forward.
+	answerTimeout = 30 * time.Second
 	// maxHeld bounds the connections that a guest can have the host look at.
 	maxHeld = 1 << 16
 )
@@ -65,7 +65,7 @@ func (n *Network) authorize(question proxy.Question) []netip.Addr {
 
 // holderOf returns the guest's process with a TCP port, if the guest says.
 func (n *Network) holderOf(port uint16) (asker protocol.Asker) {
-	if stream, err := n.inquire(protocol.Inquiry{Port: port}); err == nil {
+	if stream, err := tellGuest(n, protocol.StreamInquiry, protocol.Inquiry{Port: port}); err == nil {
 		defer stream.Close()
 		asker, _ = protocol.Read[protocol.Asker](stream)
 	}
@@ -74,7 +74,7 @@ func (n *Network) holderOf(port uint16) (asker protocol.Asker) {
 
 // heldByGuest returns the connections that the guest says its processes have open.
 func (n *Network) heldByGuest() (held []protocol.Connection, err error) {
-	stream, err := n.inquire(protocol.Inquiry{})
+	stream, err := tellGuest(n, protocol.StreamInquiry, protocol.Inquiry{})
 	if err != nil {
 		return nil, err
 	}
@@ -94,13 +94,14 @@ func (n *Network) heldByGuest() (held []protocol.Connection, err error) {
 	return held, nil
 }
 
-func (n *Network) inquire(inquiry protocol.Inquiry) (net.Conn, error) {
-	stream, err := n.config.OpenStream(protocol.StreamInquiry)
+// tellGuest opens a stream that has a deadline, and sends its first message.
+func tellGuest[Message any](n *Network, kind protocol.StreamKind, message Message) (net.Conn, error) {
+	stream, err := n.config.OpenStream(kind)
 	if err != nil {
 		return nil, err
 	}
-	if err = stream.SetDeadline(time.Now().Add(inquiryTimeout)); err == nil {
-		err = protocol.Write(stream, inquiry)
+	if err = stream.SetDeadline(time.Now().Add(answerTimeout)); err == nil {
+		err = protocol.Write(stream, message)
 	}
 	if err != nil {
 		stream.Close()

@@ -182,6 +182,25 @@ func (s *sandbox) join(options JoinOptions) {
 	check(s.t, err)
 }
 
+// serveForwards plays the agent's part in port forwarding.
+func (s *sandbox) serveForwards() {
+	for open := map[uint64]net.Conn{}; ; {
+		stream := must(s.guestEnd.Accept())
+		asked := must(protocol.Read[protocol.ForwardRequest](stream))
+		if aborted := open[asked.Abort]; aborted != nil {
+			must(0, protocol.Write(stream, protocol.ForwardReply{}))
+			_, _ = aborted.Close(), stream.Close()
+			continue
+		}
+		conn, err := s.guest.dial("tcp", fmt.Sprint("127.0.0.1:", asked.Port))
+		if must(0, protocol.Write(stream, protocol.ForwardReply{Connected: err == nil})); err == nil {
+			must(0, conn.SetDeadline(time.Time{}))
+			open[asked.ID] = conn
+			go protocol.Splice(conn.(*net.TCPConn), stream)
+		}
+	}
+}
+
 var testAsker = protocol.Asker{PID: 7, Command: "curl"}
 
 // query asks as the guest's stub does.
