@@ -131,12 +131,11 @@ func (c *Container) CopyIn(ctx context.Context, source, dest string, options Cop
 	return c.member.CopyIn(ctx, source, dest, options.FollowLink)
 }
 
-// CopyChanges copies to dest, which it takes over, what a container under a profile makes
-// or changes in the directory source. It comes before [Container.Start], and the copy
-// is made when the command has ended, before its status comes. Then wait names the
-// files that cannot be copied.
-func (c *Container) CopyChanges(ctx context.Context, source string, dest *os.File, rules transfer.Rules) (wait func() (leftOut string, err error), err error) {
-	return c.member.CopyChanges(ctx, source, dest, rules)
+// CopyChanges copies what a container under a profile makes or changes in source to the
+// directory that open returns. It comes before [Container.Start], and the copy is made
+// when the command has ended, before its status comes. Then wait names the files left out.
+func (c *Container) CopyChanges(ctx context.Context, source string, open func() (*os.File, transfer.Rules, error)) (wait func() (leftOut string, err error), err error) {
+	return c.member.CopyChanges(ctx, source, open)
 }
 
 // requireGuest passes a container that is created, running or paused.

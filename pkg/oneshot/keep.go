@@ -24,11 +24,9 @@ func (j Job) keep(ctx context.Context, created *container.Container) (wait func(
 	if err != nil {
 		return nil, failed(err)
 	}
-	dir, rules, err := openKeepDir(j.KeepDir, hostbundle.InvokingUser(), confining.Disk.Bytes)
-	if err != nil {
-		return nil, failed(err)
-	}
-	copied, err := created.CopyChanges(ctx, hostbundle.WorkDir, dir, rules)
+	copied, err := created.CopyChanges(ctx, hostbundle.WorkDir, func() (*os.File, transfer.Rules, error) {
+		return openKeepDir(j.KeepDir, hostbundle.InvokingUser(), confining.Disk.Bytes)
+	})
 	if err != nil {
 		return nil, failed(err)
 	}

@@ -21,7 +21,6 @@ func runTrue(b *testing.B, s subject) func() float64 {
 	return func() float64 { return milliseconds(func() { bundle.Must("run", bundle.ID) }) }
 }
 
-
 // inRounds has the measures take turns, which spreads the host's drift over all of them.
 // Each goes first as often.
 func inRounds(rounds int, measures ...func() float64) [][]float64 {

@@ -76,7 +76,7 @@ func TestDisksThatFillUnderARunningContainer(t *testing.T) {
 func TestAContainerWithDamagedStateCanBeDeleted(t *testing.T) {
 	for name, damage := range map[string]func(string) error{
 		"cut short": func(path string) error { return os.Truncate(path, 100) },
-		"empty, and the sandbox's too": func(path string) error {
+		"both records empty": func(path string) error {
 			return errors.Join(os.Truncate(path, 0), os.Truncate(filepath.Join(filepath.Dir(path), "sandbox.json"), 0))
 		},
 	} {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"bufio"
 	"context"
+	"errors"
 	"net"
 	"os"
 	"sync"
@@ -12,18 +13,21 @@ import (
 	"github.com/csbx/csbx/pkg/protocol/transfer"
 )
 
-// CopyChanges starts to write to dir, which it takes over, the changes that a created
-// container goes on to make in source. The container does not stop until that is done.
-// Then wait names the files that were left out.
-func (m *Member) CopyChanges(ctx context.Context, source string, dir *os.File, rules transfer.Rules) (wait func() (leftOut string, err error), err error) {
+// CopyChanges starts to copy the changes that a created container goes on to make in
+// source. Once the guest has agreed, it calls open for the directory to write to. The
+// container does not stop until the copy is done. Then wait names the files left out.
+func (m *Member) CopyChanges(ctx context.Context, source string, open func() (*os.File, transfer.Rules, error)) (wait func() (leftOut string, err error), err error) {
 	var changes *net.UnixConn
 	err = m.with(func(s *Sandbox) error {
 		changes, err = openStream(ctx, s, protocol.Header{Kind: protocol.StreamKeep}, protocol.KeepRequest{Container: m.id(), Folder: source})
 		return err
 	})
 	if err != nil {
-		dir.Close()
 		return nil, err
+	}
+	dir, rules, err := open()
+	if err != nil {
+		return nil, errors.Join(err, changes.Close())
 	}
 	user := m.entry.User
 	wait = sync.OnceValues(func() (string, error) {
