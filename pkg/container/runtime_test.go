@@ -11,14 +11,10 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func TestStateOfALaterFormatIsLeftAlone(t *testing.T) {
 	const remedy = "use the newer csbx that made it"

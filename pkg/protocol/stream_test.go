@@ -13,14 +13,11 @@ import (
 	"unicode/utf8"
 
 	"github.com/hashicorp/yamux"
+
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t testing.TB, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func framed(body string) []byte {
 	return append(binary.BigEndian.AppendUint32(nil, uint32(len(body))), body...)

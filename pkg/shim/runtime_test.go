@@ -16,14 +16,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/thread"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // scripted returns a container whose runtime is a script, which runs in the
 // bundle. Its events stay in the queue.

@@ -23,17 +23,13 @@ import (
 	"github.com/csbx/csbx/guest/internal/backtrace"
 	"github.com/csbx/csbx/guest/internal/unwind"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // crashSource is also built by the tests that have a VM, with other compilers.
 const crashSource = "../../../test/profiles/programs/sources/crash.c"
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func compile(t *testing.T, args ...string) string {
 	if _, err := exec.LookPath("gcc"); err != nil || os.Getuid() != 0 {

@@ -46,7 +46,7 @@ func TestAttemptsNameTheirProcess(t *testing.T) {
 	child := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
 	child.Env = append(os.Environ(), childVariable+"=1")
 	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(dir.Fd())}
-	g.container.do(func() { check(t, child.Run()) })
+	g.container.Do(func() { check(t, child.Run()) })
 
 	stream := g.accept(t)
 	for _, address := range []string{"192.0.2.1:443", "[2001:db8::1]:80", "192.0.2.2:123", "[2001:db8::2]:123"} {

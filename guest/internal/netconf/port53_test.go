@@ -40,7 +40,7 @@ func (n namespace) serveNames(t *testing.T, version, address string) (stop func(
 	var packets net.PacketConn
 	var listener net.Listener
 	var udpErr, tcpErr error
-	n.do(func() {
+	n.Do(func() {
 		packets, udpErr = config.ListenPacket(context.Background(), "udp"+version, address+":53")
 		listener, tcpErr = config.Listen(context.Background(), "tcp"+version, address+":53")
 	})

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -15,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // patience bounds every wait. Nothing should come near it.
@@ -29,60 +28,31 @@ func must[Value any](value Value, err error) Value {
 	return value
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // namespace is a network namespace that a test made.
-type namespace struct{ *os.File }
+type namespace struct{ unit.Netns }
 
 func newNamespace(t *testing.T) (made namespace) {
 	t.Helper()
 	if os.Getuid() != 0 {
 		t.Skip("making network namespaces needs root")
 	}
-	home := must(os.Open("/proc/thread-self/ns/net"))
-	defer home.Close()
-	namespace{home}.do(func() {
-		check(t, unix.Unshare(unix.CLONE_NEWNET))
-		made.File = must(os.Open("/proc/thread-self/ns/net"))
-	})
+	made = namespace{unit.NewNetns(t)}
 	t.Cleanup(func() { _ = made.Close() })
-	made.ip(t, "link set lo up")
 	return made
-}
-
-func (n namespace) do(work func()) {
-	must(0, proc.InNamespace("net", n.File, func() error { work(); return nil }))
-}
-
-// ip runs commands of ip(8) in the namespace, and returns what they print.
-func (n namespace) ip(t *testing.T, commands ...string) string {
-	t.Helper()
-	cmd := exec.Command("ip", "-oneline", "-batch", "-")
-	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n"))
-	var output []byte
-	var err error
-	n.do(func() { output, err = cmd.CombinedOutput() })
-	if err != nil {
-		t.Fatalf("ip %q: %v\n%s", commands, err, output)
-	}
-	return strings.Join(strings.Fields(string(output)), " ")
 }
 
 func (n namespace) dial(t *testing.T, transport, address string) (conn net.Conn) {
 	t.Helper()
-	n.do(func() { conn = must(net.DialTimeout(transport, address, patience)) })
+	n.Do(func() { conn = must(net.DialTimeout(transport, address, patience)) })
 	check(t, conn.SetDeadline(time.Now().Add(patience)))
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
 }
 
 func (n namespace) listen(t *testing.T, address string) (listener net.Listener) {
-	n.do(func() { listener = must(net.Listen("tcp", address)) })
+	n.Do(func() { listener = must(net.Listen("tcp", address)) })
 	t.Cleanup(func() { _ = listener.Close() })
 	return listener
 }
@@ -98,8 +68,8 @@ type guest struct {
 func newGuest(t *testing.T) *guest {
 	t.Helper()
 	g := &guest{agent: newNamespace(t), container: newNamespace(t), world: newNamespace(t), streams: make(chan net.Conn, 1)}
-	g.agent.ip(t, fmt.Sprintf("link add eth0 type veth peer name wire mtu 9000 netns /proc/%d/fd/%d", os.Getpid(), g.world.Fd()))
-	g.world.ip(t, "address add 10.0.0.1/24 dev wire", "address add fd00::1/64 dev wire nodad", "link set wire up")
+	g.agent.IP(t, fmt.Sprintf("link add eth0 type veth peer name wire mtu 9000 netns /proc/%d/fd/%d", os.Getpid(), g.world.Fd()))
+	g.world.IP(t, "address add 10.0.0.1/24 dev wire", "address add fd00::1/64 dev wire nodad", "link set wire up")
 	g.Stack = New(func(protocol.StreamKind) (net.Conn, error) {
 		ours, theirs := net.Pipe()
 		g.streams <- theirs
@@ -110,7 +80,7 @@ func newGuest(t *testing.T) *guest {
 
 func (g *guest) apply(t *testing.T, wanted protocol.Network) {
 	t.Helper()
-	g.agent.do(func() { check(t, g.Apply(g.container.File, wanted)) })
+	g.agent.Do(func() { check(t, g.Apply(g.container.File, wanted)) })
 }
 
 // accept returns the host's end of the next stream.
@@ -126,7 +96,7 @@ func (g *guest) accept(t *testing.T) (stream net.Conn) {
 
 func (g *guest) has(t *testing.T, present, absent []string) {
 	t.Helper()
-	state := g.container.ip(t, "link", "address", "route show table all", "neighbour")
+	state := g.container.IP(t, "link", "address", "route show table all", "neighbour")
 	for _, text := range slices.Concat(present, absent) {
 		if strings.Contains(state, text) != slices.Contains(present, text) {
 			t.Errorf("%q is wrongly there or missing in %s", text, state)
@@ -164,7 +134,7 @@ func TestAddressesWorkAtOnce(t *testing.T) {
 		g.world.listen(t, address)
 		g.container.dial(t, "tcp", address)
 	}
-	if addresses := g.agent.ip(t, "address show dev "+nicName); addresses != "" {
+	if addresses := g.agent.IP(t, "address show dev "+nicName); addresses != "" {
 		t.Errorf("the NIC has addresses: %s", addresses)
 	}
 }
@@ -172,7 +142,7 @@ func TestAddressesWorkAtOnce(t *testing.T) {
 func TestApplyFollowsChanges(t *testing.T) {
 	g := newGuest(t)
 	g.apply(t, oneNetwork())
-	g.container.ip(t, "route add 192.0.2.0/24 via 10.0.0.7")
+	g.container.IP(t, "route add 192.0.2.0/24 via 10.0.0.7")
 
 	// The second network is shaped like Calico's, and takes the default route.
 	two := oneNetwork()
@@ -209,7 +179,7 @@ func TestApplyFollowsChanges(t *testing.T) {
 
 func TestIPv6TurnedOff(t *testing.T) {
 	g := newGuest(t)
-	g.container.do(func() { check(t, os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0)) })
+	g.container.Do(func() { check(t, os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0)) })
 	g.apply(t, withResolvers("2001:db8::53"))
 	g.has(t, []string{"default via 10.0.0.1"}, []string{"fd00:"})
 }

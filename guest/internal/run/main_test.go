@@ -30,6 +30,7 @@ import (
 	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // rootVariable gives the test process that is in the namespaces a directory for its root.
@@ -114,12 +115,7 @@ func enterRoot(root string) error {
 	return build.Run()
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // filter returns a seccomp program that answers some system calls in one way, and the rest in another.
 func filter(rest, answer uint32, calls ...uint32) (program []byte) {

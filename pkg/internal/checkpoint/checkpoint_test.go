@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"bytes"
 	"compress/gzip"
-	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -17,14 +16,10 @@ import (
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t testing.TB, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func wantError(t *testing.T, what string, err error, text string) {
 	t.Helper()

@@ -5,14 +5,11 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func TestJSONKeepsTheLayout(t *testing.T) {
 	for _, test := range []struct{ before, after string }{

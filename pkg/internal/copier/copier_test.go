@@ -28,6 +28,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/transfer"
+	"github.com/csbx/csbx/test/unit"
 )
 
 const (
@@ -66,12 +67,7 @@ func child(role string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func shell(t *testing.T, dir, script string) string {
 	t.Helper()

@@ -5,8 +5,6 @@ import (
 	"net"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
 	"github.com/csbx/csbx/pkg/internal/fileserver/router"
 	"github.com/csbx/csbx/pkg/internal/helper"
@@ -55,14 +53,5 @@ func run(self *helper.Self, user int) error {
 			}()
 		}
 	}()
-	go growDescriptorTable()
 	return <-result
-}
-
-// growDescriptorTable pays once, while the guest starts, for what would stall a
-// request at every doubling: a threaded process waits for an RCU grace period.
-func growDescriptorTable() {
-	if fd, err := unix.FcntlInt(uintptr(unix.Stderr), unix.F_DUPFD_CLOEXEC, 8191); err == nil {
-		_ = unix.Close(fd)
-	}
 }

@@ -23,6 +23,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/passthrough"
 	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/test/unit"
 )
 
 const (
@@ -101,12 +102,7 @@ var buildGuest = sync.OnceValues(func() (string, error) {
 	return dir, os.WriteFile(dir+"run-relay", fmt.Appendf(nil, "#!/bin/sh\nexec env '%s' %srelay", raceOptions, dir), 0o755)
 })
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // must stops the test on an error: must(f())(t).
 func must[T any](v T, err error) func(testing.TB) T {

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/unit"
 )
 
 const sandbox, owner = 1 << 30, 1234
@@ -34,12 +36,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func startIdler(t *testing.T, name string, id Identity) *Process {
 	if os.Geteuid() != 0 {

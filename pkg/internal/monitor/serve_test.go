@@ -11,14 +11,10 @@ import (
 	"github.com/hashicorp/yamux"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // connected returns a monitor that has only its session, and the guest's end.
 func connected(t *testing.T) (*monitor, *yamux.Session) {

@@ -6,8 +6,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"runtime"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -15,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/helper"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // patience bounds every wait. Nothing should come near it.
@@ -54,59 +53,19 @@ func must[Value any](value Value, err error) Value {
 	return value
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // namespace is a network namespace that a test made.
-type namespace struct{ *os.File }
-
-func currentNamespace() namespace {
-	return namespace{must(os.Open("/proc/thread-self/ns/net"))}
-}
+type namespace struct{ unit.Netns }
 
 // newNamespace returns a namespace that lasts as long as the isolated process,
 // like the servers in it.
-func newNamespace(t *testing.T) (made namespace) {
-	t.Helper()
-	currentNamespace().do(func() {
-		check(t, unix.Unshare(unix.CLONE_NEWNET))
-		made = currentNamespace()
-	})
-	made.ip(t, "link set lo up")
-	return made
-}
-
-func (n namespace) do(work func()) {
-	runtime.LockOSThread()
-	home := currentNamespace()
-	defer func() {
-		must(0, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
-		_ = home.Close()
-		runtime.UnlockOSThread()
-	}()
-	must(0, unix.Setns(int(n.Fd()), unix.CLONE_NEWNET))
-	work()
-}
-
-// ip runs commands of ip(8) in the namespace.
-func (n namespace) ip(t *testing.T, commands ...string) {
-	t.Helper()
-	cmd := exec.Command("ip", "-batch", "-")
-	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n"))
-	var output []byte
-	var err error
-	n.do(func() { output, err = cmd.CombinedOutput() })
-	if err != nil {
-		t.Errorf("ip %q: %v\n%s", commands, err, output)
-	}
+func newNamespace(t *testing.T) namespace {
+	return namespace{unit.NewNetns(t)}
 }
 
 func (n namespace) dial(transport, address string) (conn net.Conn, err error) {
-	n.do(func() { conn, err = net.DialTimeout(transport, address, patience) })
+	n.Do(func() { conn, err = net.DialTimeout(transport, address, patience) })
 	if err == nil {
 		err = conn.SetDeadline(time.Now().Add(patience))
 	}
@@ -116,7 +75,7 @@ func (n namespace) dial(transport, address string) (conn net.Conn, err error) {
 // serve handles each TCP connection to address on a goroutine of its own.
 func (n namespace) serve(address string, handle func(net.Conn)) {
 	var listener net.Listener
-	n.do(func() { listener = must(net.Listen("tcp", address)) })
+	n.Do(func() { listener = must(net.Listen("tcp", address)) })
 	go func() {
 		for {
 			go handle(must(listener.Accept()))
@@ -131,7 +90,7 @@ func (n namespace) echo(address string) {
 		_ = conn.Close()
 	})
 	var packets net.PacketConn
-	n.do(func() { packets = must(net.ListenPacket("udp", address)) })
+	n.Do(func() { packets = must(net.ListenPacket("udp", address)) })
 	go func() {
 		for buffer := make([]byte, 1<<16); ; {
 			if size, from, err := packets.ReadFrom(buffer); err == nil {
@@ -163,7 +122,7 @@ func echoes(t *testing.T, conn net.Conn, size int) {
 // packetSocket sends and receives whole frames on a device of the namespace.
 func (n namespace) packetSocket(device string) (socket *os.File) {
 	const everyProtocol = unix.ETH_P_ALL << 8 // in network byte order
-	n.do(func() {
+	n.Do(func() {
 		fd := must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0))
 		must(0, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 8<<20))
 		must(0, unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1))

@@ -21,6 +21,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/network/nft"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 func TestTrafficPassesBothWays(t *testing.T) {
@@ -37,7 +38,7 @@ func TestTrafficPassesBothWays(t *testing.T) {
 		s.guest.reaches(t, "tcp", address, 4<<20)
 		s.guest.reaches(t, "udp", address, 5000) // in fragments
 	}
-	s.world.ip(t, "neighbour flush all")
+	s.world.IP(t, "neighbour flush all")
 	for _, address := range []string{"10.0.0.2:80", "[fd00::2]:80", "10.0.1.2:80", "[fd00:1::2]:80"} {
 		s.guest.echo(address)
 		s.world.reaches(t, "tcp", address, 4<<20)
@@ -51,7 +52,7 @@ func TestGuestIsToldTheNamespace(t *testing.T) {
 	}
 	s := newSandbox(t, nil)
 	s.plug(0)
-	s.host.ip(t, "address flush dev eth0 to ::/0", "route add default via 10.0.0.1 metric 5 mtu 1300", "route add blackhole 192.0.2.0/24",
+	s.host.IP(t, "address flush dev eth0 to ::/0", "route add default via 10.0.0.1 metric 5 mtu 1300", "route add blackhole 192.0.2.0/24",
 		"neighbour add 10.0.0.9 lladdr 02:00:00:00:00:09 dev eth0", "link add down0 type veth peer name down1")
 	s.join(JoinOptions{Resolvers: []netip.Addr{dockerResolver, netip.MustParseAddr("10.0.0.1")}})
 	want := protocol.Network{
@@ -111,9 +112,9 @@ func TestConnectAndDisconnectWhileRunning(t *testing.T) {
 			return len(n.Interfaces) == 2 && len(n.Interfaces[1].Addresses) == 2 && slices.Contains(n.Resolvers, dockerResolver)
 		})
 		s.guest.reaches(t, "tcp", "10.0.1.1:80", 100)
-		s.host.ip(t, "link delete eth1")
+		s.host.IP(t, "link delete eth1")
 		s.guestHas("the removal of eth1", func(n protocol.Network) bool { return len(n.Interfaces) == 1 })
-		s.guest.ip(t, "link delete eth1")
+		s.guest.IP(t, "link delete eth1")
 		echoes(t, lasting, 100)
 	}
 }
@@ -134,7 +135,7 @@ func TestUnsupportedInterfaceIsRefusedByName(t *testing.T) {
 		return
 	}
 	s := newSandbox(t, nil)
-	s.host.ip(t, "tuntap add vpn0 mode tun", "link set vpn0 up")
+	s.host.IP(t, "tuntap add vpn0 mode tun", "link set vpn0 up")
 	if err := s.Join(context.Background(), JoinOptions{}); err == nil || !strings.Contains(err.Error(), "vpn0") {
 		t.Errorf("got %v, want an error that names vpn0", err)
 	}
@@ -208,7 +209,7 @@ func TestKilledSandboxLeavesNothing(t *testing.T) {
 		_, _ = io.ReadAll(os.Stdin)
 		return
 	}
-	currentNamespace().ip(t, "link add eth0 up type veth peer name peer0")
+	unit.CurrentNetns().IP(t, "link add eth0 up type veth peer name peer0")
 	hasTap := func() bool { _, err := net.InterfaceByName(TapName); return err == nil }
 	hasTable := func(table nft.Table) bool {
 		conn, batch := must(nft.Dial()), &nft.Batch{}

@@ -43,7 +43,7 @@ func newSites(t *testing.T, policy *egress.Policy, uplink bool) *sites {
 	})
 	if uplink {
 		for _, address := range []string{"203.0.113.1", "203.0.113.2", "203.0.113.3", "10.0.0.1", "2001:db8::1"} {
-			s.world.ip(t, "address add "+address+" dev lo")
+			s.world.IP(t, "address add "+address+" dev lo")
 		}
 	} else {
 		s.plugInternet()
@@ -54,7 +54,7 @@ func newSites(t *testing.T, policy *egress.Policy, uplink bool) *sites {
 	}
 	s.world.serveDNS("203.0.113.3:53", zone(records...))
 	s.world.echo(":22")
-	s.world.do(func() {
+	s.world.Do(func() {
 		listener := must(net.Listen("tcp", ":80"))
 		go func() {
 			_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.Host) }))

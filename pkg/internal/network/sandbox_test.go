@@ -18,6 +18,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // sandbox is a Network with namespaces in the parts of everything around it:
@@ -40,7 +41,7 @@ type sandbox struct {
 
 func newSandbox(t *testing.T, policy *egress.Policy, edits ...func(*sandbox, *Config)) *sandbox {
 	t.Helper()
-	s := &sandbox{t: t, world: newNamespace(t), host: currentNamespace(), guest: newNamespace(t), denied: make(chan protocol.Event, 1000)}
+	s := &sandbox{t: t, world: newNamespace(t), host: namespace{unit.CurrentNetns()}, guest: newNamespace(t), denied: make(chan protocol.Event, 1000)}
 	a, b := net.Pipe()
 	s.hostEnd, s.guestEnd = must(protocol.HostSession(a)), must(protocol.GuestSession(b))
 	config := Config{
@@ -65,8 +66,8 @@ func newSandbox(t *testing.T, policy *egress.Policy, edits ...func(*sandbox, *Co
 	// checksums and segmentation are left undone on the way.
 	s.tap = must(OpenTap())
 	taps := [2]*os.File{s.tap}
-	s.guest.do(func() { taps[1] = must(attachTap(0)) })
-	s.guest.ip(t, "link set "+TapName+" name nic addrgenmode none arp off mtu 9000", "link set nic up")
+	s.guest.Do(func() { taps[1] = must(attachTap(0)) })
+	s.guest.IP(t, "link set "+TapName+" name nic addrgenmode none arp off mtu 9000", "link set nic up")
 	for i, tap := range taps {
 		check(t, unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_TSO4|unix.TUN_F_TSO6))
 		go func() {
@@ -108,7 +109,7 @@ func (s *sandbox) configureGuest(_ context.Context, wanted protocol.Network) err
 			commands = append(commands, fmt.Sprintf("route replace %s dev %s", route.Destination, route.Interface))
 		}
 	}
-	s.guest.ip(s.t, commands...)
+	s.guest.IP(s.t, commands...)
 	s.configured = wanted
 	s.configures++
 	return nil
@@ -134,19 +135,19 @@ func (s *sandbox) guestHas(what string, ok func(protocol.Network) bool) {
 // 10.0.n.2 and fd00:n::2 on ethn, and the world is 1 on worldn.
 func (s *sandbox) plug(n int) {
 	s.t.Helper()
-	s.host.ip(s.t, fmt.Sprintf("link add eth%d address 02:00:00:00:0%[1]d:02 mtu 1400 type veth peer name world%[1]d mtu 1400 netns /proc/%d/fd/%d",
+	s.host.IP(s.t, fmt.Sprintf("link add eth%d address 02:00:00:00:0%[1]d:02 mtu 1400 type veth peer name world%[1]d mtu 1400 netns /proc/%d/fd/%d",
 		n, os.Getpid(), s.world.Fd()))
 	for end, side := range map[int]namespace{1: s.world, 2: s.host} {
 		device := fmt.Sprint(map[int]string{1: "world", 2: "eth"}[end], n)
 		// With no address of its own making, a link is silent when left alone.
-		side.ip(s.t, "link set "+device+" addrgenmode none",
+		side.IP(s.t, "link set "+device+" addrgenmode none",
 			fmt.Sprintf("address add 10.0.%d.%d/24 dev %s", n, end, device),
 			fmt.Sprintf("address add fd00:%d::%d/64 dev %s nodad", n, end, device),
 			"link set "+device+" up")
 	}
 	// Asking for a link makes the kernel take note of its carrier now.
-	s.world.ip(s.t, fmt.Sprintf("link show world%d", n))
-	s.host.ip(s.t, fmt.Sprintf("link show eth%d", n))
+	s.world.IP(s.t, fmt.Sprintf("link show world%d", n))
+	s.host.IP(s.t, fmt.Sprintf("link show eth%d", n))
 }
 
 // plugInternet adds network 0, and behind its gateway the hosts 1 to 3 of
@@ -154,9 +155,9 @@ func (s *sandbox) plug(n int) {
 func (s *sandbox) plugInternet() {
 	s.t.Helper()
 	s.plug(0)
-	s.host.ip(s.t, "route add default via 10.0.0.1", "route add default via fd00::1")
+	s.host.IP(s.t, "route add default via 10.0.0.1", "route add default via fd00::1")
 	for host := 1; host <= 3; host++ {
-		s.world.ip(s.t, fmt.Sprintf("address add 203.0.113.%d/32 dev lo", host), fmt.Sprintf("address add 2001:db8::%d/128 dev lo nodad", host))
+		s.world.IP(s.t, fmt.Sprintf("address add 203.0.113.%d/32 dev lo", host), fmt.Sprintf("address add 2001:db8::%d/128 dev lo nodad", host))
 	}
 }
 
@@ -253,7 +254,7 @@ func (s *sandbox) reports(want protocol.Event) {
 
 // serveDNS runs a resolver, over UDP and TCP.
 func (n namespace) serveDNS(address string, handler dns.HandlerFunc) {
-	n.do(func() {
+	n.Do(func() {
 		for _, server := range []*dns.Server{
 			{Handler: handler, PacketConn: must(net.ListenPacket("udp", address))},
 			{Handler: handler, Listener: must(net.Listen("tcp", address))},

@@ -22,6 +22,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 func TestACloneHasNoWiderEgress(t *testing.T) {
@@ -77,12 +78,7 @@ func TestACloneHasTheTighterOfEachLimit(t *testing.T) {
 	}
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 // termsInput has a value for each term that the plan adds.
 func termsInput(profileName string, mountFlags int64) Input {

@@ -11,14 +11,10 @@ import (
 	"time"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t testing.TB, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func create(t *testing.T, dir, id string) *os.File {
 	t.Helper()

@@ -13,14 +13,10 @@ import (
 	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func identify(t *testing.T, pid int) hostproc.Process {
 	t.Helper()

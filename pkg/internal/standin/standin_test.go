@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 // guest is the other end of a stand-in's streams.
@@ -41,12 +42,7 @@ func (g guest) expect(want protocol.Command) {
 	}
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func tempFile(t *testing.T, content string) *os.File {
 	path := filepath.Join(t.TempDir(), "file")

@@ -10,14 +10,11 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func claimJob(t *testing.T, root Root) *ContainerEntry {
 	t.Helper()

@@ -17,14 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = unit.Check
 
 func message(change protocol.Change) string {
 	var out strings.Builder
