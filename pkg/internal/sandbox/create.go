@@ -106,15 +106,19 @@ func (p *Pending) startSandbox(ctx context.Context) error {
 	}
 	entry.Sandbox, p.sandbox = *p.placement.sandbox, &Sandbox{entry, p.log}
 	entry.Cgroup = p.entry.Cgroup
-	listener, listenErr := p.sandbox.listen(state.MonitorSocket)
-	defer listener.Close()
-	fileListener, fileListenErr := p.sandbox.listen(state.FileServerSocket)
-	defer fileListener.Close()
-	log, logErr := p.openLog()
-	defer log.Close()
-	if err := errors.Join(listenErr, fileListenErr, logErr); err != nil {
+	files := monitor.Files{Journal: p.standIn.Files.Journal}
+	if files.Listener, err = p.sandbox.listen(state.MonitorSocket); err != nil {
 		return err
 	}
+	defer files.Listener.Close()
+	if files.FileListener, err = p.sandbox.listen(state.FileServerSocket); err != nil {
+		return err
+	}
+	defer files.FileListener.Close()
+	if files.Log, err = p.openLog(); err != nil {
+		return err
+	}
+	defer files.Log.Close()
 	if p.monitor, err = monitor.Spawn(p.helperOptions(p.standIn.Start, p.adopt), entry.NetworkNamespace); err != nil {
 		return err
 	}
@@ -124,7 +128,7 @@ func (p *Pending) startSandbox(ctx context.Context) error {
 		return err
 	}
 	p.log.Debug("phase: monitor started")
-	return p.monitor.Configure(config, monitor.Files{Listener: listener, FileListener: fileListener, Journal: p.standIn.Files.Journal, Log: log})
+	return p.monitor.Configure(config, files)
 }
 
 // listen makes a socket for a helper to inherit, so that callers can connect
