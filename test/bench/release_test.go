@@ -11,7 +11,7 @@ import (
 // These bound the time of today's build, as a multiple of the last release's.
 const (
 	slowdown      = 1.1
-	startSlowdown = 4.0 / 3
+	startSlowdown = 1.33
 )
 
 // released is the last release of csbx, with its own guest.
