@@ -42,7 +42,7 @@ LINTER := $(CACHE)/tools/golangci-lint-v2.15.0
 # Only the programs that link libseccomp use cgo. All are static.
 CGO_PROGRAMS := cmd/csbx-runtime guest/agent pkg/container/example
 cgo = $(filter $(CGO_PROGRAMS),$*)
-$(STAGE)/cmd/%: LINK = -X github.com/csbx/csbx/pkg/internal/version.Commit=$(COMMIT)
+$(STAGE)/cmd/%: LINK = -X github.com/csbx/csbx/pkg/container.commit=$(COMMIT)
 $(STAGE)/%: FORCE
 	@echo "==> Building $*"
 	@CGO_ENABLED=$(if $(cgo),1,0) go build -o $@ \

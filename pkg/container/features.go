@@ -11,15 +11,19 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/opencontainers/runtime-spec/specs-go/features"
 
-	"github.com/csbx/csbx/pkg/internal/version"
 	"github.com/csbx/csbx/pkg/protocol"
 )
+
+const release = "0.3.0"
+
+// commit is the source revision. The linker sets it.
+var commit = "unknown"
 
 // Version describes this build, one fact a line, as `runc --version` does.
 func Version() string {
 	major, minor, micro := seccomp.Version()
 	return fmt.Sprintf("%s\ncommit: %s\nspec: %s\nguest protocol: %d\nlibseccomp: %d.%d.%d",
-		version.Release, version.Commit, specs.Version, protocol.Version, major, minor, micro)
+		release, commit, specs.Version, protocol.Version, major, minor, micro)
 }
 
 // ExampleSpec returns a spec that runs a shell in the directory rootfs.
@@ -39,7 +43,7 @@ func Features() features.Features {
 		OCIVersionMin: "1.0.0", OCIVersionMax: specs.Version,
 		Hooks:        configs.KnownHookNames(),
 		MountOptions: without(specconv.KnownMountOptions(), "idmap", "ridmap"),
-		Annotations:  map[string]string{"io.csbx.version": version.Release, "io.csbx.commit": version.Commit},
+		Annotations:  map[string]string{"io.csbx.version": release, "io.csbx.commit": commit},
 		Linux: &features.Linux{
 			Namespaces:   specconv.KnownNamespaces(),
 			Capabilities: capabilities.KnownCapabilities(),

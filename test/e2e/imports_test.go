@@ -27,7 +27,7 @@ var (
 		"settings network",
 		"profile helper state",
 		"bundle configedit disk report egress",
-		"failure hostproc kernelfs steps stricttoml thread version profiles",
+		"failure hostproc kernelfs steps stricttoml thread profiles",
 		"protocol",
 	}
 	guestLayers = []string{

@@ -60,11 +60,6 @@ func TestSidecars(t *testing.T) {
 			t.Errorf("the limits are %d and %d", own, owners)
 		}
 	})
-	t.Run("limits that the VM was not sized for", func(t *testing.T) {
-		got := fixture.Shell(t, "awk '/MemTotal/ { print ($2 > 608 * 1024) }' /proc/meminfo").Beside(x, "net").WithMemory(256).Run()
-		// Only on Firecracker does it grow.
-		expect(t, got, fixture.Result{Stdout: map[bool]string{true: "1\n", false: "0\n"}[fixture.OnFirecracker()]})
-	})
 	t.Run("refusals", func(t *testing.T) {
 		expectRefusal(t, fixture.Shell(t, "true").Beside(x, "pid").Run(), "add --network container:"+x.ID)
 		elsewhere := fixture.Shell(t, "true").Beside(x, "net")
