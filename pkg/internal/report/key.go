@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 )
 
 // ErrAmbiguous is returned for an id that has reports under several state roots.
@@ -134,28 +135,31 @@ func (k Key) published() (found []string, err error) {
 	return found, err
 }
 
-// roots lists the state roots that have a journal of the key's id.
-func (k Key) roots() (roots []string, err error) {
+// roots lists the state roots that have a journal of the key's id, and whose was written last.
+func (k Key) roots() (roots []string, latest string, err error) {
 	found, err := k.published()
+	var written time.Time
 	for _, path := range found {
 		if root, err := rootAt(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return nil, err
-		} else if root != "" {
-			roots = append(roots, root)
+			return nil, "", err
+		} else if info, err := os.Stat(path); err == nil && root != "" {
+			if roots = append(roots, root); info.ModTime().After(written) {
+				latest, written = root, info.ModTime()
+			}
 		}
 	}
 	slices.Sort(roots)
-	return slices.Compact(roots), err
+	return slices.Compact(roots), latest, err
 }
 
 // InAnyRoot returns the key with the one root that has a report of its id.
-// If none has, the key stays as it is.
+// If none has, or its own root's is the latest, the key stays as it is.
 func (k Key) InAnyRoot() (Key, error) {
-	roots, err := k.roots()
+	roots, latest, err := k.roots()
 	switch {
 	case err != nil:
 		return k, fmt.Errorf("find the report of %s: %w", k.ID, err)
-	case len(roots) > 1:
+	case len(roots) > 1 && latest != canonical(k.Root):
 		return k, fmt.Errorf("%w of container %q; choose one with %s", ErrAmbiguous, k.ID, rootFlags(roots))
 	case len(roots) == 1:
 		k.Root = roots[0]
@@ -163,8 +167,9 @@ func (k Key) InAnyRoot() (Key, error) {
 	return k, nil
 }
 
+
 func (k Key) errNotFound() error {
-	if roots, _ := k.roots(); len(roots) > 0 { // They are only advice.
+	if roots, _, _ := k.roots(); len(roots) > 0 { // They are only advice.
 		return fmt.Errorf("%w of container %q under %s; there is one with %s", ErrNotFound, k.ID, k.Root, rootFlags(roots))
 	}
 	return fmt.Errorf("%w of container %q in %s, which keeps the newest %d; give the full id", ErrNotFound, k.ID, k.Dir, keepNewest)

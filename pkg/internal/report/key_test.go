@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
@@ -60,8 +61,11 @@ func TestEachRootHasItsOwnReportOfAnID(t *testing.T) {
 		t.Errorf("the directory has %v", files)
 	}
 	const advice = "--root /run/a or --root /run/b"
-	if _, err := third.InAnyRoot(); !errors.Is(err, ErrAmbiguous) || !strings.Contains(err.Error(), advice) {
-		t.Errorf("with no root: %v", err)
+	check(t, os.Chtimes(dir+"/job.jsonl", time.Time{}, time.Now().Add(time.Hour))) // It is the first root's.
+	for key, want := range map[Key]error{first: nil, second: ErrAmbiguous, third: ErrAmbiguous} {
+		if found, err := key.InAnyRoot(); found != key || !errors.Is(err, want) || err != nil && !strings.Contains(err.Error(), advice) {
+			t.Errorf("with the default root %s: %+v, %v", key.Root, found, err)
+		}
 	}
 	if _, err := Read(third); !errors.Is(err, ErrNotFound) || !strings.Contains(err.Error(), advice) {
 		t.Errorf("under a third root: %v", err)
