@@ -167,7 +167,6 @@ func (k Key) InAnyRoot() (Key, error) {
 	return k, nil
 }
 
-
 func (k Key) errNotFound() error {
 	if roots, _, _ := k.roots(); len(roots) > 0 { // They are only advice.
 		return fmt.Errorf("%w of container %q under %s; there is one with %s", ErrNotFound, k.ID, k.Root, rootFlags(roots))
