@@ -63,18 +63,22 @@ func (c *Container) settleIfAbandoned() {
 	defer c.entry.Unlock()
 	ctx, cancel := context.WithTimeout(context.Background(), settlePatience)
 	defer cancel()
-	if err := c.settle(ctx); err != nil {
+	err := c.entry.Load()
+	if err == nil {
+		err = c.settle(ctx)
+	}
+	if err != nil {
 		c.runtime.log.Warn(err)
 	}
 }
 
 // settle completes a start, a resume or an update that was cut off, and undoes a
 // pause, whose files may not have reached the host. The guest takes each of these
-// calls twice as it takes it once. The caller holds the lock.
+// calls twice as it takes it once. The caller holds the lock, and has read the record under it.
 func (c *Container) settle(ctx context.Context) error {
 	e := c.entry
-	if err := e.Load(); err != nil || e.Settled() {
-		return err
+	if e.Settled() {
+		return nil
 	}
 	var err error
 	if e.Unsettled {

@@ -74,8 +74,11 @@ func (m *Member) joinCgroup(ctx context.Context, s *Sandbox, pid int) error {
 	if err != nil {
 		return fmt.Errorf("join the host's cgroup: %w", err)
 	}
+	if !m.isFirst() {
+		return nil
+	}
 	pids, err := c.pids()
-	if err != nil || !m.isFirst() || len(pids) <= freeProcesses+s.StandIns {
+	if err != nil || len(pids) <= freeProcesses+s.StandIns {
 		return err
 	}
 	return m.change(ctx, func(s *Sandbox) error {
