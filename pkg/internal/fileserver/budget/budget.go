@@ -15,6 +15,7 @@ type Budget struct {
 	// and new inodes. Deleting gives nothing back.
 	Bytes          int64
 	BytesPerSecond int64
+	IOPS           int64
 }
 
 const (

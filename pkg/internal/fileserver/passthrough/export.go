@@ -27,8 +27,14 @@ type Export struct {
 	Root bool
 	// Overlaid says that it is ReadOnly, and lies under an overlay in the guest.
 	Overlaid bool
-	// Budget, if set, is shared by all of the owner's writable exports.
+	// Budget, if set, limits what the owner writes. Its writable Root has one to
+	// itself, and its other exports share another.
 	Budget *budget.Budget
+	// NoSetuid keeps the guest from making a file setuid or setgid, and from giving
+	// it capabilities.
+	NoSetuid bool
+	// Public shows only what any user of the host may read. It must be ReadOnly.
+	Public bool
 }
 
 // exportKey is equal for trees that one FUSE mount could serve.
