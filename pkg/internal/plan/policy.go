@@ -18,11 +18,12 @@ const (
 	annotationProfile = profile.Annotation
 	// EgressAnnotation lists all that a container may reach.
 	EgressAnnotation = annotationPrefix + "egress.allow"
+	annotationRoot   = annotationPrefix + "root"
 )
 
 // annotations returns those that are meant for csbx, the pod's included.
 func (in Input) annotations() (map[string]string, error) {
-	known, ours := []string{annotationProfile, EgressAnnotation}, map[string]string{}
+	known, ours := []string{annotationProfile, EgressAnnotation, annotationRoot}, map[string]string{}
 	for _, from := range []map[string]string{in.Pod.Annotations, in.Spec.Annotations} {
 		for key, value := range from {
 			if slices.Contains(known, key) {
@@ -48,6 +49,9 @@ func choosePolicy(in Input) (*profile.Profile, egress.Config, error) {
 	if err != nil {
 		return nil, egress.Config{}, err
 	}
+	if chosen, err = narrowRoot(chosen, annotations[annotationRoot]); err != nil {
+		return nil, egress.Config{}, fmt.Errorf("annotation %s: %w", annotationRoot, err)
+	}
 	allowed := operator.AllowEgress
 	if chosen != nil {
 		allowed = slices.Concat(allowed, chosen.Egress)
@@ -72,4 +76,19 @@ func choosePolicy(in Input) (*profile.Profile, egress.Config, error) {
 	}
 	allowed = rules.Strings()
 	return chosen, egress.Config{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil
+}
+
+// narrowRoot returns the profile with the root that an annotation asks for.
+func narrowRoot(chosen *profile.Profile, asked string) (*profile.Profile, error) {
+	switch {
+	case asked == "":
+		return chosen, nil
+	case asked != profile.RootDiscard:
+		return nil, fmt.Errorf("its only value is %q, not %.64q", profile.RootDiscard, asked)
+	case chosen == nil:
+		return nil, fmt.Errorf("only a profile discards a root; add the annotation %s=%s", annotationProfile, profile.Build)
+	}
+	narrowed := *chosen
+	narrowed.Disk.DiscardRoot = true
+	return &narrowed, nil
 }

@@ -63,3 +63,22 @@ func TestOnlyAListWithEntriesOpensTheHostsNetwork(t *testing.T) {
 		}
 	}
 }
+
+func TestTheRootAnnotationOnlyDiscards(t *testing.T) {
+	for _, c := range []struct{ profile, value, refusal string }{
+		{"c-build", "discard", ""},
+		{"c-build", "", ""},
+		{"c-build", "keep", `its only value is "discard"`},
+		{"", "discard", "only a profile discards a root"},
+	} {
+		in := input(settings.Settings{Profile: c.profile})
+		in.Spec.Annotations = map[string]string{annotationRoot: c.value}
+		got, err := New(in)
+		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
+			t.Errorf("%+v: got %v", c, err)
+		}
+		if err == nil && got.confining.Disk.DiscardRoot != (c.value != "") {
+			t.Errorf("%+v: got %+v", c, got.confining.Disk)
+		}
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -30,10 +31,15 @@ type file struct {
 		Size           *stricttoml.Size `toml:"size"`
 		BytesPerSecond *stricttoml.Size `toml:"bytes_per_second"`
 		IOPS           *int64           `toml:"iops"`
+		Root           *string          `toml:"root"`
 	} `toml:"disk"`
 	Network struct {
-		Allow []destination `toml:"allow"`
+		Allow  []destination `toml:"allow"`
+		Accept *[]source     `toml:"accept"`
 	} `toml:"network"`
+	Kernel struct {
+		ASLR *bool `toml:"aslr"`
+	} `toml:"kernel"`
 	Syscalls syscalls `toml:"syscalls"`
 	// Harmless has rules that give way to a later file's match. So a built-in
 	// profile can learn of more calls, and break no file that has decided them.
@@ -121,10 +127,37 @@ func (f *file) resolve() (*Profile, error) {
 	if err := f.applyLimits(p); err != nil {
 		return nil, err
 	}
+	if err := f.applyRoot(p); err != nil {
+		return nil, err
+	}
+	f.applyNetwork(p)
+	if aslr := f.Kernel.ASLR; aslr != nil {
+		if p.FixedAddresses = !*aslr; p.FixedAddresses && f.Extends != Debug {
+			return nil, f.fault("aslr", fmt.Sprintf("only a debugger's profile may fix addresses; start the file with extends = %q", Debug))
+		}
+	}
+	return p, f.applySyscalls(p.rules)
+}
+
+func (f *file) applyRoot(p *Profile) error {
+	if root := f.Disk.Root; root != nil {
+		if p.Disk.DiscardRoot = *root == RootDiscard; !p.Disk.DiscardRoot && *root != RootKeep {
+			return f.fault("root", fmt.Sprintf("root must be %q or %q", RootKeep, RootDiscard))
+		}
+	}
+	return nil
+}
+
+func (f *file) applyNetwork(p *Profile) {
 	for _, allowed := range f.Network.Allow {
 		p.Egress = append(p.Egress, string(allowed))
 	}
-	return p, f.applySyscalls(p.rules)
+	if f.Network.Accept != nil {
+		p.Accept.From = []netip.Prefix{}
+		for _, accepted := range *f.Network.Accept {
+			p.Accept.From = append(p.Accept.From, netip.Prefix(accepted))
+		}
+	}
 }
 
 func (f *file) applyLimits(p *Profile) error {

@@ -49,6 +49,9 @@ type Profile struct {
 	Disk Disk
 	// Egress lists the destinations that the profile opens.
 	Egress []string
+	Accept Accept
+	// FixedAddresses turns off the guest's address randomisation.
+	FixedAddresses bool
 
 	// builtin is the built-in profile that this one is or extends.
 	builtin string
@@ -70,10 +73,18 @@ func (o Origin) Within(outer Origin) bool {
 	})
 }
 
-// Disk bounds the overlay, and separately the writes to read-write mounts.
+// Disk bounds the root's changes, and separately the writes to read-write mounts.
 type Disk struct {
 	Bytes, BytesPerSecond, IOPS int64
+	// DiscardRoot keeps the root's changes in the guest, even if an engine has a layer for them.
+	DiscardRoot bool
 }
+
+// The values of disk.root.
+const (
+	RootKeep    = "keep"
+	RootDiscard = "discard"
+)
 
 type limits struct {
 	memory, addressSpace int64
@@ -178,14 +189,17 @@ func parse(path string, data []byte) (*Profile, error) {
 func (p *Profile) within(ceiling *Profile) *Profile {
 	a, b := p.limits, ceiling.limits
 	return &Profile{
-		Name:    p.Name,
-		Origin:  slices.Concat(p.Origin, ceiling.Origin),
-		builtin: p.builtin,
-		Egress:  ceiling.Egress,
+		Name:           p.Name,
+		Origin:         slices.Concat(p.Origin, ceiling.Origin),
+		builtin:        p.builtin,
+		Egress:         ceiling.Egress,
+		Accept:         p.Accept.within(ceiling.Accept),
+		FixedAddresses: p.FixedAddresses && ceiling.FixedAddresses,
 		Disk: Disk{
 			Bytes:          min(p.Disk.Bytes, ceiling.Disk.Bytes),
 			BytesPerSecond: min(p.Disk.BytesPerSecond, ceiling.Disk.BytesPerSecond),
 			IOPS:           min(p.Disk.IOPS, ceiling.Disk.IOPS),
+			DiscardRoot:    p.Disk.DiscardRoot || ceiling.Disk.DiscardRoot,
 		},
 		limits: limits{
 			memory:       min(a.memory, b.memory),
