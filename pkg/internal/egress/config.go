@@ -8,4 +8,6 @@ type Config struct {
 	Allow    []string `json:"allow,omitempty"`
 	// FromHost has connections made from the network of the sandbox's creator.
 	FromHost bool `json:"fromHost,omitempty"`
+	// Accept may connect in, once the sandbox is Filtered.
+	Accept Clients `json:"accept,omitzero"`
 }
