@@ -107,6 +107,11 @@ func (p *Policy) NeedsProxy() bool {
 	return slices.ContainsFunc(p.parts, func(e entry) bool { return e.name != "" && e.port.IsChecked() })
 }
 
+// AllowsUDP reports whether any entry opens more than TCP through the proxy.
+func (p *Policy) AllowsUDP() bool {
+	return slices.ContainsFunc(p.parts, func(e entry) bool { return e.name == "" || !e.port.IsChecked() })
+}
+
 // Range is a block of addresses that is open from the start.
 type Range struct {
 	Prefix netip.Prefix

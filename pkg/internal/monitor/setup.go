@@ -82,6 +82,7 @@ func (m *monitor) openNetwork(vmmUser int) (err error) {
 	config := network.Config{
 		VMMUser:    vmmUser,
 		ProxyUser:  m.config.User,
+		Accept:     m.config.Egress.Accept,
 		OnLost:     m.lose,
 		Restored:   m.config.CheckpointDir != "",
 		OpenStream: m.openStream,

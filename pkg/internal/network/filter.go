@@ -41,6 +41,7 @@ func declareFilter(batch *nft.Batch, proxyNet int) {
 	for _, f := range families {
 		batch.AddChain(wireTable, checkChain+f.suffix)
 		batch.AddSet(wireTable, resolvedSet+f.suffix, nft.Key{f.destination, destinationPort}, egress.MaxResolved)
+		declareClientFlows(batch, f)
 	}
 }
 
@@ -139,6 +140,7 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, proxy
 	batch.AddRule(wireTable, checksummedChain, nft.Goto(denyChain))
 
 	for _, f := range families {
+		allowReplies(batch, f)
 		far := peer{f.destination, destinationPort, f.echoRequest}
 		for _, flow := range allowedFlows(policy, f, far) {
 			batch.AddRule(wireTable, checkChain+f.suffix, flow, nft.Goto(routeChain))
@@ -160,6 +162,9 @@ func filterOutbound(batch *nft.Batch, policy *egress.Policy, found layout, proxy
 	for _, f := range families {
 		// The guest's kernel sends these by itself; they are nobody's attempt.
 		batch.AddRule(wireTable, denyChain, f.is(), f.destination.Within(f.multicast), nft.Drop())
+		for _, kind := range f.icmpErrors {
+			batch.AddRule(wireTable, denyChain, f.isICMP(kind), nft.Drop())
+		}
 		batch.AddRule(wireTable, denyChain, f.is(), nft.Limit(deniedPacketsPerSecond), nft.Log(logGroup))
 	}
 	batch.AddRule(wireTable, denyChain, nft.Drop())
@@ -188,12 +193,17 @@ func routeAction(f family, route protocol.Route, found layout, proxyNet int) nft
 // filterInbound passes to the guest what it would be allowed to answer. The
 // rest goes to the namespace's own stack, which does ARP and NDP, and refuses
 // connections.
-func filterInbound(batch *nft.Batch, policy *egress.Policy, chain string, tap int) {
+func (r *ruleset) filterInbound(batch *nft.Batch, policy *egress.Policy, chain string, tap int, found layout) {
 	batch.AddRule(wireTable, chain, isGroupMAC(true), nft.Accept())
+	clients := r.clients.ranges(found)
+	acceptConnections(batch, chain, clients, tap)
 	for _, f := range families {
 		for _, flow := range append(allowedFlows(policy, f, peer{f.source, sourcePort, f.echoReply}), nft.All(f.is(), f.fragment)) {
 			batch.AddRule(wireTable, chain, flow, nft.Forward(tap))
 		}
+	}
+	if !r.clients.onlyTCP {
+		acceptDatagrams(batch, chain, clients, tap)
 	}
 }
 
@@ -260,5 +270,6 @@ func (r *ruleset) narrow(policy *egress.Policy, tap int, found layout) (err erro
 		r.grants = grants
 		return nil
 	}
+	r.clients.onlyTCP = r.clients.onlyTCP || r.grants == nil || r.grants.Policy().AllowsUDP()
 	return r.replace(grants, tap, found)
 }

@@ -19,6 +19,8 @@ import (
 // patience bounds every wait. Nothing should come near it.
 const patience = 30 * time.Second
 
+func deadline() time.Time { return time.Now().Add(patience) }
+
 func TestMain(m *testing.M) {
 	helper.Dispatch()
 	os.Exit(m.Run())
@@ -67,7 +69,7 @@ func newNamespace(t *testing.T) namespace {
 func (n namespace) dial(transport, address string) (conn net.Conn, err error) {
 	n.Do(func() { conn, err = net.DialTimeout(transport, address, patience) })
 	if err == nil {
-		err = conn.SetDeadline(time.Now().Add(patience))
+		err = conn.SetDeadline(deadline())
 	}
 	return conn, err
 }
@@ -135,7 +137,7 @@ func (n namespace) packetSocket(device string) (socket *os.File) {
 // awaitFrame reads a packet socket up to a frame that holds end. Those before it must be harmless.
 func awaitFrame(t *testing.T, socket *os.File, end string, harmless func(frame []byte) bool) {
 	t.Helper()
-	check(t, socket.SetReadDeadline(time.Now().Add(patience)))
+	check(t, socket.SetReadDeadline(deadline()))
 	for {
 		frame := make([]byte, 2048)
 		size, err := socket.Read(frame)
@@ -149,3 +151,11 @@ func awaitFrame(t *testing.T, socket *os.File, end string, harmless func(frame [
 }
 
 func anyFrame([]byte) bool { return true }
+
+// elements counts the keys in a set of the rules.
+func (n namespace) elements(t *testing.T, set string) int {
+	t.Helper()
+	var listing []byte
+	n.Do(func() { listing = must(exec.Command("nft", "list", "set", "netdev", wireTable.Name, set).Output()) })
+	return bytes.Count(listing, []byte("expires"))
+}

@@ -36,6 +36,8 @@ type Config struct {
 	ProxyUser int
 	// Policy is the first one, and nil where nothing is filtered.
 	Policy *egress.Policy
+	// Accept may connect in under a policy.
+	Accept egress.Clients
 	// Uplink is the path of a network namespace from which the proxy makes
 	// all of the guest's connections, in place of an engine's interfaces.
 	Uplink string
@@ -57,6 +59,8 @@ type JoinOptions struct {
 	Resolvers []netip.Addr
 	// Pod relays connections to localhost in this namespace to the guest's.
 	Pod bool
+	// HostAddresses are from [HostAddresses].
+	HostAddresses []netip.Addr
 }
 
 // Network is the host's side of a sandbox's network.
@@ -140,6 +144,9 @@ func (n *Network) Join(ctx context.Context, options JoinOptions) error {
 		return nil // A start that was killed got this far.
 	}
 	n.options = options
+	n.rules.mu.Lock()
+	n.rules.clients = clients{Clients: n.config.Accept, hostAddresses: options.HostAddresses}
+	n.rules.mu.Unlock()
 	// Subscribing before the survey leaves no gap for a change to fall into.
 	changes, err := subscribe()
 	if err != nil {

@@ -54,7 +54,7 @@ func (u Use) open() (*Network, error) {
 	}
 	address := netip.MustParsePrefix("192.0.2.2/24")
 	err = n.connect(layout{
-		links:  []link{{loopbackIndex, protocol.Interface{Name: "lo", Addresses: []netip.Prefix{address}}}},
+		links:  []link{{index: loopbackIndex, Interface: protocol.Interface{Name: "lo", Addresses: []netip.Prefix{address}}}},
 		routes: []protocol.Route{{Interface: "lo", Destination: address.Masked()}},
 	})
 	if err == nil && u.Pod {

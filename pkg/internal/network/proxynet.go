@@ -140,7 +140,7 @@ func (p *proxyNet) Close() (err error) {
 // Its IPv4 address is from a range that is meant for a host's own translator,
 // and so is no server's. With a private IPv6 address, clients try IPv4 first.
 func (p *proxyNet) layout() layout {
-	own := link{p.device, protocol.Interface{Name: "eth0", MAC: protocol.MAC{0x02, 'c', 's', 'b', 'x', 4}, MTU: 1500}}
+	own := link{index: p.device, Interface: protocol.Interface{Name: "eth0", MAC: protocol.MAC{0x02, 'c', 's', 'b', 'x', 4}, MTU: 1500}}
 	var routes []protocol.Route
 	for _, address := range []string{"192.0.0.2/32", "fd63:7362:7800::2/128"}[:len(p.listeners)] {
 		prefix := netip.MustParsePrefix(address)

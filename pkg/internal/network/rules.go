@@ -47,7 +47,8 @@ type ruleset struct {
 	mu   sync.Mutex
 	conn *nft.Conn
 	// grants is nil where nothing is filtered.
-	grants *egress.Grants
+	grants  *egress.Grants
+	clients clients
 	// hasFilter says that the chains and sets for a policy are there.
 	hasFilter bool
 	// installs counts the layouts that have been installed.
@@ -96,7 +97,7 @@ func (r *ruleset) replace(grants *egress.Grants, tap int, found layout) error {
 		chains = append(chains, chain)
 		keepOwnTraffic(batch, chain, l, tap)
 		if grants != nil {
-			filterInbound(batch, grants.Policy(), chain, tap)
+			r.filterInbound(batch, grants.Policy(), chain, tap, found)
 		} else {
 			bridge(batch, chain, l, tap)
 		}

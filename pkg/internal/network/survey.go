@@ -17,6 +17,9 @@ import (
 type link struct {
 	index int
 	protocol.Interface
+	// toHost says that its other end is the host's, and with that its gateways.
+	// Those of a macvlan, say, are routers.
+	toHost bool
 }
 
 func (l link) has(address netip.Addr) bool {
@@ -76,7 +79,7 @@ func surveyOnce() (layout, error) {
 				fmt.Errorf("interface %s cannot be passed to a VM, because %s has its MAC address; give each its own", attrs.Name, twin.Name))
 			continue
 		}
-		next := link{attrs.Index, protocol.Interface{Name: attrs.Name, MAC: mac, MTU: attrs.MTU}}
+		next := link{attrs.Index, protocol.Interface{Name: attrs.Name, MAC: mac, MTU: attrs.MTU}, device.Type() == "veth" || device.Type() == "netkit"}
 		if next.Addresses, err = addressesOf(device); err != nil {
 			return found, err
 		}

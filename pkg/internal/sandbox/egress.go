@@ -8,9 +8,19 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
 )
+
+// joinOptions returns what the monitor cannot find out from within its confinement.
+func (s *Sandbox) joinOptions(rootfs string) (options network.JoinOptions, err error) {
+	options = network.JoinOptions{Resolvers: resolvers(rootfs, s.ResolvConf), Pod: s.Pod}
+	if s.Egress.Accept.Host {
+		options.HostAddresses, err = network.HostAddresses(fmt.Sprintf("/proc/%d/ns/net", s.Monitor.PID))
+	}
+	return options, err
+}
 
 // NarrowEgress puts a narrower list in force for all containers of the sandbox.
 //

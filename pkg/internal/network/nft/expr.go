@@ -155,6 +155,13 @@ func (k Key) Remember(set string, lifetime time.Duration) Expr {
 		long(unix.NFTA_DYNSET_TIMEOUT, uint64(lifetime.Milliseconds()))))
 }
 
+// Forget takes the key out of the named set.
+func (k Key) Forget(set string) Expr {
+	const remove = 2 // NFT_DYNSET_OP_DELETE
+	return All(k.load(), expression("dynset", text(unix.NFTA_DYNSET_SET_NAME, set),
+		number(unix.NFTA_DYNSET_OP, remove), number(unix.NFTA_DYNSET_SREG_KEY, first)))
+}
+
 // Limit holds for at most perSecond packets a second, and as many at once.
 func Limit(perSecond uint32) Expr {
 	return expression("limit", long(unix.NFTA_LIMIT_RATE, uint64(perSecond)), long(unix.NFTA_LIMIT_UNIT, 1),
