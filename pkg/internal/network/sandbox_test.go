@@ -183,6 +183,14 @@ func (s *sandbox) join(options JoinOptions) {
 	check(s.t, err)
 }
 
+// useResolvers replaces those that the sandbox has joined with.
+func (s *sandbox) useResolvers(resolvers ...netip.Addr) {
+	s.Network.mu.Lock()
+	s.options.Resolvers = resolvers
+	s.Network.mu.Unlock()
+	check(s.t, s.Sync(s.t.Context()))
+}
+
 // serveForwards plays the agent's part in port forwarding.
 func (s *sandbox) serveForwards() {
 	for open := map[uint64]net.Conn{}; ; {

@@ -33,7 +33,7 @@ func TestAnUnreliableResolver(t *testing.T) {
 		s := newSites(t, must(egress.Parse([]string{"*.test"})), uplink)
 		s.world.serveDNS("203.0.113.2:53", handler)
 		resolver := protocol.NameQuery{Resolver: netip.MustParseAddr("203.0.113.2")}
-		s.resolvers.Store(&[]netip.Addr{resolver.Resolver})
+		s.useResolvers(resolver.Resolver)
 		for _, name := range []string{"lossy", "formerr", "notimp", "servfail", "bare"} {
 			t.Run(name, func(t *testing.T) {
 				if reply, err := s.query(resolver, name+".test.", dns.TypeA); err != nil || len(reply.Answer) != 1 {
