@@ -50,6 +50,7 @@ func policiesOf(p Plan) policies {
 		brief.memoryCeiling = *p.Ceiling.Memory.Limit
 	}
 	p.Split, p.confining, p.Ceiling, p.Egress.Allow, p.ProfileOrigin, p.Terms = bundle.Split{}, nil, nil, nil, nil, nil
+	p.Egress.Accept = egress.Clients{}
 	brief.Plan = p
 	return brief
 }

@@ -52,9 +52,9 @@ func choosePolicy(in Input) (*profile.Profile, egress.Config, error) {
 	if chosen, err = narrowRoot(chosen, annotations[annotationRoot]); err != nil {
 		return nil, egress.Config{}, fmt.Errorf("annotation %s: %w", annotationRoot, err)
 	}
-	allowed := operator.AllowEgress
+	allowed, accepted := operator.AllowEgress, egress.DefaultClients
 	if chosen != nil {
-		allowed = slices.Concat(allowed, chosen.Egress)
+		allowed, accepted = slices.Concat(allowed, chosen.Egress), chosen.Accept
 	}
 	rules, err := egress.Parse(allowed)
 	if err != nil {
@@ -69,13 +69,13 @@ func choosePolicy(in Input) (*profile.Profile, egress.Config, error) {
 	case annotated:
 		rules, err = egress.Parse(entries) // Any list is narrower than none.
 	case !restricted && chosen == nil:
-		return nil, egress.Config{}, nil
+		return nil, egress.Config{Accept: accepted}, nil // An update may bring a list.
 	}
 	if err != nil {
 		return nil, egress.Config{}, fmt.Errorf("annotation %s: %w", EgressAnnotation, err)
 	}
 	allowed = rules.Strings()
-	return chosen, egress.Config{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0}, nil
+	return chosen, egress.Config{Filtered: true, Allow: allowed, FromHost: operator.HostEgress && len(allowed) > 0, Accept: accepted}, nil
 }
 
 // narrowRoot returns the profile with the root that an annotation asks for.

@@ -1,6 +1,8 @@
 package plan
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -79,6 +81,16 @@ func TestTheRootAnnotationOnlyDiscards(t *testing.T) {
 		}
 		if err == nil && got.confining.Disk.DiscardRoot != (c.value != "") {
 			t.Errorf("%+v: got %+v", c, got.confining.Disk)
+		}
+	}
+}
+
+func TestTheHostMayConnectUnlessAProfileNamesOthers(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "p.toml")
+	check(t, os.WriteFile(file, []byte("extends = 'c-build'\nnetwork.accept = ['10.0.0.0/8']"), 0o600))
+	for pinned, want := range map[string]string{"": "host", "c-build": "host", file: "10.0.0.0/8"} {
+		if got, err := New(input(settings.Settings{Profile: pinned})); err != nil || got.Egress.Accept.String() != want {
+			t.Errorf("%q: got %+v, %v", pinned, got, err)
 		}
 	}
 }

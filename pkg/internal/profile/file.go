@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -35,7 +34,7 @@ type file struct {
 	} `toml:"disk"`
 	Network struct {
 		Allow  []destination `toml:"allow"`
-		Accept *[]source     `toml:"accept"`
+		Accept *[]client     `toml:"accept"`
 	} `toml:"network"`
 	Kernel struct {
 		ASLR *bool `toml:"aslr"`
@@ -78,6 +77,17 @@ func (d *destination) UnmarshalText(text []byte) error {
 	return err
 }
 
+// client is an entry of [egress.Clients].
+type client string
+
+func (c *client) UnmarshalTOML(raw []byte) error { return stricttoml.Scalar(raw, c) }
+
+func (c *client) UnmarshalText(text []byte) error {
+	*c = client(text)
+	_, err := egress.ParseClients([]string{string(text)})
+	return err
+}
+
 // sizeLimit and durationLimit may also be "unlimited".
 type (
 	sizeLimit     stricttoml.Size
@@ -116,7 +126,7 @@ func (f *file) fault(word, message string) error {
 
 // resolve applies the file to the profile that it extends.
 func (f *file) resolve() (*Profile, error) {
-	p := &Profile{rules: rules{}}
+	p := &Profile{rules: rules{}, Accept: egress.DefaultClients}
 	if f.Extends != "" {
 		var err error
 		if p, err = builtin(f.Extends); err != nil {
@@ -130,7 +140,9 @@ func (f *file) resolve() (*Profile, error) {
 	if err := f.applyRoot(p); err != nil {
 		return nil, err
 	}
-	f.applyNetwork(p)
+	if err := f.applyNetwork(p); err != nil {
+		return nil, err
+	}
 	if aslr := f.Kernel.ASLR; aslr != nil {
 		if p.FixedAddresses = !*aslr; p.FixedAddresses && f.Extends != Debug {
 			return nil, f.fault("aslr", fmt.Sprintf("only a debugger's profile may fix addresses; start the file with extends = %q", Debug))
@@ -148,16 +160,21 @@ func (f *file) applyRoot(p *Profile) error {
 	return nil
 }
 
-func (f *file) applyNetwork(p *Profile) {
+func (f *file) applyNetwork(p *Profile) (err error) {
 	for _, allowed := range f.Network.Allow {
 		p.Egress = append(p.Egress, string(allowed))
 	}
-	if f.Network.Accept != nil {
-		p.Accept.From = []netip.Prefix{}
-		for _, accepted := range *f.Network.Accept {
-			p.Accept.From = append(p.Accept.From, netip.Prefix(accepted))
-		}
+	if f.Network.Accept == nil {
+		return nil
 	}
+	var clients []string
+	for _, accepted := range *f.Network.Accept {
+		clients = append(clients, string(accepted))
+	}
+	if p.Accept, err = egress.ParseClients(clients); err != nil {
+		return f.fault("accept", err.Error())
+	}
+	return nil
 }
 
 func (f *file) applyLimits(p *Profile) error {

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/stricttoml"
 	"github.com/csbx/csbx/profiles"
 )
@@ -49,7 +50,8 @@ type Profile struct {
 	Disk Disk
 	// Egress lists the destinations that the profile opens.
 	Egress []string
-	Accept Accept
+	// Accept may connect in.
+	Accept egress.Clients
 	// FixedAddresses turns off the guest's address randomisation.
 	FixedAddresses bool
 
@@ -193,7 +195,7 @@ func (p *Profile) within(ceiling *Profile) *Profile {
 		Origin:         slices.Concat(p.Origin, ceiling.Origin),
 		builtin:        p.builtin,
 		Egress:         ceiling.Egress,
-		Accept:         p.Accept.within(ceiling.Accept),
+		Accept:         p.Accept.Intersect(ceiling.Accept),
 		FixedAddresses: p.FixedAddresses && ceiling.FixedAddresses,
 		Disk: Disk{
 			Bytes:          min(p.Disk.Bytes, ceiling.Disk.Bytes),

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/monitor"
-	"github.com/csbx/csbx/pkg/internal/network"
 	"github.com/csbx/csbx/pkg/internal/report"
 	"github.com/csbx/csbx/pkg/internal/state"
 	"github.com/csbx/csbx/pkg/protocol"
@@ -129,8 +128,10 @@ func (m *Member) ConnectNetwork(ctx context.Context) error {
 		if !m.isFirst() {
 			return s.confirmEgress(ctx)
 		}
-		return s.withMonitor(ctx, func(conn *net.UnixConn) error {
-			return monitor.Start(conn, network.JoinOptions{Resolvers: resolvers(m.entry.Rootfs, s.ResolvConf), Pod: s.Pod})
-		})
+		options, err := s.joinOptions(m.entry.Rootfs)
+		if err != nil {
+			return err
+		}
+		return s.withMonitor(ctx, func(conn *net.UnixConn) error { return monitor.Start(conn, options) })
 	})
 }
