@@ -118,16 +118,10 @@ func New(in Input) (*Plan, error) {
 	p.Split, p.SealRoot = *split, split.Guest.Root.Readonly
 	p.Terms = p.termsOf(in.Spec)
 	p.Volumes = p.DiskMounts(in.Settings.DiskMountPoints())
-	if in.Pod.Resources == nil {
-		// A kubelet caps a pod as a whole.
-		p.SpareMiB = in.Host.Memory >> 20
-	}
 	if err := p.planSockets(in, chosen != nil); err != nil {
 		return nil, err
 	}
-	if in.Pod.Resources != nil {
-		p.Size = bundle.Pod{Resources: *in.Pod.Resources}.Size(in.capacity())
-	} else if p.Size, err = bundle.SizeFor(p.Resources, in.capacity()); err != nil {
+	if err := p.planSize(in); err != nil {
 		return nil, err
 	}
 	if chosen != nil {
@@ -181,12 +175,4 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
 	p.Ceiling = new(p.Resources)
 	p.Verdict = true
-}
-
-func (in Input) capacity() bundle.Capacity {
-	capacity := bundle.Capacity{DefaultMemory: int64(in.Settings.DefaultMemory), Memory: in.Host.Memory, CPUs: in.Host.CPUs}
-	if in.Settings.MaxCPUs > 0 {
-		capacity.CPUs = min(capacity.CPUs, in.Settings.MaxCPUs)
-	}
-	return capacity
 }

@@ -51,6 +51,8 @@ func policiesOf(p Plan) policies {
 	}
 	p.Split, p.confining, p.Ceiling, p.Egress.Allow, p.ProfileOrigin, p.Terms = bundle.Split{}, nil, nil, nil, nil, nil
 	p.Egress.Accept = egress.Clients{}
+	p.Size = bundle.Size{MemoryMiB: p.Size.MemoryMiB, CPUs: p.Size.CPUs} // The rest has a test of its own.
+	p.SpareMiB = 0
 	brief.Plan = p
 	return brief
 }
@@ -63,10 +65,10 @@ func TestEachPolicyIsAField(t *testing.T) {
 	check(t, errors.Join(writeErr, err))
 	pin := func(in *Input) { in.Settings.Profile = file }
 	plain := func(memoryMiB int64, cpus int) policies {
-		return policies{Plan: Plan{Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, SealRoot: true, LoadsModules: true, SpareMiB: 16 << 10}}
+		return policies{Plan: Plan{Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, SealRoot: true, LoadsModules: true}}
 	}
 	writable, pod := plain(2048, 8), plain(416, 2)
-	writable.SealRoot, pod.SpareMiB = false, 0
+	writable.SealRoot = false
 	confined := func(memoryMiB int64, cpus int, ceiling int64, wallClock time.Duration) policies {
 		return policies{confinedAs: profile.Build, memoryCeiling: ceiling, Plan: Plan{
 			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: egress.Config{Filtered: true},

@@ -88,10 +88,10 @@ func (p *Pending) join(ctx context.Context) (err error) {
 	s, launch := p.sandbox, p.sandbox.launch(ctx, p.standIn)
 	if p.placement.sidecar {
 		launch.Beside = s.Monitor
-		// From here on a checkpoint sees this member, and refuses.
-		if err := s.locked(ctx, func() error { return s.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)) }); err != nil {
-			return err
-		}
+	}
+	// From here on a checkpoint sees this member, and refuses.
+	if err := s.locked(ctx, func() error { return s.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)) }); err != nil {
+		return err
 	}
 	if p.joiner, err = standin.Start(p.helperOptions(p.standIn.Start, p.adopt), launch); err == nil {
 		p.process = p.joiner.Process
@@ -225,6 +225,9 @@ func (p *Pending) awaitGuest(ctx context.Context) error {
 	}
 	return p.sandbox.Locked(ctx, func() error {
 		p.sandbox.Revision = revision
+		if err := p.sandbox.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)); err != nil {
+			return err
+		}
 		return p.sandbox.Save()
 	})
 }
