@@ -101,14 +101,13 @@ func (m *monitor) restoreCheckpoint(driver vmm.Driver, program string, config vm
 	defer cancel()
 	vm, err := driver.Restore(ctx, config, m.config.CheckpointDir)
 	if err != nil {
-		return fmt.Errorf("%s cannot load the checkpoint; use the version that made it (%w)", program, err)
+		return fmt.Errorf("%s cannot load the checkpoint: %w", program, err)
 	}
 	logrus.Debug("phase: guest restored")
 	return m.connect(ctx, vm)
 }
 
 func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string) error {
-	config.ForSnapshot = true
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
 	vm, err := m.boot(ctx, driver, config)

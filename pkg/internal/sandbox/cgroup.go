@@ -67,7 +67,7 @@ func (c cgroup) checkUnused() error {
 	if pids, err := c.pids(); err != nil && c.Exists() {
 		return fmt.Errorf("read the host's cgroup: %w", err)
 	} else if len(pids) > 0 {
-		return fmt.Errorf("container's cgroup is not empty: %d process(es) found; choose another id or cgroupsPath", len(pids))
+		return fmt.Errorf("container's cgroup is not empty: %d process(es) found; stop the container that has it, or choose another cgroupsPath", len(pids))
 	}
 	if freezer, err := c.GetFreezerState(); err != nil {
 		return fmt.Errorf("read the host's cgroup: %w", err)

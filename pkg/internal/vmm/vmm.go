@@ -29,10 +29,8 @@ type Driver interface {
 	// Restore is Boot from the snapshot in a directory, which it cannot change.
 	Restore(ctx context.Context, config Config, dir string) (VM, error)
 
-	// OpenSaverFiles is for any root process, and acts on the running VMM with this
-	// pid. spool is a free name on a disk with room for the VM's memory.
-	OpenSaverFiles(ctx context.Context, pid int, spool string) (SaverFiles, error)
-	// OfferMemory likewise lets the guest take this much of Machine.SpareMiB, in all.
+	Checkpointer
+	// OfferMemory lets the guest of the VMM with this pid take this much of Machine.SpareMiB, in all.
 	// The guest must have started its virtio-mem driver.
 	OfferMemory(ctx context.Context, pid int, mib int64) error
 }
@@ -53,9 +51,9 @@ type Traits struct {
 type VM interface {
 	Connector
 	// Snapshot writes [StateFile] and [MemoryFile] to a directory. The VM must
-	// have been booted with Config.ForSnapshot, and is good for nothing after.
+	// have been booted, and is good for nothing after.
 	Snapshot(ctx context.Context, dir string) error
-	// Saver takes over the files of [Driver.OpenSaverFiles], with which a caller that
+	// Saver takes over the files of a [Checkpointer], with which a caller that
 	// has given up root can save the VM once.
 	Saver(files SaverFiles) (Saver, error)
 	// Process is the VMM's process.
@@ -66,27 +64,6 @@ type VM interface {
 type Connector interface {
 	// Connect returns the host's end of a port, once. The caller closes it.
 	Connect(ctx context.Context, port protocol.Port) (*os.File, error)
-}
-
-// SaverFiles are those that it takes root to open for a [Saver].
-type SaverFiles []*os.File
-
-// Close closes them all.
-func (f SaverFiles) Close() {
-	for _, file := range f {
-		file.Close()
-	}
-}
-
-// Saver takes a snapshot of a VM that is to go on.
-type Saver interface {
-	Connector
-	// Save stops the VM. The files are the saver's, and hold until Resume.
-	Save(ctx context.Context) (state, memory *os.File, err error)
-	// Resume undoes Save, whether or not that worked.
-	Resume(ctx context.Context) error
-	// Close frees all that the snapshot takes.
-	Close()
 }
 
 // The files of a snapshot.
@@ -128,8 +105,7 @@ type Config struct {
 	User int
 	// WorkDir is an empty directory that only root can reach, and that vanishes
 	// with the caller's mount namespace.
-	WorkDir     string
-	ForSnapshot bool
+	WorkDir string
 	// Log, if set, gets the guest's console and the VMM's messages.
 	Log io.Writer
 }

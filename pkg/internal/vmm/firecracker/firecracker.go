@@ -116,6 +116,8 @@ func (d Driver) start(ctx context.Context, config vmm.Config, files []jailFile, 
 type vm struct {
 	*jail
 	api *api
+	// lostDirtyLog says that Firecracker may have forgotten pages that no snapshot holds.
+	lostDirtyLog bool
 }
 
 // Process implements [vmm.VM].
@@ -144,8 +146,8 @@ func (v *vm) boot(ctx context.Context, config vmm.Config) error {
 	_, machineErr := ops.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
 		WithBody(&models.MachineConfiguration{
 			MemSizeMib: &config.MemoryMiB, VcpuCount: new(int64(config.CPUs)),
-			// With it, a snapshot holds only the pages that were touched.
-			TrackDirtyPages: config.ForSnapshot,
+			// With it, a template or a checkpoint takes only the pages that were written.
+			TrackDirtyPages: true,
 		}))
 	_, kernelErr := ops.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).
 		WithBody(&models.BootSource{
