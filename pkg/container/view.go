@@ -72,7 +72,7 @@ type Difference struct {
 }
 
 // Diff returns what the container has added, changed and deleted in its overlay,
-// by path. It fails for a container that has no profile, and so no overlay.
+// by path. It fails for one with no overlay: it has no profile, or writes to an engine's layer.
 func (c *Container) Diff(ctx context.Context) ([]Difference, error) {
 	if err := c.requireGuest(); err != nil {
 		return nil, err

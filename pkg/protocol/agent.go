@@ -91,7 +91,7 @@ type CreateRequest struct {
 	// Joins names the container whose namespace of each type this one shares.
 	Joins        map[specs.LinuxNamespaceType]ContainerID `json:"joins,omitempty"`
 	NoNewKeyring bool                                     `json:"noNewKeyring,omitempty"`
-	// Confinement is set under a profile, which also puts an overlay on Root.
+	// Confinement is set under a profile.
 	Confinement *Confinement `json:"confinement,omitempty"`
 	// Limits make a run of the container's command.
 	Limits Limits `json:"limits,omitzero"`

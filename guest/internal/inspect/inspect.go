@@ -91,8 +91,8 @@ func (find Finder) diff(id protocol.ContainerID, add func(protocol.Difference) e
 		return err
 	}
 	if !c.Overlaid {
-		return errors.New("only a profile puts an overlay on the root: this container writes straight to its folder on the host, " +
-			"and csbx has nothing to compare that with; use the engine's own diff, such as `docker diff`")
+		return errors.New("this container writes straight to its root on the host, and csbx has no overlay to compare that with; " +
+			"use the engine's own diff, such as `docker diff`")
 	}
 	return overlay.Diff(c.InitPID, add)
 }

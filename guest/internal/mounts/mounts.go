@@ -35,7 +35,9 @@ func NewSources(files *share.Relay) *Sources {
 type Set struct {
 	from      *Sources
 	onRelease func(undo func() error)
-	// Destinations has where the container has each export of a bind mount.
+	// Overlaid says that the root's changes stay in the guest.
+	Overlaid bool
+	// Destinations has where the container has each export that it may write to.
 	Destinations map[fileshare.ExportID]string
 	// Disks are those that have not been released.
 	Disks []Disk
@@ -50,8 +52,10 @@ func (from *Sources) Mount(request *protocol.CreateRequest, onRelease func(undo 
 
 func (s *Set) mountAll(request *protocol.CreateRequest) (err error) {
 	spec, mountRoot := request.Spec, s.mountShare
-	if request.Confinement != nil {
+	if s.Overlaid = request.Root.Overlaid; s.Overlaid {
 		mountRoot = s.mountOverlaid
+	} else {
+		s.place("/", request.Root, request.Below[request.Root.ID])
 	}
 	if spec.Root.Path, err = s.mountTree(request.Root, request.Below[request.Root.ID], mountRoot); err != nil {
 		return err
@@ -68,10 +72,7 @@ func (s *Set) mountAll(request *protocol.CreateRequest) (err error) {
 		if mount.Source, err = s.mountTree(export, below, s.mountShare); err != nil {
 			return err
 		}
-		s.Destinations[export.ID] = mount.Destination
-		for _, m := range below {
-			s.Destinations[m.ID] = path.Join(mount.Destination, m.Path)
-		}
+		s.place(mount.Destination, export, below)
 	}
 	for i, memory := range request.SharedMemory {
 		dir, err := s.from.memory.mount(memory)
@@ -87,6 +88,13 @@ func (s *Set) mountAll(request *protocol.CreateRequest) (err error) {
 		}
 	}
 	return s.mountDisks(request)
+}
+
+func (s *Set) place(destination string, top fileshare.Mount, below []fileshare.Submount) {
+	s.Destinations[top.ID] = destination
+	for _, m := range below {
+		s.Destinations[m.ID] = path.Join(destination, m.Path)
+	}
 }
 
 // mountTree mounts an export and those below it, and returns the path of the whole.

@@ -33,7 +33,7 @@ func (c *container) relay(p *task) {
 	p.Relay(p.run.LimitOutput, func() {
 		// Input may tell of the host's changes to files, and an open through an
 		// overlay does not ask the host.
-		if c.confinement != nil {
+		if c.mounts.Overlaid {
 			_ = c.sandbox.Files.Sync(context.Background()) // It fails only as the sandbox ends.
 		}
 	})

@@ -164,7 +164,7 @@ func (s *Supervisor) Inspect(id protocol.ContainerID) (inspect.Container, error)
 	if err != nil {
 		return inspect.Container{}, err
 	}
-	return inspect.Container{Container: c.oci, InitPID: c.init.PID, Overlaid: c.confinement != nil, Sync: s.Files.Sync}, nil
+	return inspect.Container{Container: c.oci, InitPID: c.init.PID, Overlaid: c.mounts.Overlaid, Sync: s.Files.Sync}, nil
 }
 
 // Keep has a container's changes sent at its end.

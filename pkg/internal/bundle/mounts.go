@@ -18,6 +18,9 @@ import (
 // MaxMounts bounds the mounts of a container.
 const MaxMounts = 512
 
+// PublicOption makes a bind read-only, and leaves of it what any user of the host may read.
+const PublicOption = "x-csbx.public"
+
 // guestFileSystems need nothing of the host.
 var guestFileSystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2", "hugetlbfs", "bpf"}
 
@@ -86,6 +89,8 @@ func (p *splitter) splitMounts() error {
 func (p *splitter) splitBind(index int, mount *specs.Mount) error {
 	path, recursive := p.absolute(mount.Source), hasOption(mount, "rbind")
 	mount.Type, mount.Source = "bind", ""
+	public := hasOption(mount, PublicOption)
+	mount.Options = slices.DeleteFunc(mount.Options, func(option string) bool { return option == PublicOption })
 	if !hasOption(mount, "bind", "rbind") {
 		mount.Options = append(mount.Options, "bind")
 	}
@@ -119,7 +124,7 @@ func (p *splitter) splitBind(index int, mount *specs.Mount) error {
 	if hasOption(mount, "shared", "rshared", "slave", "rslave") {
 		p.Notes = append(p.Notes, fmt.Sprintf("later mounts below %s do not propagate across the VM's boundary", mount.Destination))
 	}
-	p.Shares[index] = Share{Source: path, Recursive: recursive, ReadOnly: isReadOnly(mount.Options)}
+	p.Shares[index] = Share{Source: path, Recursive: recursive, ReadOnly: public || isReadOnly(mount.Options), Public: public}
 	return nil
 }
 

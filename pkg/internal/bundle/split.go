@@ -38,6 +38,8 @@ type Split struct {
 type Share struct {
 	Source              string
 	Recursive, ReadOnly bool
+	// Public is for a bind that has the option [PublicOption].
+	Public bool
 }
 
 // NewSplit splits the spec of the bundle in dir, which it takes over. It

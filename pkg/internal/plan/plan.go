@@ -38,6 +38,8 @@ type Input struct {
 type Pod struct {
 	// Joins says that the sandbox is there already.
 	Joins bool
+	// OlderGuest says that its agent puts an overlay on every root under a profile.
+	OlderGuest bool
 	// Annotations hold where the container has none of its own.
 	Annotations map[string]string
 	// Resources, if set, are those of all containers that are to share a VM
@@ -54,7 +56,8 @@ type Plan struct {
 	// ProfileOrigin is what a sidecar's profile is compared with.
 	ProfileOrigin profile.Origin
 
-	// Size, Disk and Egress are what the container needs of its VM.
+	// Size, Disk and Egress are what the container needs of its VM. The disk's bounds
+	// also hold for a root that is written to, and again for the bind mounts.
 	Size   bundle.Size
 	Disk   *vmm.Disk
 	Egress egress.Config
@@ -65,13 +68,15 @@ type Plan struct {
 	// Volumes are the shares that get a real file system, by index in Guest.Mounts.
 	Volumes []int
 
-	// ReadOnlyRoot shares the root read-only from the start. SealRoot makes it
-	// so once the guest has made its mount points.
+	// ReadOnlyRoot shares the root read-only from the start, under an overlay in the
+	// guest. SealRoot makes it so once the guest has made its mount points.
 	ReadOnlyRoot, SealRoot bool
 	// Sockets are those of the host that the guest may connect to.
 	Sockets []Socket
 	// WriteBudget bounds what is written to the bind mounts.
 	WriteBudget *WriteBudget
+	// NoSetuid keeps the guest from making a privileged file in a bind mount.
+	NoSetuid bool
 	// Ceiling holds the limits that no update may loosen.
 	Ceiling *specs.LinuxResources
 	// WallClock is how long the container may run. Zero is for ever.
@@ -80,6 +85,8 @@ type Plan struct {
 	Limits protocol.Limits
 	// Verdict says on stderr why a process was stopped.
 	Verdict bool
+	// Warnings are the notes that go to stderr too.
+	Warnings []string
 	// Terms are what a container that is restored from this one must share.
 	Terms checkpoint.Terms
 
@@ -126,9 +133,15 @@ func New(in Input) (*Plan, error) {
 	}
 	if chosen != nil {
 		p.confine(chosen, in.Pod)
+		if err := p.confineRoot(in, chosen.Disk); err != nil {
+			return nil, err
+		}
 	}
-	if in.Checkpoint != nil {
+	switch {
+	case in.Checkpoint != nil:
 		return p, p.restore(in)
+	case chosen != nil && in.Spec.Linux.Resources != nil:
+		return p, p.noteOverruled(*in.Spec.Linux.Resources)
 	}
 	return p, nil
 }
@@ -171,8 +184,7 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	p.Profile, p.ProfileOrigin = chosen.Name, chosen.Origin
 	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
 	p.LoadsModules, p.SpareMiB = false, 0
-	p.ReadOnlyRoot, p.SealRoot = true, false
 	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
 	p.Ceiling = new(p.Resources)
-	p.Verdict = true
+	p.NoSetuid, p.Verdict = true, true
 }

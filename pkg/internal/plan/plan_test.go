@@ -74,7 +74,7 @@ func TestEachPolicyIsAField(t *testing.T) {
 			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: egress.Config{Filtered: true},
 			Disk:         &vmm.Disk{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond, IOPS: build.Disk.IOPS},
 			WriteBudget:  &WriteBudget{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond},
-			ReadOnlyRoot: true, WallClock: wallClock, Verdict: true,
+			ReadOnlyRoot: true, NoSetuid: true, WallClock: wallClock, Verdict: true,
 		}}
 	}
 	for name, c := range map[string]struct {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/disk"
 	"github.com/csbx/csbx/pkg/internal/fileserver"
+	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/protocol"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -35,14 +36,15 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 		request.Below[shared.ID] = shared.Below
 		return shared, nil
 	}
-	if root, err = add(fileserver.Export{Source: wanted.Root, Path: "/", Name: "root", Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}); err != nil {
+	budget := budgetOf(wanted.Disk)
+	top := fileserver.Export{Source: wanted.Root, Path: "/", Name: "root", Root: true, Recursive: true, ReadOnly: wanted.ReadOnlyRoot}
+	if !top.ReadOnly {
+		top.Budget = budget
+	}
+	if root, err = add(top); err != nil {
 		return root, err
 	}
 	request.Root = root.Mount
-	var budget *fileserver.Budget
-	if limit := wanted.WriteBudget; limit != nil {
-		budget = &fileserver.Budget{Bytes: limit.Bytes, BytesPerSecond: limit.BytesPerSecond}
-	}
 	layers := map[string]int{}
 	for _, i := range slices.Sorted(maps.Keys(wanted.Shares)) {
 		// Engines vary the order of mounts, but not of those on one path.
@@ -50,7 +52,7 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 		layers[path]++
 		bind, err := add(fileserver.Export{
 			Source: share.Source, Path: path, Name: strconv.Itoa(layers[path]) + path,
-			Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget,
+			Recursive: share.Recursive, ReadOnly: share.ReadOnly, Budget: budget, NoSetuid: wanted.NoSetuid, Public: share.Public,
 		})
 		if err != nil {
 			return root, err
@@ -58,6 +60,14 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 		request.Binds[i] = bind.Mount
 	}
 	return root, nil
+}
+
+// budgetOf returns nil for a container that has no disk, and so no bounds.
+func budgetOf(limits *vmm.Disk) *fileserver.Budget {
+	if limits == nil {
+		return nil
+	}
+	return &fileserver.Budget{Bytes: limits.Bytes, BytesPerSecond: limits.BytesPerSecond, IOPS: limits.IOPS}
 }
 
 // furnishVolumes gives an image to each volume that is to hold a real file

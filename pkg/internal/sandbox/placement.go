@@ -43,6 +43,7 @@ func Place(root state.Root, id string, in plan.Input) (_ *Placement, err error) 
 	if err := p.find(); err != nil {
 		return nil, err
 	}
+	p.in.Pod.OlderGuest = p.in.Pod.Joins && p.sandbox.Revision < protocol.CurrentRevision
 	if p.Plan, err = plan.New(p.in); err != nil {
 		return nil, err
 	}
