@@ -3,8 +3,8 @@ package profiles
 
 import "embed"
 
-// Files holds NAME.toml for each profile, and the additions that an exported
-// seccomp list needs.
+// Files holds NAME.toml for each profile, and the additions that /.csbx/run
+// --sanitize and an exported seccomp list need.
 //
 //go:embed *.toml
 var Files embed.FS

@@ -36,6 +36,23 @@ type Confinement struct {
 	Init     Policy `json:"init"`
 	Workload Policy `json:"workload"`
 	StepDown Policy `json:"stepDown"`
+	// Sanitize takes the place of StepDown for /.csbx/run --sanitize, if Workload
+	// may trace.
+	Sanitize *Policy `json:"sanitize,omitempty"`
+	// FixedAddresses turns address randomisation off, for the whole guest.
+	FixedAddresses bool `json:"fixedAddresses,omitempty"`
+}
+
+// FitTo leaves out what the agent of an older sandbox can do without, and refuses
+// what it would have to enforce. It does nothing to nil.
+func (c *Confinement) FitTo(agent Revision) error {
+	if c == nil || agent > FirstRevision {
+		return nil
+	}
+	if c.Sanitize = nil; c.FixedAddresses {
+		return errLacks("kernel.aslr")
+	}
+	return nil
 }
 
 // ProcessCPUTime returns each process's limit, or zero for none.

@@ -17,8 +17,24 @@ const (
 	CrashAddressSpace = "address-space-limit"
 )
 
-// Fault says where a process was when it crashed, or made a denied call.
+// The tools whose findings are told apart from the others'.
+const (
+	UndefinedBehaviorSanitizer = "UndefinedBehaviorSanitizer"
+	Valgrind                   = "valgrind"
+)
+
+// LeakCheckFlag is the argument of a clone with which a leak check starts.
+const LeakCheckFlag = "CLONE_UNTRACED"
+
+// Fault says where a process was when it crashed, made a denied call, or was caught
+// by a sanitizer.
 type Fault struct {
+	// Sanitizer is the tool that made a finding, and Message is its line on that,
+	// where it says more than the event's detail.
+	Sanitizer string `json:"sanitizer,omitempty"`
+	Message   string `json:"message,omitempty"`
+	// ExitStatus is that of a process which failed after this, its last finding.
+	ExitStatus int `json:"exitStatus,omitempty"`
 	// Signal is a name, such as SIGSEGV.
 	Signal string `json:"signal,omitempty"`
 	// Address is the one that could not be accessed. It is in hexadecimal, since
@@ -46,6 +62,7 @@ type Frame struct {
 const (
 	maxFaultWord  = 64
 	maxFrameText  = 128
+	maxMessage    = 192
 	maxFramesSize = 4 << 10
 )
 
@@ -56,6 +73,7 @@ func (f *Fault) Bounded() *Fault {
 		return nil
 	}
 	bounded := &Fault{
+		Sanitizer: Printable(f.Sanitizer, maxFaultWord), Message: Printable(f.Message, maxMessage), ExitStatus: f.ExitStatus,
 		Signal: Printable(f.Signal, maxFaultWord), Address: Printable(f.Address, maxFaultWord),
 		Argument: Printable(f.Argument, maxFaultWord), Call: Printable(f.Call, maxFaultWord),
 	}

@@ -24,6 +24,9 @@ const (
 	EventOwnerStopped EventKind = "owner-stopped"
 	// EventCrash is no guard's doing, but is reported as those are.
 	EventCrash EventKind = "crash"
+	// EventSanitizer is for a bug that a sanitizer, libFuzzer or valgrind has found.
+	// Detail is the tool's own name for it.
+	EventSanitizer EventKind = "sanitizer"
 )
 
 // Event is one meeting of a workload with a guard. Its text may have been
@@ -42,7 +45,10 @@ type Event struct {
 	// Ceiling is set for a kill at the memory that the VM has for all of its
 	// containers, and is that amount.
 	Ceiling int64 `json:"ceilingBytes,omitempty"`
-	// Fault is nil but for a crash, and for a denied call under a profile.
+	// ContainerLimit is set for a run's process that was killed at the memory limit of
+	// its container, which others helped to fill, and is that limit.
+	ContainerLimit int64 `json:"containerLimitBytes,omitempty"`
+	// Fault is nil but for a crash, a finding, and a denied call under a profile.
 	*Fault
 }
 

@@ -19,6 +19,7 @@ const (
 	connectorListen    = 1
 	processFork        = 1
 	processExec        = 2
+	processDump        = 0x40000000
 )
 
 type connectorHeader struct {
@@ -31,7 +32,7 @@ type processMessage struct {
 	Connector connectorHeader
 	What, CPU uint32
 	Time      uint64
-	// Process is the parent of a fork, or the caller of exec.
+	// Process is the parent of a fork, the caller of exec, or the one that dumps.
 	Thread, Process uint32
 	// NewThread is what a fork made: a process or a thread.
 	NewThread uint32
@@ -103,6 +104,10 @@ func (w *Watcher) handleProcess(data []byte) {
 		// An exec is the agent's child, and is moved into its container later.
 		if cgroups[int(m.Process)] == "" {
 			cgroups[int(m.Process)] = w.watchedCgroup(int(m.Process))
+		}
+	case processDump:
+		if c := w.innermost(cgroup.Of(int(m.Process))); c != nil && c.target.Dumping != nil {
+			c.target.Dumping(int(m.Process))
 		}
 	}
 }

@@ -42,6 +42,11 @@ type Target struct {
 	Crashes bool
 	// Emit is called for each event, one at a time. It must not call the watcher.
 	Emit func(protocol.Event)
+	// BlameOOM, if set, adds to the event of a kill in this very run whose limit it met.
+	// Dumping, if set, is told of each process of the run that starts to dump core. They
+	// must not call the watcher either.
+	BlameOOM func(protocol.Event) protocol.Event
+	Dumping  func(pid int)
 }
 
 // Watcher watches the containers of a guest.
@@ -166,6 +171,9 @@ func (c *Watch) EmitOwn(event protocol.Event) {
 // before. Every OOM victim counts, as it does for an engine.
 func (c *Watch) emit(event protocol.Event) {
 	event.Run, event.Exec = c.target.Run, c.target.Exec
+	if event.Kind == protocol.EventOOM && c.target.BlameOOM != nil {
+		event = c.target.BlameOOM(event)
+	}
 	key := event
 	if event.Kind != protocol.EventOOM {
 		key.PID = 0

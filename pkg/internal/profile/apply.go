@@ -41,6 +41,7 @@ func (p *Profile) Confinement(cache Cache) (*protocol.Confinement, error) {
 		WallClock:          p.WallClock(),
 		DiskBytesPerSecond: p.Disk.BytesPerSecond,
 		DiskIOPS:           p.Disk.IOPS,
+		FixedAddresses:     p.FixedAddresses,
 		Workload:           protocol.Policy{Rlimits: p.limits.rlimits()},
 		StepDown:           protocol.Policy{Rlimits: stepDown.limits.rlimits()},
 	}
@@ -48,7 +49,14 @@ func (p *Profile) Confinement(cache Cache) (*protocol.Confinement, error) {
 	if limit := p.limits.cpuTime; limit != unlimited && limit%time.Second != 0 {
 		c.CPUTime = limit
 	}
-	for policy, rules := range map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules, &c.StepDown: stepDown.rules} {
+	policies := map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules, &c.StepDown: stepDown.rules}
+	if p.rules.allows("ptrace", rule{}) {
+		c.Sanitize = &protocol.Policy{Rlimits: c.StepDown.Rlimits}
+		if policies[c.Sanitize], err = stepDown.rules.changedBy("sanitize.toml"); err != nil {
+			return nil, err
+		}
+	}
+	for policy, rules := range policies {
 		policy.MayTrace, policy.MayFork = rules.allows("ptrace", rule{}), rules.allows("clone", firstArg(uint64(unix.SIGCHLD)))
 		if policy.Filter, err = cache.compile(rules); err != nil {
 			return nil, fmt.Errorf("profile %s: compile its filter: %w", p.Name, err)
@@ -138,6 +146,9 @@ func (p *Profile) narrowMounts(spec *specs.Spec) error {
 func narrowKernelFiles(linux *specs.Linux) {
 	linux.ReadonlyPaths = union(linux.ReadonlyPaths, "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 	linux.MaskedPaths = union(linux.MaskedPaths, "/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware")
+	// afl-fuzz refuses to start if cores go to a program, which it expects to hold
+	// each crash up. The agent lets those of a fuzzer's target go at once.
+	linux.MaskedPaths = union(linux.MaskedPaths, "/proc/sys/kernel/core_pattern")
 }
 
 func union(list []string, more ...string) []string {

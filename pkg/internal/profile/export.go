@@ -1,33 +1,18 @@
 package profile
 
 import (
-	"io/fs"
 	"maps"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
-
-	"github.com/csbx/csbx/profiles"
 )
 
 // Seccomp returns the profile's system calls in the standard form that
 // --security-opt seccomp= takes, with those added that a runtime's init makes
 // after it has loaded such a list.
 func (p *Profile) Seccomp() (*specs.LinuxSeccomp, error) {
-	const name = "export.toml"
-	data, err := fs.ReadFile(profiles.Files, name)
+	all, err := p.rules.changedBy("export.toml")
 	if err != nil {
-		return nil, err
-	}
-	additions, err := decode(name, data)
-	if err != nil {
-		return nil, err
-	}
-	all := maps.Clone(p.rules)
-	for c := range all {
-		all[c] = slices.Clone(all[c])
-	}
-	if err := additions.applySyscalls(all); err != nil {
 		return nil, err
 	}
 

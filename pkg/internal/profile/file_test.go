@@ -10,7 +10,6 @@ func extending(base, text string) (*Profile, error) {
 	return parse("p.toml", fmt.Appendf(nil, "extends = %q\n%s", base, text))
 }
 
-
 func TestRootAcceptAndASLR(t *testing.T) {
 	for _, c := range []struct{ base, text, want string }{
 		{Build, "", "false host false"},

@@ -84,5 +84,31 @@ func TestPoliciesSayWhatASanitizerMayDo(t *testing.T) {
 		if got := [2]bool{c.Workload.MayTrace, c.Workload.MayFork}; got != want || c.StepDown.MayTrace || c.StepDown.MayFork {
 			t.Errorf("%s: may trace and fork: %v", name, got)
 		}
+		if (c.Sanitize != nil) != (name == Debug) {
+			t.Errorf("%s: the policy of --sanitize is %+v", name, c.Sanitize)
+		}
+	}
+}
+
+func TestSanitizeAddsOnlyWhatADebuggerNeeds(t *testing.T) {
+	p := &Profile{builtin: Debug, rules: must(must(Load(Run)).rules.changedBy("sanitize.toml"))}
+	if call, reason := p.forbiddenCall(); call != "" {
+		t.Error(reason)
+	}
+	run := machine(p.rules)
+	for _, tc := range []struct {
+		number, want uint32
+		first        uint64
+	}{
+		{unix.SYS_PTRACE, allowed, 0},
+		{unix.SYS_CLONE, allowed, unix.CLONE_VM | unix.CLONE_UNTRACED},
+		{unix.SYS_CLONE, killed, unix.CLONE_NEWUSER},
+		{unix.SYS_PERSONALITY, fails(unix.EPERM), 0},
+		{unix.SYS_SOCKET, killed, unix.AF_INET},
+		{unix.SYS_CHOWN, killed, 0},
+	} {
+		if got := run(auditArch, tc.number, tc.first); got != tc.want {
+			t.Errorf("call %d(%#x) gives %#x, want %#x", tc.number, tc.first, got, tc.want)
+		}
 	}
 }

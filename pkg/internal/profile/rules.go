@@ -2,10 +2,13 @@ package profile
 
 import (
 	"fmt"
+	"io/fs"
 	"math"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/profiles"
 )
 
 const (
@@ -60,6 +63,23 @@ func (r rules) add(c call, next rule) error {
 	}
 	r[c] = append(r[c], next)
 	return nil
+}
+
+// changedBy returns a copy of the rules with the changes of a built-in file.
+func (r rules) changedBy(name string) (rules, error) {
+	data, err := fs.ReadFile(profiles.Files, name)
+	if err != nil {
+		return nil, err
+	}
+	changes, err := decode(name, data)
+	if err != nil {
+		return nil, err
+	}
+	changed := rules{}
+	for c := range r {
+		changed[c] = slices.Clone(r[c])
+	}
+	return changed, changes.applySyscalls(changed)
 }
 
 // intersect returns the rules that act as r and other do when stacked: a kill

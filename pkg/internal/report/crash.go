@@ -52,9 +52,18 @@ func describeCrash(event protocol.Event) string {
 	if event.Detail == protocol.CrashAddressSpace {
 		return text
 	}
+	return text + describeStack(fault)
+}
+
+// describeStack names the program's innermost frame and its callers, after a space.
+func describeStack(fault protocol.Fault) (text string) {
 	own := ownFrames(fault)
-	if len(own) > 0 {
-		text += " in " + place(own[0])
+	switch {
+	case len(own) == 0:
+	case own[0].Function == "" && own[0].File != "":
+		text = fmt.Sprintf(" at %s:%d", own[0].File, own[0].Line)
+	default:
+		text = " in " + place(own[0])
 	}
 	// For these the reason has named the call.
 	named := slices.Contains([]string{"abort", "__assert_fail", "__stack_chk_fail"}, fault.Call)

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/protocol/units"
 )
 
 // guard is what a reader needs to know of a kind of event.
@@ -69,7 +70,8 @@ var guards = map[protocol.EventKind]guard{
 		remedy:  "start that one first, and stop it last",
 		signals: []syscall.Signal{syscall.SIGKILL},
 	},
-	protocol.EventCrash: {},
+	protocol.EventCrash:     {},
+	protocol.EventSanitizer: {},
 	protocol.EventName: {
 		action: "was denied the name %s",
 		remedy: "list it with --allow-egress if it is needed",
@@ -82,10 +84,12 @@ var guards = map[protocol.EventKind]guard{
 
 func remedy(event protocol.Event, profile string) string {
 	switch {
-	case event.Kind == protocol.EventCrash:
+	case isBug(event):
 		return crashRemedy(event)
 	case isAtCeiling(event):
 		return "give the container a memory limit, which sizes its VM, or raise default_memory in config.toml"
+	case isAtContainerLimit(event):
+		return "all of the container's processes share that, so run less at once, or raise the container's limit"
 	case guards[event.Kind].advice != "" && strings.HasPrefix(event.Detail, "--"):
 		return guards[event.Kind].advice + ", or allow more than " + event.Detail
 	case event.Kind != protocol.EventSyscall:
@@ -94,16 +98,18 @@ func remedy(event protocol.Event, profile string) string {
 		return "the container's own seccomp profile forbids it"
 	case strings.Contains(event.Detail, "("):
 		return "build for x86-64, the only numbering that is allowed"
-	case faultOf(event).Argument == "PR_SET_PTRACER":
-		return "a leak check needs the profile c-debug; elsewhere keep detect_leaks=0 in LSAN_OPTIONS"
+	case faultOf(event).Argument == protocol.LeakCheckFlag:
+		return "that starts a leak check, which needs the profile c-debug, and --sanitize in /.csbx/run; or do without it, by detect_leaks=0 in LSAN_OPTIONS"
+	case isForSymbolizer(event):
+		return "its sanitizer starts a symbolizer, for which c-run has no child processes; leave that unset, or use /.csbx/run --sanitize under c-debug"
 	}
 	switch event.Detail {
 	case "ptrace":
-		return "use the profile c-debug for debuggers and leak checks, or set ASAN_OPTIONS=detect_leaks=0"
+		return "use the profile c-debug for debuggers and tracers, and give /.csbx/run the option --sanitize"
 	case "personality":
-		return "use the profile c-debug to run a debugger"
+		return "a debugger needs the profile c-debug, and fixed addresses need kernel.aslr = false in a file that extends it"
 	case "fork", "vfork", "clone":
-		return "c-run allows no child processes, so use c-build; no profile allows new namespaces"
+		return cloneRemedy(event)
 	case "socket", "socketpair":
 		return "c-run allows no sockets, and c-build only Unix, TCP and UDP ones"
 	case "kexec_load", "kexec_file_load", "init_module", "finit_module", "create_module", "delete_module", "perf_event_open":
@@ -114,13 +120,27 @@ func remedy(event protocol.Event, profile string) string {
 	return "remove the call, or allow it in a profile file"
 }
 
+func cloneRemedy(event protocol.Event) string {
+	const usual = "c-run allows no child processes, so use c-build; no profile allows new namespaces"
+	// With no core, nothing says what the call was for.
+	if event.Fault == nil {
+		return usual + "; a leak check needs c-debug"
+	}
+	return usual
+}
+
 func isAtCeiling(event protocol.Event) bool {
 	return event.Kind == protocol.EventOOM && event.Ceiling > 0
+}
+
+func isAtContainerLimit(event protocol.Event) bool {
+	return event.Kind == protocol.EventOOM && event.ContainerLimit > 0
 }
 
 // result judges the run with that number, which is 0 for the container. line is for
 // its stderr, and is empty if an inner run has printed all there is to say.
 func (h *history) result(number int) (r Result, line string) {
+	h = h.withFindingsMerged()
 	r = Result{Outcome: Running, Events: []Event{}, Truncated: h.truncated}
 	for _, event := range h.events {
 		r.Events = append(r.Events, Event{event, remedy(event, h.Profile)})
@@ -145,8 +165,7 @@ func (h *history) result(number int) (r Result, line string) {
 		r.Cause = cause.Kind
 		// An init or a shell may have turned the signal into a status.
 		r.Signal = cmp.Or(r.Signal, unix.SignalName(syscall.Signal(r.ExitStatus-128)))
-		// No guard has stopped a command that crashes.
-		if cause.Kind != protocol.EventCrash {
+		if !isBug(cause) {
 			r.Outcome = Stopped
 		}
 	}
@@ -198,11 +217,22 @@ func lastFatal(events []protocol.Event, status int) (protocol.Event, bool) {
 			return event, true
 		}
 	}
+	// After the crashes: a program may go on from a finding, and then abort by itself.
+	for _, event := range slices.Backward(events) {
+		if isFindingWith(event, status) {
+			return event, true
+		}
+	}
 	return protocol.Event{}, false
 }
 
 func canKill(e protocol.Event) bool {
-	return guards[e.Kind].signals != nil || e.Kind == protocol.EventCrash
+	return guards[e.Kind].signals != nil || e.Kind == protocol.EventCrash || isFindingWith(e, faultOf(e).ExitStatus)
+}
+
+// isBug tells the events that are the program's own doing from those of a guard.
+func isBug(e protocol.Event) bool {
+	return e.Kind == protocol.EventCrash || e.Kind == protocol.EventSanitizer
 }
 
 func verdict(chief protocol.Event, others int, profile string) string {
@@ -229,6 +259,8 @@ func describe(event protocol.Event) string {
 	switch {
 	case event.Kind == protocol.EventCrash:
 		return name + " " + describeCrash(event)
+	case event.Kind == protocol.EventSanitizer:
+		return name + " " + describeFinding(event)
 	case event.Command != "":
 		subject = fmt.Sprintf("%s (pid %d)", name, event.PID)
 	case event.PID != 0:
@@ -236,6 +268,9 @@ func describe(event protocol.Event) string {
 	}
 	if isAtCeiling(event) {
 		return fmt.Sprintf("%s was killed at the %d MiB that its VM has for containers", subject, event.Ceiling>>20)
+	}
+	if isAtContainerLimit(event) {
+		return subject + " was killed at the container's memory limit of " + units.FormatSize(event.ContainerLimit)
 	}
 	action := guards[event.Kind].action
 	if event.Detail == "" {

@@ -36,6 +36,7 @@ func TestTheWordsOfAVerdict(t *testing.T) {
 		{protocol.Event{Kind: protocol.EventCPUTime}, 152, "reached the CPU-time limit; look for an endless loop, or raise limits.cpu_time"},
 		{protocol.Event{Kind: protocol.EventWallClock, Detail: "3s"}, 137, "was killed at the wall-clock limit; look for a hang, or raise limits.wall_clock"},
 		{protocol.Event{Kind: protocol.EventOOM, Detail: "--memory 8MiB"}, 137, "was killed at the memory limit; use less memory, or allow more than --memory 8MiB"},
+		{protocol.Event{Kind: protocol.EventOOM, ContainerLimit: 128 << 20}, 137, "was killed at the container's memory limit of 128MiB; all of the container's processes share that, so run less at once, or raise the container's limit"},
 	} {
 		tc.event.Command, tc.event.Run = "a.out", 1
 		r := NewRun(protocol.RunResult{Number: 1, Exit: protocol.Exit{Status: tc.status}, Events: []protocol.Event{tc.event}}, "c-run")
