@@ -30,7 +30,7 @@ var execCommand = &cli.Command{
 		&cli.BoolFlag{Name: "tty", Aliases: []string{"t"}, Usage: "give it a terminal"},
 		&cli.StringFlag{Name: "cwd", Usage: "run it in `DIR`"},
 		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, KeepSpace: true, Usage: "set `NAME=VALUE`"},
-		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `UID[:GID]`"},
+		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by name"},
 		&cli.UintSliceFlag{Name: "additional-gids", Aliases: []string{"g"}, Usage: "add the group `GID`"},
 		&cli.StringSliceFlag{Name: "cap", Aliases: []string{"c"}, KeepSpace: true, Usage: "add the capability `NAME`"},
 		&cli.BoolFlag{Name: "no-new-privs", Usage: "keep it from gaining privilege"},
@@ -49,7 +49,7 @@ var execCommand = &cli.Command{
 }
 
 func execIn(c *cli.Context, target *container.Container) error {
-	spec, err := execSpec(c, target.Process())
+	spec, err := execSpec(c, target)
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func execIn(c *cli.Context, target *container.Container) error {
 }
 
 // execSpec reads the process from its file, or models it on the first one.
-func execSpec(c *cli.Context, spec specs.Process) (*specs.Process, error) {
+func execSpec(c *cli.Context, target *container.Container) (*specs.Process, error) {
 	if path := c.String("process"); path != "" {
 		file, err := os.Open(path)
 		if err != nil {
@@ -85,6 +85,7 @@ func execSpec(c *cli.Context, spec specs.Process) (*specs.Process, error) {
 		defer file.Close()
 		return container.ReadProcess(path, file)
 	}
+	spec := target.Process()
 	spec.Args, spec.Terminal, spec.ConsoleSize = c.Args().Tail(), c.Bool("tty"), nil
 	if len(spec.Args) > 0 && spec.Args[0] == "--" {
 		spec.Args = spec.Args[1:]
@@ -98,14 +99,19 @@ func execSpec(c *cli.Context, spec specs.Process) (*specs.Process, error) {
 	if c.IsSet("no-new-privs") {
 		spec.NoNewPrivileges = c.Bool("no-new-privs")
 	}
+	if name := c.String("user"); c.IsSet("user") && !setIDs(name, &spec.User) {
+		account, err := target.LookUpUser(c.Context, name)
+		if err != nil {
+			return nil, err
+		}
+		account.Umask = spec.User.Umask
+		spec.User = account
+	}
 	for _, gid := range c.UintSlice("additional-gids") {
 		spec.User.AdditionalGids = append(spec.User.AdditionalGids, uint32(gid))
 	}
 	if added := c.StringSlice("cap"); len(added) > 0 {
 		spec.Capabilities = withCapabilities(spec.Capabilities, added)
-	}
-	if c.IsSet("user") {
-		return &spec, parseUser(c.String("user"), &spec.User)
 	}
 	return &spec, nil
 }
@@ -125,14 +131,15 @@ func withCapabilities(base *specs.LinuxCapabilities, added []string) *specs.Linu
 	return &caps
 }
 
-func parseUser(text string, user *specs.User) error {
+// setIDs takes UID[:GID] as runc does, which leaves the groups that it does not name.
+func setIDs(text string, user *specs.User) bool {
 	fields := []*uint32{&user.UID, &user.GID}
 	for i, part := range strings.SplitN(text, ":", len(fields)) {
 		id, err := strconv.ParseUint(part, 10, 32)
 		if err != nil {
-			return fmt.Errorf("--user %q is not UID or UID:GID; use numbers", text)
+			return false
 		}
 		*fields[i] = uint32(id)
 	}
-	return nil
+	return true
 }

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"strings"
@@ -80,6 +81,28 @@ func (m *Member) CopyOut(ctx context.Context, source, dest string, follow bool, 
 		return err
 	})
 	return leftOut, err
+}
+
+// ReadFile returns what a small file of the container holds.
+func (m *Member) ReadFile(ctx context.Context, path string, limit int64) (content []byte, err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, callPatience, protocol.ErrNoAnswer)
+	defer cancel()
+	err = m.view(ctx, protocol.StreamCopyOut, protocol.ViewRequest{Path: []byte(path), Follow: true}, func(stream impatient) error {
+		file, err := transfer.Stream{Reader: stream}.First()
+		if err != nil {
+			return err
+		}
+		if !file.Mode.IsRegular() || file.Size < 0 || file.Size > limit {
+			return fmt.Errorf("%s is not a regular file of at most %d bytes", path, limit)
+		}
+		content = make([]byte, file.Size)
+		_, err = io.ReadFull(stream, content)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return content, nil
 }
 
 // CopyIn copies a file or directory of the host to the container.
