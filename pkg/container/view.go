@@ -131,10 +131,10 @@ func (c *Container) CopyIn(ctx context.Context, source, dest string, options Cop
 	return c.member.CopyIn(ctx, source, dest, options.FollowLink)
 }
 
-// CopyChanges copies what a container under a profile makes or changes in source to the
+// CopyChanges copies what a container with an overlay makes or changes in source to the
 // directory that open returns. It comes before [Container.Start], and the copy is made
 // when the command has ended, before its status comes. Then wait names the files left out.
-func (c *Container) CopyChanges(ctx context.Context, source string, open func() (*os.File, transfer.Rules, error)) (wait func() (leftOut string, err error), err error) {
+func (c *Container) CopyChanges(ctx context.Context, source string, open func() (*os.File, transfer.Rules, error)) (wait func() (transfer.LeftOut, error), err error) {
 	return c.member.CopyChanges(ctx, source, open)
 }
 

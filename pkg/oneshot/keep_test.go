@@ -35,8 +35,8 @@ func TestWhatIsKeptIsTheCallersAndGivesNoPrivilege(t *testing.T) {
 	} {
 		err = errors.Join(err, protocol.Write(stream, change))
 	}
-	if err := errors.Join(err, k.Receive(stream)); err != nil || k.LeftOut() != `"l"` {
-		t.Fatalf("left out %s, and got %v", k.LeftOut(), err)
+	if err := errors.Join(err, k.Receive(stream)); err != nil || k.LeftOut().Special != `"l"` {
+		t.Fatalf("left out %s, and got %v", k.LeftOut().Special, err)
 	}
 	for name, mode := range map[string]fs.FileMode{"..": fs.ModeDir | 0o755, ".": fs.ModeDir | 0o755, "d": fs.ModeDir | 0o755, "f": 0o755} {
 		info, err := os.Lstat(filepath.Join(dir, name))
@@ -46,5 +46,22 @@ func TestWhatIsKeptIsTheCallersAndGivesNoPrivilege(t *testing.T) {
 		if stat := info.Sys().(*syscall.Stat_t); info.Mode() != mode || stat.Uid != 1234 || stat.Gid != 5678 {
 			t.Errorf("%s: %v %d:%d", name, info.Mode(), stat.Uid, stat.Gid)
 		}
+	}
+}
+
+func TestNothingIsKeptInsideARepositorysMetadata(t *testing.T) {
+	top, me := t.TempDir(), specs.User{UID: uint32(os.Getuid()), GID: uint32(os.Getgid())}
+	if err := os.Mkdir(top+"/.git", 0o755); err != nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]transfer.Standing{"": transfer.Working, "/new": transfer.Outside, "/.git/hooks": transfer.Metadata} {
+		dir, rules, err := openKeepDir(top+path, me, 1<<20)
+		if (err != nil) != (want == transfer.Metadata) || err == nil && *rules.SpareRepositories != want {
+			t.Errorf("%q: got %+v, %v", path, rules, err)
+		}
+		dir.Close()
+	}
+	if _, err := os.Stat(top + "/.git/hooks"); err == nil {
+		t.Error("a directory was made in .git")
 	}
 }

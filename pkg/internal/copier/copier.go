@@ -52,9 +52,9 @@ type draft struct {
 }
 
 type result struct {
-	First   protocol.Change `json:",omitzero"`
-	LeftOut string          `json:",omitempty"`
-	Failure protocol.Error  `json:",omitzero"`
+	First   protocol.Change  `json:",omitzero"`
+	LeftOut transfer.LeftOut `json:",omitzero"`
+	Failure protocol.Error   `json:",omitzero"`
 }
 
 // Decoder is a [transfer.Decoder] whose steps are confined processes.
@@ -101,7 +101,7 @@ func (d *Decoder) Content(file *os.File, size int64) error {
 }
 
 // Rest implements [transfer.Decoder].
-func (d *Decoder) Rest(dir *os.File, job transfer.Job) (leftOut string, err error) {
+func (d *Decoder) Rest(dir *os.File, job transfer.Job) (transfer.LeftOut, error) {
 	program, wanted := fileProgram, order{Step: stepEnd, Job: job}
 	if dir != nil {
 		owner := helper.IDs{UID: job.Rules.UID, GID: job.Rules.GID}
@@ -109,7 +109,9 @@ func (d *Decoder) Rest(dir *os.File, job transfer.Job) (leftOut string, err erro
 		wanted.Identity = helper.Identity{Owner: owner, NoCapabilities: isAllOwnedBy(dir, owner.UID)}
 	}
 	got, err := d.run(program, wanted, dir)
-	return protocol.Printable(got.LeftOut, maxTextLength), err
+	return transfer.LeftOut{
+		Special: protocol.Printable(got.LeftOut.Special, maxTextLength), Metadata: protocol.Printable(got.LeftOut.Metadata, maxTextLength),
+	}, err
 }
 
 // Guard implements [transfer.Decoder].

@@ -18,7 +18,7 @@ type Decoder interface {
 	Content(file *os.File, size int64) error
 	// Rest writes all further changes to a folder, and returns what was left out.
 	// With a nil folder there must be none.
-	Rest(folder *os.File, job Job) (leftOut string, err error)
+	Rest(folder *os.File, job Job) (LeftOut, error)
 	// Guard sees to it that draft is removed from dir if the caller dies before release.
 	Guard(dir *os.File, draft string) (release func(), err error)
 }
@@ -46,7 +46,11 @@ func (s Stream) First() (protocol.Change, error) { return next(s.Reader) }
 // Content implements [Decoder].
 func (s Stream) Content(file *os.File, size int64) error {
 	// The wrapper keeps Go from trying splice and its like.
-	_, err := io.CopyN(struct{ io.Writer }{file}, s.Reader, size)
+	return copyContent(struct{ io.Writer }{file}, s.Reader, size)
+}
+
+func copyContent(to io.Writer, from io.Reader, size int64) error {
+	_, err := io.CopyN(to, from, size)
 	if errors.Is(err, io.EOF) {
 		return errCutShort
 	}
@@ -54,17 +58,17 @@ func (s Stream) Content(file *os.File, size int64) error {
 }
 
 // Rest implements [Decoder].
-func (s Stream) Rest(folder *os.File, job Job) (leftOut string, err error) {
+func (s Stream) Rest(folder *os.File, job Job) (LeftOut, error) {
 	if folder == nil {
 		change, err := next(s.Reader)
 		if err == nil && change.End == nil {
 			err = fmt.Errorf("%s: %w", shown(job.Name+"/"+string(change.Path)), errNoFolder)
 		}
-		return "", err
+		return LeftOut{}, err
 	}
 	r := NewReceiver(folder, job.Rules)
 	r.name, r.used, r.descriptors = job.Name, job.Used, s.Descriptors
-	err = r.Receive(s.Reader)
+	err := r.Receive(s.Reader)
 	return r.LeftOut(), err
 }
 

@@ -55,6 +55,9 @@ type Rules struct {
 	// With no limit, it is half of the room on the disk, unless the sender is trusted.
 	Limit       int64
 	LimitOrigin string
+	// SpareRepositories, if set, leaves the metadata of the repositories that are there
+	// alone. It is the standing of the folder, whose parents a decoder may not see.
+	SpareRepositories *Standing
 }
 
 // Receiver writes files to a folder. It trusts nothing that the sender says: it
@@ -69,10 +72,44 @@ type Receiver struct {
 	// descriptors is [Stream.Descriptors].
 	descriptors *os.File
 	// filling are the new folders on the way to the last file, outermost first.
-	filling []newFolder
-	// leftOut counts the files that cannot be made, and named holds the first.
-	leftOut int
-	named   []string
+	filling           []newFolder
+	repositories      repositories
+	special, metadata nameList
+}
+
+// LeftOut names the files that were not made, in two lists that may be empty.
+type LeftOut struct {
+	// Special files and links are those that the rules' fidelity does not make.
+	Special string
+	// Metadata is that of repositories.
+	Metadata string
+}
+
+// nameList holds the first few names, and counts the others.
+type nameList struct {
+	first []string
+	last  string
+	more  int
+}
+
+// add takes a run of one name for one.
+func (l *nameList) add(name string) {
+	switch {
+	case name == l.last:
+	case len(l.first) < maxNamed:
+		l.first = append(l.first, name)
+	default:
+		l.more++
+	}
+	l.last = name
+}
+
+func (l *nameList) String() string {
+	list := strings.Join(l.first, ", ")
+	if l.more > 0 {
+		return fmt.Sprintf("%s and %d more", list, l.more)
+	}
+	return list
 }
 
 // newFolder gets its mode last, since that may forbid writing.
@@ -91,7 +128,7 @@ func NewReceiver(dir *os.File, rules Rules) *Receiver {
 			rules.Limit = int64(disk.Bavail/2) * disk.Bsize
 		}
 	}
-	return &Receiver{dir: dir, rules: rules}
+	return &Receiver{dir: dir, rules: rules, repositories: repositories{}}
 }
 
 // Close releases the folder.
@@ -110,10 +147,32 @@ func (r *Receiver) Receive(stream io.Reader) (err error) {
 		if !filepath.IsLocal(path) || path != filepath.Clean(path) || path == "." || len(path) >= unix.PathMax {
 			return fmt.Errorf("%s: %w", shown(path), errBadName)
 		}
-		if err := r.write(path, change, Stream{Reader: in}); err != nil {
+		spared, err := r.spare(path, change, in)
+		if err == nil && !spared {
+			err = r.write(path, change, Stream{Reader: in})
+		}
+		if err != nil {
 			return err
 		}
 	}
+}
+
+// spare drops a change to a repository's metadata, if the rules say so.
+func (r *Receiver) spare(path string, change protocol.Change, in io.Reader) (bool, error) {
+	if r.rules.SpareRepositories == nil {
+		return false, nil
+	}
+	metadata, err := r.repositories.spared(int(r.dir.Fd()), *r.rules.SpareRepositories, path)
+	if err == nil && metadata != "" {
+		r.metadata.add(r.shown(metadata))
+		if err = r.charge(change.Size); err == nil && change.Mode.IsRegular() {
+			err = copyContent(io.Discard, in, change.Size)
+		}
+	}
+	if err != nil {
+		return false, fmt.Errorf("%s: %w", r.shown(path), err)
+	}
+	return metadata != "", nil
 }
 
 // receiveTree writes the first change of a stream under name, and has the decoder
@@ -132,8 +191,8 @@ func (r *Receiver) receiveTree(name string, top protocol.Change, from Decoder) (
 		folder = os.NewFile(uintptr(fd), name)
 		defer folder.Close()
 	}
-	leftOut, err = from.Rest(folder, Job{Name: name, Rules: r.rules, Used: r.used})
-	return cmp.Or(leftOut, r.LeftOut()), err
+	rest, err := from.Rest(folder, Job{Name: name, Rules: r.rules, Used: r.used})
+	return cmp.Or(rest.Special, r.LeftOut().Special), err
 }
 
 // next returns the sender's failure as an error.
@@ -147,14 +206,8 @@ func next(in io.Reader) (protocol.Change, error) {
 	return change, err
 }
 
-// LeftOut says which files could not be made, or nothing.
-func (r *Receiver) LeftOut() string {
-	list := strings.Join(r.named, ", ")
-	if more := r.leftOut - len(r.named); more > 0 {
-		return fmt.Sprintf("%s and %d more", list, more)
-	}
-	return list
-}
+// LeftOut says which files were not made.
+func (r *Receiver) LeftOut() LeftOut { return LeftOut{r.special.String(), r.metadata.String()} }
 
 func shown(name string) string { return `"` + protocol.Printable(name, maxShownName) + `"` }
 
@@ -187,9 +240,7 @@ func (r *Receiver) write(path string, change protocol.Change, from Decoder) (err
 	case change.Mode.Type() == fs.ModeSymlink && kept:
 		return r.writeLink(parent, name, target, change, from)
 	}
-	if r.leftOut++; r.leftOut <= maxNamed {
-		r.named = append(r.named, r.shown(path))
-	}
+	r.special.add(r.shown(path))
 	return nil
 }
 
@@ -277,6 +328,9 @@ func (r *Receiver) makeFolder(parent int, path string, change protocol.Change) e
 	}
 	if mkdirErr == nil {
 		err = unix.Fchown(folder, r.rules.UID, r.rules.GID)
+	}
+	if mkdirErr == nil && err == nil && r.rules.SpareRepositories != nil {
+		err = r.repositories.made(folder)
 	}
 	if mkdirErr != nil || err != nil || r.rules.Fidelity == Inert {
 		unix.Close(folder)

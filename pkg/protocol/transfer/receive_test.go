@@ -119,8 +119,8 @@ func TestAReceiverStaysInItsFolder(t *testing.T) {
 	for name, c := range keepCases {
 		t.Run(name, func(t *testing.T) {
 			made, k, err := receive(t, c.stream)
-			if made != c.made || k.LeftOut() != c.leftOut || (err == nil) != (c.fault == "") || !strings.Contains(fmt.Sprint(err), c.fault) {
-				t.Errorf("made %q, left out %s, and got %v", made, k.LeftOut(), err)
+			if made != c.made || k.LeftOut().Special != c.leftOut || (err == nil) != (c.fault == "") || !strings.Contains(fmt.Sprint(err), c.fault) {
+				t.Errorf("made %q, left out %s, and got %v", made, k.LeftOut().Special, err)
 			}
 		})
 	}
