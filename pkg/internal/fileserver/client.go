@@ -62,6 +62,7 @@ func (c *Client) Add(ctx context.Context, e Export) (Shared, error) {
 		each.Overlaid = e.Root && e.ReadOnly
 		if p.path != "" {
 			each.Path, each.Name = filepath.Join(e.Path, p.path), e.Name+"\x00"+p.path
+			each.NoSetuid = e.NoSetuid || e.Root && e.Budget != nil // What is mounted in a layer is no part of it.
 		}
 		if p.reason != nil {
 			shared.Hidden = append(shared.Hidden, fmt.Sprintf("%q (%v)", each.Source, p.reason))
@@ -91,13 +92,26 @@ func (c *Client) addPart(ctx context.Context, e Export, p *part, table *os.File)
 	if table != nil && !e.ReadOnly {
 		fds = append(fds, int(table.Fd()))
 	}
-	resp, err := c.call(ctx, request{Add: &e, Tree: passthrough.Tree{Origin: p.origin, MountPoints: p.covers}}, fds...)
+	layout := passthrough.Tree{Origin: p.origin, MountPoints: p.covers, Layer: e.Root && e.Budget != nil && !e.ReadOnly && p.path == ""}
+	resp, err := c.call(ctx, request{Add: &e, Tree: layout}, fds...)
+	if err == nil && layout.Layer {
+		err = c.countLayer(ctx, resp.Mount.ID, p)
+	}
 	if _, known := c.trees[resp.Mount.ID]; err != nil || known || resp.Shared || e.ReadOnly {
 		closeAll(tree)
 	} else {
 		c.trees[resp.Mount.ID] = tree
 	}
 	return resp.Mount, err
+}
+
+func (c *Client) countLayer(ctx context.Context, id fileshare.ExportID, p *part) error {
+	upper, err := p.cloneUpper()
+	if upper >= 0 {
+		defer closeAll(upper)
+		_, err = c.call(ctx, request{Count: id}, upper)
+	}
+	return err
 }
 
 // Seal makes a writable source that this client added read-only on the host.

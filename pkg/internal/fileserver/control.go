@@ -20,10 +20,12 @@ const maxControlMessage = 2 * passthrough.MaxExports * unix.PathMax
 type request struct {
 	// Add comes with Tree and its descriptor. A writable directory also comes with
 	// the mountinfo file of the namespace that it is from.
-	Add     *passthrough.Export `json:",omitempty"`
-	Tree    passthrough.Tree    `json:",omitzero"`
-	Seal    fileshare.ExportID  `json:",omitempty"`
-	Release string              `json:",omitempty"`
+	Add  *passthrough.Export `json:",omitempty"`
+	Tree passthrough.Tree    `json:",omitzero"`
+	// Count names a layer, and comes with its upper directory.
+	Count   fileshare.ExportID `json:",omitempty"`
+	Seal    fileshare.ExportID `json:",omitempty"`
+	Release string             `json:",omitempty"`
 	// Save names an owner, and comes with a file for its table. Expect comes with
 	// such a file too.
 	Save     string   `json:",omitempty"`
@@ -64,7 +66,7 @@ func serveControl(listener *net.UnixListener, server *passthrough.Server) error 
 func answer(server *passthrough.Server, req request, fds []int) (resp response) {
 	var err error
 	switch {
-	case (req.Add != nil || req.Save != "" || req.Expect) && len(fds) == 0:
+	case (req.Add != nil || req.Count != 0 || req.Save != "" || req.Expect) && len(fds) == 0:
 		err = errors.New("the file server has no descriptor left")
 	case req.Save != "":
 		table := os.NewFile(uintptr(fds[0]), "table")
@@ -81,6 +83,8 @@ func answer(server *passthrough.Server, req request, fds []int) (resp response) 
 			server.FollowMounts(fds[1])
 		}
 		resp.Mount, resp.Shared, err = server.Add(*req.Add, req.Tree, fds[0])
+	case req.Count != 0:
+		err = server.CountLayer(req.Count, fds[0])
 	case req.Seal != 0:
 		err = server.Seal(req.Seal)
 	default:

@@ -2,7 +2,6 @@ package fileserver
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"io"
 	"math"
@@ -160,7 +159,6 @@ func TestNoDevices(t *testing.T) {
 func TestWritesClearPrivileges(t *testing.T) {
 	export, _ := guarded(t)
 	path := export + "/file"
-	capability := append(binary.LittleEndian.AppendUint32(nil, 0x02000000), make([]byte, 16)...)
 	d := startDouble(t, "", Export{Source: export})
 	file := d.lookup(root, "file")
 	handle := d.open(file, unix.O_RDWR)

@@ -33,6 +33,8 @@ type part struct {
 	flags  int64 // as statfs gives them
 	mount  uint64
 	origin mountpoint.Location
+	// upper is the upper directory of the overlay that it lies on, if any.
+	upper string
 	// covers lead from its top to the parts that are mounted on it.
 	covers []string
 }
@@ -42,6 +44,8 @@ type survey struct {
 	parts []*part
 	// table is the mountinfo file that a directory's mounts were read from.
 	table *os.File
+	// public leaves out the mounts that not every user can reach.
+	public bool
 }
 
 func (s *survey) close() {
@@ -60,8 +64,9 @@ func (s *survey) read(e Export) error {
 		return err
 	}
 	top := &part{fd: fd}
-	s.parts = []*part{top}
-	if err := top.inspect(); err != nil || top.kind != unix.S_IFDIR {
+	s.parts, s.public = []*part{top}, e.Public
+	// A single file's origin matters only if it may lie in a layer.
+	if err := top.inspect(); err != nil || top.kind != unix.S_IFDIR && (!e.NoSetuid || e.ReadOnly) {
 		return err
 	}
 	source, err := os.Readlink("/proc/thread-self/fd/" + strconv.Itoa(fd))
@@ -80,7 +85,7 @@ func (s *survey) read(e Export) error {
 	}
 	for _, p := range s.parts {
 		if i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return uint64(m.ID) == p.mount }); i >= 0 {
-			p.origin = mountpoint.Locate(mounts[i], filepath.Join(source, p.path))
+			p.origin, p.upper = mountpoint.Locate(mounts[i], filepath.Join(source, p.path)), upperDirOf(mounts[i])
 		}
 	}
 	return err
@@ -112,12 +117,32 @@ func (s *survey) descend(paths []string) error {
 		if errors.Is(p.reason, errNoMount) {
 			continue
 		}
+		if s.public && p.reason == nil && !isReachable(s.parts[0].fd, path, p.fd) {
+			closeAll(p.fd)
+			p.fd, p.reason = -1, errPrivate
+		}
 		parent.covers = append(parent.covers, strings.TrimPrefix(path[len(parent.path):], "/"))
 		if s.parts = append(s.parts, p); len(s.parts) > passthrough.MaxExports {
 			return passthrough.ErrTooManyExports
 		}
 	}
 	return nil
+}
+
+var errPrivate = errors.New("not every user may read it")
+
+// isReachable reports whether others may go from top to the mount at path, and read that.
+func isReachable(top int, path string, mount int) bool {
+	shows := func(dir int, name string) bool {
+		var st unix.Statx_t
+		return unix.Statx(dir, name, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW, unix.STATX_MODE, &st) == nil && passthrough.IsPublic(st.Mode)
+	}
+	for path != "." {
+		if path = filepath.Dir(path); !shows(top, path) {
+			return false
+		}
+	}
+	return shows(mount, "")
 }
 
 // errNoMount is for a mount that another one hides, or that has gone since.

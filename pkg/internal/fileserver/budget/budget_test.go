@@ -1,12 +1,11 @@
 package budget
 
 import (
-	"errors"
+	"math"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 func TestPace(t *testing.T) {
@@ -23,32 +22,41 @@ func TestPace(t *testing.T) {
 			{time.Hour, 1100, time.Second}, // idle time is not saved up
 		} {
 			time.Sleep(c.idle)
-			if got := max(time.Until(a.Pace(c.size)), 0); got != c.wait {
+			if got := max(time.Until(a.Pace(c.size, 1)), 0); got != c.wait {
 				t.Errorf("%d bytes after %v: got %v, want %v", c.size, c.idle, got, c.wait)
 			}
 		}
 	})
 }
 
-func TestOnlyWhatSucceedsIsChargedAndARefusalIsReportedOnce(t *testing.T) {
+func TestShrinkingGivesBackOnlyWhatWasPaid(t *testing.T) {
+	a, own, other := Open(Budget{Bytes: 100}), File{Ino: 1}, File{Ino: 2}
+	for i, c := range []struct {
+		file   File
+		growth Usage
+		room   int64
+	}{
+		{own, Usage{Length: 40}, 60},
+		{own, Usage{Blocks: 30, Other: 5}, 55},
+		{other, Usage{Length: -1000, Blocks: -1000}, 55},
+		{other, Usage{Blocks: 10}, 45},
+		{own, Usage{Length: -1000}, 55},
+		{own, Usage{Length: math.MaxInt64, Other: math.MaxInt64}, 100 - most},
+	} {
+		a.Add(c.file, c.growth)
+		if room, _ := a.Room(); room != c.room || a.Reserve(max(room, 0)+1) {
+			t.Errorf("step %d: there is room for %d, want %d", i, room, c.room)
+		}
+	}
+}
+
+func TestARefusalIsReportedOnceInAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		a := Account{Budget: Budget{Bytes: 10}}
-		for i, c := range []struct {
-			cost         int64
-			pid          uint32
-			result, want error
-			report       bool
-		}{
-			{10, 1, unix.EIO, unix.EIO, false},
-			{6, 1, nil, nil, false},
-			{5, 1, nil, unix.ENOSPC, true},
-			{4, 1, nil, nil, false},
-			{1, 2, nil, unix.ENOSPC, true},
-			{1, 2, nil, unix.ENOSPC, false},
-		} {
-			if report, err := a.Spend(c.cost, c.pid, func() error { return c.result }); !errors.Is(err, c.want) || report != c.report {
-				t.Errorf("step %d: got %t, %v", i, report, err)
-			}
+		a := Open(Budget{})
+		got := []bool{a.ShouldReport(1), a.ShouldReport(1), a.ShouldReport(2)}
+		time.Sleep(2 * time.Second)
+		if got = append(got, a.ShouldReport(2)); !slices.Equal(got, []bool{true, false, true, true}) {
+			t.Errorf("got %v", got)
 		}
 	})
 }

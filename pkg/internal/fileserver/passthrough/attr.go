@@ -148,8 +148,10 @@ func (e *export) setattr(r *request, in fuse.SetattrIn) error {
 			return err
 		}
 	}
-	if err := n.setMetadata(&in); err != nil {
-		return err
+	if in.Valid&(fuse.SetMode|fuse.SetUID|fuse.SetGID|fuse.SetAtime|fuse.SetMtime) != 0 {
+		if err := r.paying(noGrowth, func() error { return n.setMetadata(&in) }, n); err != nil {
+			return err
+		}
 	}
 	// inotify reports a change of mtime alone as a write.
 	st, err := n.settle(in.Valid&(fuse.SetAtime|fuse.SetMtime|fuse.SetSize) == fuse.SetMtime)
@@ -165,6 +167,11 @@ func (n *node) setMetadata(in *fuse.SetattrIn) error {
 		return err
 	}
 	path := n.export.pathOf(fd)
+	if in.Valid&(fuse.SetMode|fuse.SetUID|fuse.SetGID) != 0 {
+		if err := n.disarm(); err != nil {
+			return err
+		}
+	}
 	if in.Valid&(fuse.SetUID|fuse.SetGID) != 0 {
 		uid, gid := -1, -1
 		if in.Valid&fuse.SetUID != 0 {
@@ -181,7 +188,7 @@ func (n *node) setMetadata(in *fuse.SetattrIn) error {
 		if n.kind == unix.S_IFLNK {
 			return unix.EOPNOTSUPP
 		}
-		if err := n.asMember(func() error { return unix.Chmod(path, in.Mode&0o7777) }); err != nil {
+		if err := n.asMember(func() error { return unix.Chmod(path, n.export.allowedMode(n.kind, in.Mode)) }); err != nil {
 			return err
 		}
 	}
@@ -254,8 +261,10 @@ func (e *export) statfs(r *request) error {
 	if err := unix.Fstatfs(fd, &fs); err != nil {
 		return err
 	}
-	return reply(e, fuse.StatfsOut{
+	out := fuse.StatfsOut{
 		Blocks: fs.Blocks, Bfree: fs.Bfree, Bavail: fs.Bavail, Files: fs.Files, Ffree: fs.Ffree,
 		Bsize: uint32(fs.Bsize), Frsize: uint32(fs.Frsize), NameLen: uint32(fs.Namelen),
-	})
+	}
+	r.node.limitStatfs(&out)
+	return reply(e, out)
 }

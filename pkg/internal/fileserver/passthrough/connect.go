@@ -70,7 +70,8 @@ func (e *export) init(r *request) error {
 		MaxReadahead: 256 << 10,
 	}
 	if e.seesOpens() {
-		out.Flags |= fuse.InitPosixLocks | fuse.InitFlockLocks | fuse.InitAtomicTrunc
+		// FUSE_ATOMIC_O_TRUNC is left out: with it, a file is empty before Landlock has been asked.
+		out.Flags |= fuse.InitPosixLocks | fuse.InitFlockLocks
 	}
 	if !e.root {
 		out.MaxReadahead = 2 * fileshare.MaxData

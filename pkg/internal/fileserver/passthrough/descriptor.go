@@ -53,6 +53,7 @@ func (n *node) adopt(fd int, a access) {
 	} else {
 		n.file = &descriptor{node: n}
 		n.file.cached = e.cache.PushFront(n.file)
+		n.countDescriptors(1)
 	}
 	n.file.fd, n.file.access = fd, a
 	n.file.reconsider()
@@ -97,6 +98,7 @@ func (d *descriptor) close() {
 	e.cursors.Drop(d.fd)
 	delete(e.deferred.writable, d.node)
 	d.node.file = nil
+	d.node.countDescriptors(-1)
 }
 
 // descriptor returns a descriptor that is good for a. It stays valid until the
@@ -151,7 +153,15 @@ func (n *node) reopen(a access) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	return unix.Open(path, flags, 0)
+	if a != writing || !n.awaitsCopyUp() {
+		return unix.Open(path, flags, 0)
+	}
+	fd := -1
+	err = n.export.request.paying(noGrowth, func() (err error) {
+		fd, err = unix.Open(path, flags, 0)
+		return err
+	}, n)
+	return fd, err
 }
 
 func openPath(dir int, name string) (int, error) {

@@ -101,7 +101,9 @@ func (w *worker) handleEvent(event unix.InotifyEvent, name string, own *ownChang
 		p := place{n, name}
 		switch {
 		case event.Mask&unix.IN_IGNORED != 0:
-			n.unwatch()
+			if n.unwatch(); n.export.inodes[n.identity] == n {
+				n.unlinked() // Otherwise its number may be another file's by now.
+			}
 			if n.nlink > 0 {
 				n.unindex()
 				n.invalidate(true)
@@ -120,6 +122,9 @@ func (w *worker) handleEvent(event unix.InotifyEvent, name string, own *ownChang
 			child.changed(events)
 			p.logChange(events|event.Mask&unix.IN_ISDIR, child)
 		default:
+			if n.export.key.public && event.Mask&unix.IN_ATTRIB != 0 {
+				w.nameChanged(p, event) // It may be hidden no longer.
+			}
 			if n.system {
 				n.export.distrustSystem() // The replayer must be able to hold the file's opens back.
 			}
@@ -218,6 +223,11 @@ func (p place) peek() identity {
 
 // removed follows the host's removal of one of the node's names.
 func (n *node) removed() {
+	if n.file != nil && n.payer() != nil {
+		if st, err := n.stat(); err == nil {
+			n.noteLinks(&st)
+		}
+	}
 	if n.kind == unix.S_IFDIR || n.nlink == 1 && !n.livesOn() {
 		n.unindex()
 	}

@@ -39,9 +39,9 @@ type Export struct {
 
 // exportKey is equal for trees that one FUSE mount could serve.
 type exportKey struct {
-	dev                uint64
-	overlaid, budgeted bool
-	budget             budget.Budget
+	dev                        uint64
+	overlaid, budgeted, public bool
+	budget                     budget.Budget
 }
 
 // export is one FUSE mount in the guest. It serves all the trees that lie on one
@@ -52,11 +52,15 @@ type export struct {
 	id  fileshare.ExportID
 	key exportKey
 	// root says that it was made for a container's root.
-	root     bool
-	released atomic.Bool
+	root bool
+	// layer is the account of an engine's layer, and nil for any other export.
+	layer              *budget.Account
+	released, noSetuid atomic.Bool
 
 	trees    []*tree
 	revision saved.Revision
+	// counted says that layer has been charged with all that the layer holds.
+	counted bool
 	// session counts the guest's connections; mounted is true during one.
 	session int
 	mounted bool
@@ -127,6 +131,7 @@ func (s *Server) claim(spec Export, fresh *tree) (t *tree, err error) {
 	}
 	t.claims = append(t.claims, claim{spec.Owner, spec.Path, spec.Name})
 	s.choosePayer(t)
+	s.forbidSetuid(t)
 	return t, nil
 }
 
@@ -180,6 +185,9 @@ func (s *Server) admit(t *tree, id fileshare.ExportID) error {
 		}
 		s.exports[id] = &export{worker: s.workers[key.dev], id: id, key: key, root: t.key.root, revision: saved.CurrentRevision}
 		s.exports[id].replay.export = s.exports[id]
+		if t.Layer {
+			s.exports[id].layer = budget.Open(key.budget)
+		}
 		s.router.Route(id, s.workers[key.dev].queue)
 	}
 	t.export, s.trees[t.id], s.lastExport = s.exports[id], t, max(s.lastExport, t.id)

@@ -140,7 +140,7 @@ func runSteps(root bool, steps []byte) error {
 	w.watcher.inotify = sharedInotify()
 	s.workers[numberOf(&st).dev] = w
 	before := outside()
-	m, _, err := s.Add(Export{Root: root, Budget: &budget.Budget{Bytes: 1 << 20}}, Tree{}, tree)
+	m, _, err := s.Add(Export{Root: root, Budget: &budget.Budget{Bytes: 1 << 20}, NoSetuid: !root}, Tree{Layer: root}, tree)
 	if err != nil {
 		return err
 	}
@@ -166,7 +166,7 @@ func runSteps(root bool, steps []byte) error {
 	u := &s.used
 	left := []int{
 		u.nodes.get(), u.links.get(), u.handles.get(), u.descriptors.get(), u.lockRanges.get(), u.watches.get(), u.changes.get(),
-		w.cache.Len(), len(w.watcher.nodes), w.waiters.Len(), len(w.deferred.recent),
+		len(w.refunds.descriptors), len(w.refunds.unlinked), w.cache.Len(), len(w.watcher.nodes), w.waiters.Len(), len(w.deferred.recent),
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
 		return fmt.Errorf("left over: %v", left)

@@ -54,6 +54,8 @@ func (c *deferredWork) schedule() {
 // about to be told.
 func (n *node) timeout() time.Duration {
 	switch {
+	case !n.export.request.due.IsZero():
+		return 0 // A notice could overtake the reply, which is delayed.
 	case !n.reliable():
 		n.export.refreshWithin(tidyInterval)
 		// The guest starts counting later than this, and in whole ticks.

@@ -3,10 +3,10 @@ package passthrough
 import (
 	"math"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
@@ -38,6 +38,9 @@ func (e *export) read(r *request, in fuse.IOIn) error {
 	if err != nil {
 		return err
 	}
+	if err := r.node.checkPublic(unix.S_IROTH); err != nil {
+		return err
+	}
 	r.node.watchContent()
 	r.node.shareData()
 	// The guest takes a short read for the end of the file.
@@ -62,25 +65,20 @@ func (e *export) write(r *request, in fuse.IOIn) error {
 		return err
 	}
 	n.watchContent()
-	before, err := statAt(fd, "")
-	if err != nil {
+	if err := n.disarmContent(); err != nil {
 		return err
 	}
 	// The guest's idea of where the file ends may be behind the host's.
 	appending := in.OpenFlags&unix.O_APPEND != 0 && in.IOFlags&fuse.WriteCache == 0
-	flags, cost := unix.RWF_APPEND, size
-	if !appending {
-		flags, cost = 0, max(size, in.Offset+size-int64(before.Size))
-	}
-	// How often a mapping is written back is not the program's doing.
-	if in.IOFlags&fuse.WriteCache != 0 && isAllocated(fd, in.Offset, size) {
-		cost = 0
+	flags, mode := 0, n.mode
+	if appending {
+		flags = unix.RWF_APPEND
 	}
 	var written int
-	err = r.paying(cost, func() (err error) {
+	err = r.paying(n.writingTo(fd, in.Offset, size, appending), func() (err error) {
 		written, err = unix.Pwritev2(fd, [][]byte{r.Body}, in.Offset, flags)
 		return err
-	})
+	}, n)
 	if err != nil {
 		return err
 	}
@@ -92,17 +90,17 @@ func (e *export) write(r *request, in fuse.IOIn) error {
 	if appending && int64(after.Size) != in.Offset+int64(written) {
 		n.attrsCached, n.dataCached = true, true
 		n.invalidate(true)
-	} else if after.Mode != before.Mode {
+	} else if after.Mode != mode {
 		n.invalidate(false) // the write cleared a setuid bit
 	}
-	n.tree.payer.Load().ChargeBlocks(cost, size, int64(after.Blocks-before.Blocks)*512)
-	r.due, r.written = n.tree.payer.Load().Pace(int64(written)), int64(written)
+	// The host's cache joins a write to the one that it continues.
+	var operations int64
+	if !appending && in.Offset != n.nextWrite || in.OpenFlags&unix.O_DIRECT != 0 {
+		operations = 1
+	}
+	n.nextWrite = in.Offset + int64(written)
+	r.pace(n.payer(), int64(written), operations)
 	return reply(e, fuse.Count{N: uint32(written)})
-}
-
-func isAllocated(fd int, offset, size int64) bool {
-	hole, err := unix.Seek(fd, offset, unix.SEEK_HOLE)
-	return err == nil && hole >= offset+size
 }
 
 // requestWriteBack has the guest write its shared mappings to the host, as its
@@ -125,16 +123,21 @@ func (n *node) truncate(r *request, size int64) error {
 		return unix.EINVAL
 	}
 	n.watchContent()
-	before, err := statAt(fd, "")
-	if err != nil {
+	if err := n.disarmContent(); err != nil {
 		return err
 	}
-	err = r.paying(max(size-int64(before.Size), 0), func() error { return unix.Ftruncate(fd, size) })
-	if err != nil {
+	mode := n.mode
+	if err := r.paying(growthTo(size), func() error { return unix.Ftruncate(fd, size) }, n); err != nil {
 		return err
 	}
+	n.nextWrite = size
+	return n.settleContent(mode)
+}
+
+// settleContent is settle for a change of data, which may have cleared a setuid bit of mode.
+func (n *node) settleContent(mode uint16) error {
 	after, err := n.settle(true)
-	if err == nil && after.Mode != before.Mode {
+	if err == nil && after.Mode != mode {
 		n.invalidate(false)
 	}
 	return err
@@ -151,24 +154,19 @@ func (e *export) fallocate(r *request, in fuse.FallocateIn) error {
 	if err != nil {
 		return err
 	}
-	r.node.watchContent()
-	// A call that fails for lack of space keeps what it has allocated, so there
-	// is no refund.
-	if in.Mode&unix.FALLOC_FL_PUNCH_HOLE == 0 {
-		cost := max(in.Length, in.Offset+in.Length-r.node.size, budget.BlockSize)
-		if err := r.paying(cost, func() error { return nil }); err != nil {
-			return err
-		}
-	}
-	if err := unix.Fallocate(fd, in.Mode, in.Offset, in.Length); err != nil {
+	n := r.node
+	n.watchContent()
+	if err := n.disarmContent(); err != nil {
 		return err
 	}
-	mode := r.node.mode
-	after, err := r.node.settle(true)
-	if err == nil && after.Mode != mode {
-		r.node.invalidate(false)
+	mode, growth := n.mode, filling(fd, in.Offset, in.Offset+in.Length, in.Mode&unix.FALLOC_FL_KEEP_SIZE == 0)
+	if in.Mode&unix.FALLOC_FL_PUNCH_HOLE != 0 {
+		growth = noGrowth
 	}
-	return err
+	if err := r.paying(growth, func() error { return unix.Fallocate(fd, in.Mode, in.Offset, in.Length) }, n); err != nil {
+		return err
+	}
+	return n.settleContent(mode)
 }
 
 func (e *export) lseek(r *request, in fuse.LseekIn) error {
@@ -198,11 +196,12 @@ func (e *export) fsync(r *request, in fuse.FsyncIn) error {
 	if in.Flags&fuse.FsyncData != 0 {
 		sync = unix.Fdatasync
 	}
-	unique, session := r.Unique, e.session
+	unique, session, due := r.Unique, e.session, r.due
 	e.syncJobs++
 	go func() {
 		err := sync(fd)
 		closeFD(fd)
+		time.Sleep(time.Until(due))
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.syncJobs--

@@ -26,12 +26,14 @@ func (n *node) OpenForLock(write bool) (int, error) {
 	fd, err := n.reopen(accessFor(write))
 	if err == nil {
 		n.export.used.descriptors.add(1)
+		n.countDescriptors(1)
 	}
 	return fd, err
 }
 
 func (n *node) CloseForLock(fd int, write bool) {
 	closeFD(fd)
+	n.countDescriptors(-1)
 	if n.export.used.descriptors.add(-1); write {
 		n.export.readEvents(&ownChange{node: n, closed: true})
 	}

@@ -15,7 +15,8 @@ import (
 
 // makeInode runs create as the caller, so that the host's kernel decides owner,
 // group and ACL as it would for a local process. create clears umask from the mode.
-func (e *export) makeInode(r *request, umask uint32, create func(dir int, umask uint32) error) error {
+// linked is the node that only gets another name, or nil.
+func (e *export) makeInode(r *request, umask uint32, linked *node, create func(dir int, umask uint32) error) error {
 	if !e.room() {
 		return unix.ENFILE
 	}
@@ -26,9 +27,14 @@ func (e *export) makeInode(r *request, umask uint32, create func(dir int, umask 
 	if umask &= 0o777; umask != 0 && hasDefaultACL(e.pathOf(dir)) {
 		umask = 0 // the ACL takes its place
 	}
-	return r.paying(budget.BlockSize, func() error {
+	return r.paying(oneMoreName, func() error {
+		if linked != nil {
+			if err := linked.disarm(); err != nil {
+				return err
+			}
+		}
 		return asUser(r.UID, r.GID, func() error { return create(dir, umask) })
-	})
+	}, r.node, linked)
 }
 
 // created follows the making of a name. linked is the node that it was linked to.
@@ -38,15 +44,19 @@ func (e *export) created(p place, linked *node) {
 
 // makeEntry makes a name with create, and answers with what is there.
 func (e *export) makeEntry(r *request, name string, umask uint32, create func(dir int, umask uint32) error) error {
-	if err := e.makeInode(r, umask, create); err != nil {
+	if err := e.makeInode(r, umask, nil, create); err != nil {
 		return err
 	}
 	p := place{r.node, name}
 	e.created(p, nil)
 	n, st, err := e.find(p)
 	if err != nil {
+		if account := p.dir.payer(); account != nil {
+			account.Charge(budget.BlockSize)
+		}
 		return err
 	}
+	n.chargeNew(&st)
 	return reply(e, n.entry(p.dir, &st))
 }
 
@@ -62,7 +72,7 @@ func (e *export) mknod(r *request, in fuse.MknodIn, name string) error {
 		return unix.EPERM
 	}
 	return e.makeEntry(r, name, in.Umask, func(dir int, umask uint32) error {
-		return unix.Mknodat(dir, name, in.Mode&(unix.S_IFMT|0o7777)&^umask, 0)
+		return unix.Mknodat(dir, name, in.Mode&unix.S_IFMT|e.allowedMode(unix.S_IFREG, in.Mode)&^umask, 0)
 	})
 }
 
@@ -94,11 +104,15 @@ func (e *export) link(r *request, id uint64, name string) error {
 			n.follow(link)
 		}
 	}
+	// The host would refuse too, but only after the file had been disarmed.
+	if n.tree != r.node.tree {
+		return unix.EXDEV
+	}
 	path, err := n.path()
 	if err != nil {
 		return err
 	}
-	err = e.makeInode(r, 0, func(dir int, _ uint32) error {
+	err = e.makeInode(r, 0, n, func(dir int, _ uint32) error {
 		return unix.Linkat(unix.AT_FDCWD, path, dir, name, unix.AT_SYMLINK_FOLLOW)
 	})
 	if err != nil {
@@ -156,11 +170,11 @@ func (e *export) remove(r *request) error {
 	if err != nil {
 		return err
 	}
-	if err := unix.Unlinkat(dir, name, flags); err != nil {
+	if err := r.paying(nil, func() error { return unix.Unlinkat(dir, name, flags) }, p.dir); err != nil {
 		return err
 	}
 	p.clear()
-	n.refresh()
+	n.nameRemoved()
 	e.readEvents(&ownChange{node: n, names: []nameChange{{p, unix.IN_DELETE}}})
 	return nil
 }
@@ -197,16 +211,29 @@ func (e *export) rename(r *request) error {
 	if err := cmp.Or(from.checkNotMounted(), to.checkNotMounted()); err != nil {
 		return err
 	}
-	moved, replaced := from.keep(), to.keep()
+	exchange := in.Flags&unix.RENAME_EXCHANGE != 0
+	moved, movedErr := from.known()
+	defer moved.collect()
+	replaced, replacedErr := to.keep(), error(nil)
+	var swapped *node
+	if exchange {
+		replaced, replacedErr = to.known()
+		swapped = replaced
+		defer swapped.collect()
+	}
 	fromFD, fromErr := from.dir.descriptor(pathOnly)
 	toFD, toErr := to.dir.descriptor(pathOnly)
-	if err := errors.Join(fromErr, toErr); err != nil {
+	if err := errors.Join(movedErr, replacedErr, fromErr, toErr); err != nil {
 		return err
 	}
-	// A longer name can grow the directory.
-	err = r.paying(int64(len(newName)), func() error {
+	err = r.paying(longerName(to.dir), func() error {
+		if from.dir != to.dir {
+			if err := cmp.Or(moved.disarmMoved(), swapped.disarmMoved()); err != nil {
+				return err
+			}
+		}
 		return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags))
-	})
+	}, to.dir, from.dir, moved, swapped)
 	if err != nil {
 		return err
 	}
@@ -215,12 +242,14 @@ func (e *export) rename(r *request) error {
 	from.clear()
 	to.clear()
 	to.moveIn(moved)
-	if in.Flags&unix.RENAME_EXCHANGE != 0 {
+	if exchange {
 		own.names = append(own.names, nameChange{to, unix.IN_MOVED_FROM}, nameChange{from, unix.IN_MOVED_TO})
 		from.moveIn(replaced)
+		replaced.refresh()
+	} else if replaced != moved {
+		replaced.nameRemoved()
 	}
 	moved.refresh()
-	replaced.refresh()
 	e.readEvents(&own)
 	return nil
 }

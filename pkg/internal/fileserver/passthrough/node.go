@@ -84,6 +84,10 @@ type node struct {
 	file             *descriptor
 	locks            *filelock.File
 	handles, writers int32
+	// descriptors counts file, and those of the locks.
+	descriptors int32
+	// nextWrite is where the last write ended.
+	nextWrite int64
 	// runners counts the handles of programs that are being run, and tops the trees
 	// that it is the top of.
 	runners, tops int32
@@ -134,10 +138,10 @@ func (n *node) record(st *unix.Statx_t) {
 	n.nlink, n.size, n.mtime, n.mode = st.Nlink, int64(st.Size), nanoseconds(st.Mtime), st.Mode
 	// Overlayfs can give a file a new identity when it copies it up. An unlinked
 	// file's number is about to be reused.
-	if id := n.export.identify(st); id != n.identity || st.Nlink == 0 {
+	if n.setIdentity(n.export.identify(st)); st.Nlink == 0 {
 		n.unindex()
-		n.identity = id
 	}
+	n.noteLinks(st)
 	if st.Nlink > 0 && !n.cover && n.export.inodes[n.identity] == nil {
 		n.export.inodes[n.identity] = n
 	}
@@ -171,12 +175,18 @@ func (e *export) find(p place) (*node, unix.Statx_t, error) {
 	if err != nil {
 		return nil, unix.Statx_t{}, err
 	}
+	if p.isReserved() || p.dir.checkPublic(unix.S_IXOTH) != nil {
+		return nil, unix.Statx_t{}, unix.ENOENT
+	}
 	// The descriptor keeps the file within reach if the host replaces it next.
 	fd, err := openPath(dir, p.name)
 	if err != nil {
 		return nil, unix.Statx_t{}, err
 	}
 	st, err := statAt(fd, "")
+	if err == nil && e.key.public && !IsPublic(st.Mode) {
+		err = unix.ENOENT
+	}
 	if err != nil {
 		closeFD(fd)
 		return nil, st, err
@@ -302,9 +312,9 @@ func (e *export) forget(r *request) {
 	}
 }
 
-// collect destroys the node if the guest has no more use for it.
+// collect destroys the node, which may be nil, if the guest has no more use for it.
 func (n *node) collect() {
-	if n.export.knows(n) && n.lookups == 0 && n.handles == 0 && n.tops == 0 && !n.leadsToANode() {
+	if n != nil && n.export.knows(n) && n.lookups == 0 && n.handles == 0 && n.tops == 0 && !n.leadsToANode() {
 		n.destroy()
 	}
 }

@@ -146,6 +146,10 @@ func (e *export) open(r *request, in fuse.OpenIn) error {
 	if _, err := n.descriptor(accessFor(opensForWriting(in.Flags))); err != nil {
 		return err
 	}
+	if err := n.checkPublic(unix.S_IROTH); err != nil {
+		return err
+	}
+	// Only a guest that was restored from an older checkpoint leaves this to the open.
 	if in.Flags&unix.O_TRUNC != 0 {
 		// A truncating open holds off write-back, for which a notification may be waiting.
 		r.ordered = false
@@ -237,8 +241,8 @@ func (e *export) makeFile(r *request, in fuse.CreateIn, name string, flags int) 
 		return nil, st, err
 	}
 	var fd int
-	err = e.makeInode(r, in.Umask, func(dir int, umask uint32) (err error) {
-		fd, err = unix.Openat(dir, name, flags|unix.O_RDWR|unix.O_CLOEXEC, in.Mode&0o7777&^umask)
+	err = e.makeInode(r, in.Umask, nil, func(dir int, umask uint32) (err error) {
+		fd, err = unix.Openat(dir, name, flags|unix.O_RDWR|unix.O_CLOEXEC, e.allowedMode(unix.S_IFREG, in.Mode)&^umask)
 		return err
 	})
 	if err != nil {
@@ -251,6 +255,7 @@ func (e *export) makeFile(r *request, in fuse.CreateIn, name string, flags int) 
 	e.lastID++
 	n = e.newNode(e.lastID, r.node.tree, &st)
 	n.adopt(fd, writing)
+	n.chargeNew(&st)
 	return n, st, nil
 }
 

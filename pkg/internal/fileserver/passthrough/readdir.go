@@ -16,11 +16,13 @@ func (e *export) readdir(r *request, in fuse.IOIn) error {
 	if err != nil {
 		return err
 	}
+	if dir.shareData(); dir.checkPublic(unix.S_IROTH) != nil {
+		return nil
+	}
 	c, err := e.cursors.At(fd, in.Offset)
 	if err != nil {
 		return err
 	}
-	dir.shareData()
 
 	const fixed = int(unsafe.Sizeof(fuse.EntryOut{}) + unsafe.Sizeof(fuse.Dirent{}))
 	for start := len(e.out); ; {
@@ -43,7 +45,7 @@ func (e *export) readdir(r *request, in fuse.IOIn) error {
 		host.Ino = e.numbers.of(dir.dev, host.Ino)
 		if host.Name != "." && host.Name != ".." {
 			n, st, err := e.find(place{dir, host.Name})
-			if errors.Is(err, unix.ENOENT) {
+			if errors.Is(err, unix.ENOENT) || err != nil && e.key.public {
 				continue
 			}
 			if err == nil {

@@ -60,7 +60,7 @@ func (rp *replay) command(r *request) error {
 	room, roomErr := fuse.Take[fuse.Count](&r.Body)
 	name, err := r.Body.LastName()
 	switch {
-	case roomErr != nil || err != nil || r.PID == 0 || room.N < fileshare.ChangesSize:
+	case roomErr != nil || err != nil || r.PID == 0 || r.Node != fuse.RootID || room.N < fileshare.ChangesSize:
 		return unix.ENODATA
 	case name == fileshare.ReplayBegin:
 		rp.end()

@@ -3,6 +3,7 @@ package passthrough
 import (
 	"bytes"
 	"errors"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,8 +28,8 @@ type request struct {
 	answered bool
 
 	// A handler sets these to delay its reply: until earlier notifications have
-	// taken effect, until the replayer's next command, or until the rate allows for the
-	// bytes written.
+	// taken effect, until the replayer's next command, or until the rates allow for what
+	// it has written.
 	ordered, parked bool
 	due             time.Time
 	written         int64
@@ -177,6 +178,9 @@ func (w *worker) dispatch(e *export, r *request) error {
 	if r.node, err = e.nodeOfKind(r.Node, op.kind); err != nil {
 		return err
 	}
+	if r.Opcode == fuse.OpLookup && r.node.tops > 0 && (place{r.node, strings.TrimSuffix(string(r.Body), "\x00")}).isReserved() {
+		return e.replyVirtual(reservedID)
+	}
 	// The replayer has no handle to write with, but may set off another's write-back.
 	if e.replay.isReplayer(r) && r.Opcode != fuse.OpWrite {
 		return e.replay.simulate(r, op)
@@ -184,6 +188,7 @@ func (w *worker) dispatch(e *export, r *request) error {
 	if op.mutates && r.node.tree.readOnly {
 		return unix.EROFS
 	}
+	r.pace(r.node.payer(), 0, r.operations(op))
 	return op.handle(e, r)
 }
 

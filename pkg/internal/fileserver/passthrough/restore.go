@@ -106,7 +106,7 @@ func (s *Server) claimed() (r *restoration, exports []*export, err error) {
 		exports = append(exports, s.trees[record.Trees[0].ID].export)
 	}
 	for _, a := range s.accounts {
-		a.Charge(r.Spent)
+		a.Load(r.Account)
 	}
 	return r, exports, nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
@@ -41,6 +42,9 @@ func (e *export) restore(from *saved.Export, points map[string]bool) ([]mismatch
 		return nil, saved.ErrDamaged
 	}
 	e.revision, e.mapsDirect, e.lastID = from.Revision, from.MapsDirect, max(e.lastID, from.LastID)
+	if e.layer != nil && !e.counted {
+		e.layer.Load(from.Layer)
+	}
 	if err := s.walk(from.Trees); err != nil {
 		return nil, err
 	}
@@ -49,6 +53,7 @@ func (e *export) restore(from *saved.Export, points map[string]bool) ([]mismatch
 			s.keepLost(&record)
 		}
 	}
+	s.moveCharges(from.Nodes)
 	if err := s.reopen(from.Handles); err != nil {
 		return nil, err
 	}
@@ -56,6 +61,27 @@ func (e *export) restore(from *saved.Export, points map[string]bool) ([]mismatch
 		e.notices = fileshare.Frame{Kind: fileshare.KindPrune, Export: e.id}.Append(e.notices)
 	}
 	return s.mismatches, nil
+}
+
+// moveCharges lists what was paid under the inodes that the files are now. All are taken
+// out first, since one may have another's old number.
+func (s *restorer) moveCharges(records []saved.Node) {
+	paid := map[*node]budget.Usage{}
+	for _, record := range records {
+		if n := s.nodes[record.ID]; n.payer() != nil && record.Charged != nil && n.ino != 0 && !s.counted {
+			paid[n] = n.payer().Free(budget.File(*record.Charged))
+		}
+	}
+	for _, record := range records {
+		n := s.nodes[record.ID]
+		if record.Removed {
+			if st, err := n.stat(); err == nil {
+				n.chargeNew(&st)
+			}
+		} else if usage, ok := paid[n]; ok {
+			n.payer().Add(n.billed(), usage)
+		}
+	}
 }
 
 // findTops connects the export, and returns the ids of its tops.

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
 	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 )
 
@@ -39,21 +40,24 @@ func (s *Server) Save(owner string, to io.Writer) error {
 	if err != nil {
 		return err
 	}
-	t, exports := s.outline(owner)
+	t, exports, account := s.outline(owner)
 	work := &saving{recent: detached.Add(-lastMoment).UnixNano()}
 	for i, e := range exports {
 		if err := e.save(&t.Exports[i], work); err != nil {
 			return err
 		}
 	}
+	if account != nil {
+		t.Account = account.Save()
+	}
 	return json.NewEncoder(to).Encode(t)
 }
 
-// outline returns a table with no nodes, and the export for each of its entries.
-func (s *Server) outline(owner string) (t saved.Table, exports []*export) {
+// outline returns a table with no nodes, the export for each of its entries, and the mounts' account.
+func (s *Server) outline(owner string) (t saved.Table, exports []*export, account *budget.Account) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	t.LastExport, t.Spent = s.lastExport, s.accounts[owner].Spent()
+	t.LastExport = s.lastExport
 	for _, id := range slices.Sorted(maps.Keys(s.trees)) {
 		tree, mounts := s.trees[id], map[string]string{}
 		for _, c := range tree.claims {
@@ -70,12 +74,15 @@ func (s *Server) outline(owner string) (t saved.Table, exports []*export) {
 		record := &t.Exports[slices.Index(exports, tree.export)]
 		record.Trees = append(record.Trees, saved.Tree{ID: id, Mounts: mounts, VirtualPath: tree.virtualPath})
 	}
-	return t, exports
+	return t, exports, s.accounts[owner]
 }
 
 func (e *export) save(into *saved.Export, work *saving) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if e.reclaim(nil); e.layer != nil {
+		into.Layer = e.layer.Save()
+	}
 	into.Revision, into.MapsDirect, into.LastID = e.revision, e.mapsDirect, e.lastID
 	for _, t := range e.trees {
 		if i := slices.IndexFunc(into.Trees, func(record saved.Tree) bool { return record.ID == t.id }); i >= 0 && t.top != nil {
@@ -112,6 +119,9 @@ func (n *node) save(work *saving) (saved.Node, error) {
 			entry.Node = child.id
 		}
 		record.Entries = append(record.Entries, entry)
+	}
+	if account := n.payer(); account != nil && account.Holds(n.billed()) {
+		record.Charged = new(saved.File(n.billed()))
 	}
 	st, err := n.stat()
 	if err != nil {

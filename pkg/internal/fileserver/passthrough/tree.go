@@ -1,6 +1,7 @@
 package passthrough
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -20,14 +21,16 @@ type Tree struct {
 	Origin mountpoint.Location
 	// MountPoints lead from the top to what is covered.
 	MountPoints []string
+	// Layer marks a writable root with a budget, which is an engine's layer.
+	Layer bool
 }
 
 // treeKey is equal for sources that one detached mount can serve.
 type treeKey struct {
 	exportKey
-	source                    string
-	top                       identity
-	recursive, readOnly, root bool
+	source                              string
+	top                                 identity
+	recursive, readOnly, root, noSetuid bool
 }
 
 // tree is a detached mount of one source. Trees may overlap. Each node then takes
@@ -62,6 +65,9 @@ type tree struct {
 type claim struct{ owner, path, name string }
 
 func newTree(spec Export, layout Tree, fd int) (*tree, error) {
+	if spec.Public && !spec.ReadOnly {
+		return nil, errors.New("a public export must be read-only")
+	}
 	var fs unix.Statfs_t
 	st, err := statAt(fd, "")
 	if err == nil {
@@ -70,8 +76,8 @@ func newTree(spec Export, layout Tree, fd int) (*tree, error) {
 	if err != nil {
 		return nil, fmt.Errorf("inspect its mount: %w", err)
 	}
-	key := treeKey{source: spec.Source, top: numberOf(&st), recursive: spec.Recursive, readOnly: spec.ReadOnly, root: spec.Root}
-	key.exportKey = exportKey{dev: key.top.dev, overlaid: spec.Overlaid}
+	key := treeKey{source: spec.Source, top: numberOf(&st), recursive: spec.Recursive, readOnly: spec.ReadOnly, root: spec.Root, noSetuid: spec.NoSetuid}
+	key.exportKey = exportKey{dev: key.top.dev, overlaid: spec.Overlaid, public: spec.Public}
 	if spec.Budget != nil {
 		key.budgeted, key.budget = true, *spec.Budget
 	}

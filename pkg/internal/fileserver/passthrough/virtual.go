@@ -23,6 +23,8 @@ const (
 	// id and the depth on its path, which takes depthBits.
 	virtualBit = 1 << 63
 	depthBits  = 16
+	// reservedID is the virtual directory that [place.isReserved] names. No tree has the id 0.
+	reservedID = virtualBit | 1
 	// maxGuestPath leaves the guest room for a path's beginning.
 	maxGuestPath = unix.PathMax - 64
 )
@@ -93,9 +95,14 @@ func (n *node) pathFromTop() (path string, from *node) {
 	return strings.Join(names, "/"), from
 }
 
-func virtualAttr(id uint64) fuse.Attr {
-	// With no bits for the group, the kernel looks for no ACL.
-	return fuse.Attr{Ino: id, Mode: unix.S_IFDIR | 0o501, Nlink: 1}
+// virtualMode has no bits for the group, so the kernel looks for no ACL.
+const virtualMode = unix.S_IFDIR | 0o505
+
+func virtualAttr(id uint64) fuse.Attr { return fuse.Attr{Ino: id, Mode: virtualMode, Nlink: 1} }
+
+func (e *export) replyVirtual(id uint64) error {
+	seconds, _ := split(forever)
+	return reply(e, fuse.EntryOut{Node: id, EntrySeconds: seconds, AttrSeconds: seconds, Attr: virtualAttr(id)})
 }
 
 // virtualDir answers for a virtual directory.
@@ -106,7 +113,11 @@ func (e *export) virtualDir(r *request) error {
 		return reply(e, fuse.AttrOut{Seconds: seconds, Attr: virtualAttr(r.Node)})
 	case fuse.OpOpendir:
 		return e.replyOpendir(false)
-	case fuse.OpReleasedir:
+	case fuse.OpStatx:
+		return reply(e, fuse.StatxOut{Stat: unix.Statx_t{Mask: unix.STATX_BASIC_STATS, Ino: r.Node, Mode: virtualMode, Nlink: 1}})
+	case fuse.OpStatfs:
+		return reply(e, fuse.StatfsOut{Bsize: 4096, NameLen: unix.NAME_MAX})
+	case fuse.OpReleasedir, fuse.OpReaddirplus:
 		return nil
 	case fuse.OpGetxattr:
 		return e.replay.command(r)
@@ -124,7 +135,7 @@ func (e *export) virtualDir(r *request) error {
 			switch next := t.virtualID(depth + 1); {
 			case t.virtualID(depth) != r.Node || depth >= len(t.virtualPath) || t.virtualPath[depth] != name:
 			case depth+1 < len(t.virtualPath):
-				return reply(e, fuse.EntryOut{Node: next, EntrySeconds: seconds, AttrSeconds: seconds, Attr: virtualAttr(next)})
+				return e.replyVirtual(next)
 			default:
 				return e.replyTop(t)
 			}

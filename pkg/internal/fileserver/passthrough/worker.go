@@ -42,6 +42,7 @@ type worker struct {
 
 	// cache lists the descriptors that are not pinned, from the last used.
 	cache    list.List
+	refunds  refunds
 	watcher  watcher
 	cursors  listing.Cursors
 	deferred deferredWork
@@ -71,6 +72,7 @@ func (s *Server) newWorker(queue *router.Queue) *worker {
 		exports:   map[fileshare.ExportID]*export{},
 		connected: map[fileshare.ExportID]*export{},
 		lastID:    firstTopID,
+		refunds:   newRefunds(),
 		watcher:   newWatcher(),
 		deferred:  newDeferred(),
 	}

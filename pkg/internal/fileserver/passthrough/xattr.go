@@ -16,9 +16,9 @@ const (
 	maxXattrSize = 64 << 10
 )
 
-const defaultACL = "system.posix_acl_default"
+const accessACL, defaultACL = "system.posix_acl_access", "system.posix_acl_default"
 
-var aclNames = []string{"system.posix_acl_access", defaultACL}
+var aclNames = []string{accessACL, defaultACL}
 
 func hasDefaultACL(path string) bool {
 	_, err := unix.Getxattr(path, defaultACL, nil)
@@ -28,7 +28,7 @@ func hasDefaultACL(path string) bool {
 // sharedXattr is the allow-list. The rest could steer the host: trusted.* and
 // user.overlay.* its overlays, and security.* its security modules.
 func sharedXattr(name string) bool {
-	if name == "security.capability" || slices.Contains(aclNames, name) {
+	if name == capabilities || slices.Contains(aclNames, name) {
 		return true
 	}
 	return strings.HasPrefix(name, "user.") &&
@@ -42,6 +42,9 @@ func xattrTarget(r *request, refusal unix.Errno) (path, name string, err error) 
 		return "", "", err
 	}
 	if !sharedXattr(name) {
+		return "", "", refusal
+	}
+	if err = r.node.checkPublic(unix.S_IROTH); err != nil && !slices.Contains(aclNames, name) {
 		return "", "", refusal
 	}
 	path, err = r.node.path()
@@ -105,26 +108,61 @@ func (e *export) setxattr(r *request, in fuse.SetxattrIn) error {
 	if int(in.Size) != len(r.Body) || in.Size > maxXattrSize {
 		return unix.EINVAL
 	}
+	if name == capabilities && e.noSetuid.Load() {
+		return nil
+	}
 	set := func() error { return unix.Setxattr(path, name, r.Body, int(in.Flags)) }
-	err = r.paying(int64(len(name)+len(r.Body))+budget.BlockSize, func() error {
+	return r.changeXattr(path, name, budget.XattrCost(name, len(r.Body)), func() error {
 		if in.ExtFlags&fuse.XattrKillSetgid != 0 {
 			return set()
 		}
 		return r.node.asMember(set)
 	})
-	if err == nil {
-		_, err = r.node.settle(false)
-	}
-	return err
 }
 
 func (e *export) removexattr(r *request) error {
 	path, name, err := xattrTarget(r, unix.EOPNOTSUPP)
-	if err == nil {
-		err = unix.Removexattr(path, name)
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		_, err = r.node.settle(false)
+	return r.changeXattr(path, name, 0, func() error { return unix.Removexattr(path, name) })
+}
+
+// changeXattr runs a change after which the attribute costs at most that much. Not every
+// file system counts attributes among a file's blocks.
+func (r *request) changeXattr(path, name string, cost int64, change func() error) error {
+	n, account := r.node, r.node.payer()
+	var before int64
+	if account != nil {
+		before = xattrCost(path, name)
 	}
+	growth := func(*unix.Statx_t) budget.Usage { return budget.Usage{Other: max(cost-before, 0)} }
+	err := r.paying(growth, func() error {
+		if name == accessACL {
+			if err := n.disarm(); err != nil {
+				return err
+			}
+		}
+		return change()
+	}, n)
+	if err != nil {
+		return err
+	}
+	if account != nil {
+		if grown := xattrCost(path, name) - before; grown > 0 || account.Holds(n.billed()) {
+			account.Add(n.billed(), budget.Usage{Other: grown})
+			r.pace(account, max(grown, 0), 0)
+		}
+	}
+	_, err = n.settle(false)
 	return err
+}
+
+// xattrCost is zero for an attribute that the file lacks.
+func xattrCost(path, name string) int64 {
+	size, err := unix.Getxattr(path, name, nil)
+	if err != nil {
+		return 0
+	}
+	return budget.XattrCost(name, size)
 }

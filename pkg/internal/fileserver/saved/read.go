@@ -27,10 +27,14 @@ func Read(from io.Reader) (t Table, err error) {
 			return t, ErrDamaged
 		}
 	}
-	if t.Spent < 0 {
+	if !t.Account.valid() {
 		return t, ErrDamaged
 	}
 	return t, nil
+}
+
+func (a *Account) valid() bool {
+	return a.Spent >= 0 && !slices.ContainsFunc(a.Files, func(c Charge) bool { return min(c.Length, c.Blocks, c.Other) < 0 })
 }
 
 func (e *Export) upgrade() {
@@ -57,7 +61,7 @@ func (e *Export) valid() bool {
 	badTree := func(t Tree) bool {
 		return t.ID == 0 || len(t.Mounts) == 0 || len(t.VirtualPath) == 0 || len(nodes) > 0 && !nodes[t.Top]
 	}
-	return e.ID != 0 && len(e.Trees) > 0 && !slices.ContainsFunc(e.Trees, badTree) &&
+	return e.ID != 0 && e.Layer.valid() && len(e.Trees) > 0 && !slices.ContainsFunc(e.Trees, badTree) &&
 		!slices.ContainsFunc(e.Nodes, func(n Node) bool { return slices.ContainsFunc(n.Entries, badEntry) })
 }
 

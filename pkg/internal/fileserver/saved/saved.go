@@ -15,9 +15,31 @@ import (
 // Table is what a guest holds of its exports.
 type Table struct {
 	LastExport fileshare.ExportID `json:"lastExport"`
-	// Spent is how much of the write budget is gone.
-	Spent   int64    `json:"spent,omitempty"`
+	// Account is that of the mounts.
+	Account
 	Exports []Export `json:"exports"`
+}
+
+// Account is what has been used of a write budget.
+type Account struct {
+	Spent int64 `json:"spent,omitempty"`
+	// Files has the part of Spent that deleting gives back.
+	Files []Charge `json:"files,omitempty"`
+}
+
+// File identifies an inode on the host.
+type File struct {
+	Dev   uint64 `json:"dev"`
+	Ino   uint64 `json:"ino"`
+	Birth int64  `json:"birth,omitempty"`
+}
+
+// Charge is what was paid for a file: the greater of Length and Blocks, and Other.
+type Charge struct {
+	File
+	Length int64 `json:"length,omitempty"`
+	Blocks int64 `json:"blocks,omitempty"`
+	Other  int64 `json:"other,omitempty"`
 }
 
 // Revision says what a guest was told when it mounted an export, and what its
@@ -43,6 +65,8 @@ type Export struct {
 	LastID     uint64            `json:"lastID"`
 	Nodes      []Node            `json:"nodes"`
 	Handles    []Handle          `json:"handles,omitempty"`
+	// Layer is the account of an engine's layer.
+	Layer Account `json:"layer,omitzero"`
 }
 
 // Tree is one source of an export.
@@ -69,6 +93,8 @@ type Node struct {
 	Watched    bool `json:"watched,omitempty"`
 	Locked     bool `json:"locked,omitempty"`
 	DataCached bool `json:"dataCached,omitempty"`
+	// Charged is how its account lists it, if it does.
+	Charged *File `json:"charged,omitempty"`
 	// Stale says that the host had changed it, and the guest may not have heard.
 	Stale bool `json:"stale,omitempty"`
 	// Sum is a checksum of a file that the guest may be using.

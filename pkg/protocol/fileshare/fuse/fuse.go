@@ -81,7 +81,6 @@ const (
 const (
 	InitAsyncRead      = 1 << 0
 	InitPosixLocks     = 1 << 1
-	InitAtomicTrunc    = 1 << 3
 	InitBigWrites      = 1 << 5
 	InitDontMask       = 1 << 6
 	InitFlockLocks     = 1 << 10
