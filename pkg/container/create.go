@@ -174,7 +174,9 @@ func (n *creation) claimID(context.Context) error {
 }
 
 func (n *creation) enterSandbox(ctx context.Context) (err error) {
-	if n.pending, err = n.container.member.Begin(ctx, n.placement, n.process.standIn(n.placement.Plan.Verdict, n.record.Profile)); err != nil {
+	standIn := n.process.standIn(n.placement.Plan.Verdict, n.record.Profile)
+	standIn.Warnings = n.placement.Plan.Warnings
+	if n.pending, err = n.container.member.Begin(ctx, n.placement, standIn); err != nil {
 		return err
 	}
 	// Every later wait is on the stand-in, or on something that dies with it.

@@ -40,6 +40,8 @@ type Config struct {
 	BareNewlines bool `json:"bareNewlines,omitempty"`
 	// Verdict asks for the reason of a stop as a line on stderr.
 	Verdict bool `json:"verdict,omitempty"`
+	// Warnings are lines for stderr, before any of the process's.
+	Warnings []string `json:"warnings,omitempty"`
 	// Profile is the name of the container's, on which remedies depend.
 	Profile string `json:"profile,omitempty"`
 	// EndsWithCaller has the guest process killed when the stand-in's creator ends.
@@ -86,6 +88,9 @@ func New(config Config, stdio Stdio, recorder *report.Recorder) *StandIn {
 // Run relays until the guest process has exited and its output is written.
 // dial returns a fresh stream to the guest.
 func (s *StandIn) Run(dial func() (net.Conn, error)) (protocol.Exit, error) {
+	for _, warning := range s.config.Warnings {
+		s.say("csbx: " + warning)
+	}
 	streams := s.streams
 	for _, kind := range Kinds {
 		stream, err := s.open(dial, kind)
