@@ -5,14 +5,19 @@
 #include <stdint.h>
 #include <sys/resource.h>
 
+#define HOME "/.csbx"
 #define INIT "/.csbx/init"
 #define EXEC "/.csbx/exec"
 #define RUN "/.csbx/run"
 #define POLICY_SUFFIX ".policy"
 #define SOCKET "/.csbx/run.socket"
 #define NO_WAITER "/.csbx/run.no-waiter"
+#define SCRATCH "/.csbx/scratch"
 #define SCRATCH_OPTION "scratch"
+#define UNCONFINED "/proc/self/fd/4"
 
+#define GATE_FD 3
+#define UNCONFINED_FD 4
 #define SHIELD CAP_BLOCK_SUSPEND
 #define OWN_USER 0xfffffffd
 #define OWN_GROUP 0xfffffffc

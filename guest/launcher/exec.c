@@ -69,7 +69,7 @@ static long search_path(const char *name, char **args, char **env) {
 
 // execute becomes the program of that name, which is sought in PATH if it has no slash.
 void execute(const char *name, char **args, char **env) {
-	env = advise_sanitizers(env);
+	if (bound->length > 0) env = advise_sanitizers(env);
 	bool is_path = name[span(name, '/')];
 	long result = is_path ? call(SYS_execve, name, args, env) : search_path(name, args, env);
 	if (result != -ENOENT) die(STATUS_NOT_EXECUTABLE, "exec ", name, ": ", describe(result));

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/filter.h>
 #include <poll.h>
 #include <signal.h>
 #include <stddef.h>
@@ -9,6 +10,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include "agent.h"
 
@@ -32,7 +34,8 @@ typedef uint64_t signal_set;
 #define must(action, ...) check(action, call(__VA_ARGS__))
 // join puts strings together in an array, and tells whether all of them fit.
 #define join(array, ...) join_all(array, sizeof(array), PARTS(__VA_ARGS__))
-// say writes its strings to stderr as one line, and die then exits.
+// say writes its strings to stderr as one line, with all but printable ASCII escaped, and
+// die then exits.
 #define say(...) say_all(PARTS(__VA_ARGS__))
 #define die(status, ...) (say("csbx: ", __VA_ARGS__), quit(status))
 #define PARTS(...) ((const char *[]){__VA_ARGS__, NULL})
@@ -40,6 +43,7 @@ typedef uint64_t signal_set;
 long system_call(long number, long a, long b, long c, long d);
 long check(const char *action, long result);
 noreturn void quit(int status);
+const char *decimal(unsigned number);
 const char *describe(long result);
 bool join_all(char *to, size_t size, const char **parts);
 void say_all(const char **parts);
@@ -57,13 +61,22 @@ bool equal(const char *a, const char *b);
 
 // bound is the policy that was imposed last.
 extern const struct policy_header *const bound;
+void load_filter(struct sock_filter *program, size_t length);
 void impose(const char *policy_path, unsigned keep_rlimits);
+void pass_gate(void);
 
 // init.c, exec.c and run.c
 
 void fork_under_init(void);
 noreturn void execute(const char *name, char **args, char **env);
 noreturn void run(char **args, char **env, bool unbound);
+
+// landlock.c and apart.c
+
+void plan_domain(bool has_waiter, bool scratch);
+void enter_domain(const char *scratch);
+void hold_proc_entry(pid_t child);
+void filter_reach(bool scratch);
 
 // waiter.c
 
@@ -73,12 +86,13 @@ struct options {
 	// keep_rlimits has a bit for each resource that stays as the container has it.
 	unsigned keep_rlimits;
 	// needs_agent says that there is an option which the launcher cannot obey alone.
-	bool needs_agent, limits_output;
+	bool needs_agent, limits_output, scratch;
 	char request[MAX_REQUEST];
 	size_t request_length;
 };
 
-const char *fork_under_waiter(const struct options *options, bool unbound);
+bool fork_under_waiter(const struct options *options, bool unbound);
+const char *ask_for_run(const struct options *options);
 size_t ask_allowance(uint32_t size);
 
 // output.c and report.c

@@ -7,7 +7,6 @@
 // GLIBC_TUNABLES. Every call that the launcher makes is spelt out in these files.
 #include "launcher.h"
 
-#include <linux/filter.h>
 #include <linux/prctl.h>
 #include <linux/seccomp.h>
 
@@ -40,6 +39,12 @@ static void fill_in_identity(void) {
 	}
 }
 
+void load_filter(struct sock_filter *program, size_t length) {
+	must("set no_new_privs", SYS_prctl, PR_SET_NO_NEW_PRIVS, 1);
+	struct sock_fprog filter = {length, program};
+	must("load the filter", SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter);
+}
+
 void impose(const char *policy_path, unsigned keep_rlimits) {
 	int fd = must("open the policy", SYS_openat, AT_FDCWD, policy_path, O_RDONLY | O_CLOEXEC);
 	size_t size = must("read the policy", SYS_read, fd, &policy, sizeof policy);
@@ -49,9 +54,19 @@ void impose(const char *policy_path, unsigned keep_rlimits) {
 
 	lower_rlimits(keep_rlimits);
 	fill_in_identity();
-	must("set no_new_privs", SYS_prctl, PR_SET_NO_NEW_PRIVS, 1);
-	struct sock_fprog program = {bound->length, policy.filter};
-	must("load the filter", SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program);
+	load_filter(policy.filter, bound->length);
+}
+
+// gated says that the agent has started this process for a run.
+static bool gated;
+
+// pass_gate ends the set-up. The agent puts this process in its run, and starts the clocks.
+void pass_gate(void) {
+	if (!gated) return;
+	char byte = 0;
+	// With no answer the run is over, and its result says why.
+	if (call(SYS_write, GATE_FD, &byte, 1) != 1 || call(SYS_read, GATE_FD, &byte, 1) != 1) quit(STATUS_FAILED);
+	must("close the gate", SYS_close, GATE_FD);
 }
 
 // close_memory keeps the workload, which has the same user, from this process's
@@ -71,13 +86,20 @@ static void close_memory(void) {
 noreturn void launch(char **stack) {
 	const char *name = stack[1];
 	char **args = stack + 2, **env = args + (size_t)stack[0];
+	bool confined = !equal(name, UNCONFINED);
 	// Under another name the caller is bound already, and this can only bind it further.
-	if (!equal(name, INIT) && !equal(name, EXEC)) run(args, env, false);
+	if (confined && !equal(name, INIT) && !equal(name, EXEC)) run(args, env, false);
 	if (!*args) die(STATUS_FAILED, USAGE);
-	close_memory();
-	if (equal(name, INIT)) fork_under_init();
-	if (equal(*args, RUN)) run(args + 1, env, true);
-	impose(EXEC POLICY_SUFFIX, 0);
+	gated = call(SYS_read, GATE_FD, NULL, 0) == 0;
+	if (confined) {
+		close_memory();
+		if (equal(name, INIT)) fork_under_init();
+		if (equal(*args, RUN)) run(args + 1, env, true);
+		impose(EXEC POLICY_SUFFIX, 0);
+	} else {
+		call(SYS_close, UNCONFINED_FD);
+	}
+	pass_gate();
 	execute(*args, args, env);
 }
 

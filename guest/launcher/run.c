@@ -6,14 +6,16 @@
 
 static const char help[] = USAGE "\n\n"
 	"Runs PROGRAM with the system calls and per-process limits of the profile c-run:\n"
-	"threads, files and signals, but no child processes and no sockets.\n"
+	"threads, files and signals, but no child processes and no sockets. It cannot\n"
+	"signal or look into any other process.\n"
 	"\n"
 	"  --cpu-time TIME    stop it after that much CPU time, such as 500ms or 2s\n"
 	"  --wall-clock TIME  stop it after that long\n"
 	"  --memory SIZE      stop it if it needs more memory, such as 64MiB\n"
 	"  --output SIZE      stop it if it writes more to stdout and stderr together\n"
 	"  --report FILE      write its result to FILE, as JSON\n"
-	"  --scratch          start it in an empty directory, which is removed at its end\n"
+	"  --scratch          start it in an empty directory, which is its TMPDIR and the\n"
+	"                     only place where it may write, and is removed at its end\n"
 	"  --sanitize         leave its address space as wide as the container's, as\n"
 	"                     AddressSanitizer and ThreadSanitizer need\n"
 	"  -h, --help         print this\n"
@@ -71,6 +73,7 @@ static char **parse(struct options *o, char **args) {
 		} else if (equal(word, "--sanitize")) {
 			o->keep_rlimits |= 1 << RLIMIT_AS;
 		} else if (equal(word, "--" SCRATCH_OPTION)) {
+			o->scratch = true;
 			add_word(o, SCRATCH_OPTION);
 			add_word(o, "");
 		} else if ((report = take_value(word, "--report", &args))) {
@@ -101,17 +104,41 @@ static const char *enter(const char *scratch, const char *program) {
 	return program;
 }
 
+// with_tmpdir returns env with TMPDIR in place of any that it had.
+static char **with_tmpdir(char **env, const char *dir) {
+	static char variable[PATH_MAX], *list[16 << 10];
+	join(variable, "TMPDIR=", dir);
+	size_t count = 0;
+	for (list[count++] = variable; *env; env++) {
+		if (count == sizeof list / sizeof *list - 1) die(STATUS_FAILED, "the environment has too many variables for --scratch");
+		if (!after(*env, "TMPDIR=")) list[count++] = *env;
+	}
+	return list;
+}
+
 // unbound says that this process has yet to be bound to the profile. Its waiter then
 // works whatever the profile allows.
 void run(char **args, char **env, bool unbound) {
 	static struct options options;
 	args = parse(&options, args);
-	const char *program = *args, *scratch = fork_under_waiter(&options, unbound);
-	if (!scratch && options.needs_agent)
+	bool has_waiter = fork_under_waiter(&options, unbound);
+	if (!has_waiter && options.needs_agent)
 		die(STATUS_FAILED, "this process may not start a child or reach a socket, and a run's options need both; give " RUN
 			" as the command of the container or of an exec");
-	if (scratch && *scratch) program = enter(scratch, program);
+	plan_domain(has_waiter, options.scratch);
+	filter_reach(options.scratch);
+	// The agent would write a core in whatever directory the program had entered.
+	if (options.scratch) must("lower a limit", SYS_prlimit64, 0, RLIMIT_CORE, &(struct rlimit){0});
 	if (unbound) impose(EXEC POLICY_SUFFIX, 0);
 	impose(RUN POLICY_SUFFIX, options.keep_rlimits);
+
+	// From here on the time and the memory are the program's.
+	pass_gate();
+	const char *program = *args, *scratch = has_waiter ? ask_for_run(&options) : "";
+	enter_domain(scratch);
+	if (*scratch) {
+		program = enter(scratch, program);
+		env = with_tmpdir(env, scratch);
+	}
 	execute(program, args, env);
 }

@@ -16,6 +16,15 @@ void quit(int status) {
 	for (;;) call(SYS_exit_group, status);
 }
 
+// decimal returns a text that holds until the next call.
+const char *decimal(unsigned number) {
+	static char digits[sizeof "4294967295"];
+	char *first = digits + sizeof digits - 1;
+	do *--first = '0' + number % 10;
+	while (number /= 10);
+	return first;
+}
+
 // describe words the failure of a call as Go does, and so as libcontainer would.
 const char *describe(long result) {
 	static const char *const words[] = {
@@ -29,14 +38,14 @@ const char *describe(long result) {
 		[ENOEXEC] = "exec format error", [ENOMEM] = "cannot allocate memory",
 		[ENOSPC] = "no space left on device", [ENOSYS] = "function not implemented",
 		[ENOTDIR] = "not a directory", [ENXIO] = "no such device or address",
+		[EOPNOTSUPP] = "operation not supported",
 		[EPERM] = "operation not permitted", [EPIPE] = "broken pipe",
 		[EROFS] = "read-only file system", [ETXTBSY] = "text file busy",
 	};
-	static char unnamed[sizeof "errno 000"];
+	static char unnamed[sizeof "errno 4095"];
 	size_t number = -result;
 	if (number < sizeof words / sizeof *words && words[number]) return words[number];
-	char digits[] = {'0' + number / 100 % 10, '0' + number / 10 % 10, '0' + number % 10, 0};
-	join(unnamed, "errno ", digits + (number < 100) + (number < 10));
+	join(unnamed, "errno ", decimal(number));
 	return unnamed;
 }
 
@@ -53,9 +62,20 @@ bool join_all(char *to, size_t size, const char **parts) {
 }
 
 void say_all(const char **parts) {
+	// A name may be long, and the reason follows it.
+	enum { MAX_PART = 512 };
+	static const char hex[] = "0123456789abcdef";
 	char line[PIPE_BUF];
-	join_all(line, sizeof line, parts);
-	size_t length = span(line, 0);
+	size_t length = 0;
+	for (; *parts; parts++) {
+		const unsigned char *next = (const void *)*parts;
+		for (size_t end = MIN(length + MAX_PART, sizeof line - sizeof "\\x00..."); *next && length < end; next++) {
+			bool prints = *next >= ' ' && *next <= '~';
+			memcpy(line + length, (char[]){prints ? *next : '\\', 'x', hex[*next >> 4], hex[*next & 15]}, 4);
+			length += prints ? 1 : 4;
+		}
+		if (*next && join_all(line + length, sizeof line - length, PARTS("..."))) length += 3;
+	}
 	line[length] = '\n';
 	write_all(2, line, length + 1);
 }

@@ -77,18 +77,18 @@ static void pass_signal(int signals) {
 
 static noreturn void conclude(const struct options *o, long report_size) {
 	reap();
-	if (*message.body) say(message.body);
+	// The host has escaped this line already.
+	size_t length = span(message.body, 0);
+	message.body[length] = '\n';
+	if (length > 0) write_all(2, message.body, length + 1);
 	if (o->report) write_report(o->report, message.body + message.reply.text_length, report_size);
 	quit(message.reply.value);
 }
 
 static noreturn void await_result(const struct options *o) {
-	// With no answer, the child did not live to get one.
-	if (receive(MSG_DONTWAIT) < 0) quit(reap());
-	if (message.reply.kind == REFUSED) {
-		reap();
-		die(STATUS_FAILED, message.body);
-	}
+	// Otherwise the child was refused, and has said so, or did not live to get an answer.
+	if (receive(MSG_DONTWAIT) < 0 || message.reply.kind != GRANTED) quit(reap());
+	hold_proc_entry(child);
 	// So that the other ends see the program close them.
 	call(SYS_close, 0);
 	if (!o->limits_output) call(SYS_close, 1);
@@ -110,12 +110,11 @@ static noreturn void await_result(const struct options *o) {
 	}
 }
 
-// fork_under_waiter returns in a child that is the first process of a run, with its
-// scratch directory or "". The parent waits, and exits as the run ends. NULL says that
-// this process cannot be a waiter, or that there is no room for a child which the
-// options can spare.
-const char *fork_under_waiter(const struct options *o, bool unbound) {
-	if (!dial(unbound)) return NULL;
+// fork_under_waiter returns in a child that is to ask for a run. The parent waits, and
+// exits as the run ends. False says that this process cannot be a waiter, or that there
+// is no room for a child which the options can spare.
+bool fork_under_waiter(const struct options *o, bool unbound) {
+	if (!dial(unbound)) return false;
 	if (o->report) create_report(o->report);
 	if (o->limits_output) make_output_pipes();
 	signal_set mask = 0;
@@ -131,11 +130,17 @@ const char *fork_under_waiter(const struct options *o, bool unbound) {
 	if (child > 0) await_result(o);
 	must("restore SIGCHLD", SYS_rt_sigaction, SIGCHLD, action, NULL, sizeof mask);
 	must("unblock signals", SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
-	if (child < 0) return NULL;
+	return child == 0;
+}
 
-	redirect_output();
+// ask_for_run makes the waiter's child the first process of a run, and returns its
+// scratch directory or "". It makes only calls that c-run allows.
+const char *ask_for_run(const struct options *o) {
 	must("ask for a run", SYS_write, agent, o->request, o->request_length);
-	// The reply stays in the socket, for the waiter.
-	if (receive(MSG_PEEK) < 0 || message.reply.kind != GRANTED) quit(STATUS_FAILED);
+	if (call(SYS_read, agent, &message, sizeof message) <= 0) die(STATUS_FAILED, "the agent has not answered");
+	if (message.reply.kind != GRANTED) die(STATUS_FAILED, message.body);
+	// The waiter's copy must be there when it wakes.
+	while (call(SYS_poll, (&(struct pollfd){.fd = agent, .events = POLLIN}), 1, -1) == -EINTR) continue;
+	redirect_output();
 	return message.body;
 }

@@ -2,6 +2,7 @@ package profiles
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -253,6 +254,58 @@ func (j judge) insideCRun(t *testing.T) {
 	fixture.Expect(t, "scratch folders that are left", j.Output("ls /.csbx/scratch"), "")
 }
 
+// runsKeepApart has what depends on the real profile, kernel and file systems.
+// guest/internal/run tries every way.
+func (j judge) runsKeepApart(t *testing.T) {
+	const script = `cd /tmp; echo old >own; echo old >/judge/own; mkfifo ready; r=/.csbx/run
+		$r --scratch sh -c 'echo secret >$TMPDIR/file; echo $$ $PPID $TMPDIR; exec sleep 86400' >ready & read pid waiter dir <ready
+		for way in "kill $pid" "kill $$" "tee /proc/$pid/fd/1" "renice -n 5 -p $pid" "cat $dir/file" "touch /tmp/new" "tee /tmp/own" "chmod 0 /tmp/own" "rm /judge/own"; do
+			$r --scratch $way </dev/null >/dev/null 2>&1 && echo $way
+		done
+		$r --scratch /judge/entry empty-file /judge/own; cat own /judge/own; $r --scratch touch new && $r sh -c 'echo new >own'; cat own
+		kill -KILL $waiter; while [ -d $dir ]; do :; done; rm own /judge/own ready`
+	for _, user := range []string{"0", "1000"} {
+		wantOutput(t, j.Exec(script, "--user", user), "old old new")
+	}
+}
+
+// ownUseOnly shows that libcontainer, the launcher and a core are on no run's account.
+func (j judge) ownUseOnly(t *testing.T) {
+	for _, by := range []string{byExec, byRun} {
+		if got := j.submit(t, by, "1000", "--memory 1m", "empty"); got.Status != 0 || got.result.PeakMemoryBytes >= mebibyte {
+			t.Errorf("an empty program, by %s: %v\n%+v", by, got.Result, got.result)
+		}
+	}
+	if fixture.InLab() {
+		return // There the start of a program can take seconds.
+	}
+	// Under emulation this dump takes more than the limit, and the program far less.
+	got := j.Exec("cd /tmp; ulimit -c unlimited; exec /judge/entry big-core", "--cpu-time", "1s")
+	r := lastRun(t, j.Bundle)
+	if j.Output("rm /tmp/core"); got.Status != 139 || r.Cause != "crash" {
+		t.Errorf("%v\n%+v", got, r)
+	}
+}
+
+// neighboursFillTheContainer is for one of 64 MiB. The kernel kills the larger run.
+func (j judge) neighboursFillTheContainer(t *testing.T) {
+	larger := j.Command("exec", "--memory", "50m", "--report", j.dir+"/larger", j.ID, "/judge/entry", "hold", "40")
+	held, err := larger.StdoutPipe()
+	fixture.Check(t, errors.Join(err, larger.Start()))
+	_, err = held.Read(make([]byte, 1))
+	fixture.Check(t, err)
+	smaller := j.submit(t, byRun, "0", "--memory 50m", "use", "30")
+	_ = larger.Wait() // The result tells.
+	if r := readResult(t, j.dir+"/larger"); smaller.Status != 0 || r.Cause != "oom" || !strings.Contains(r.Verdict, "the container's memory limit of 64MiB") {
+		t.Errorf("%v\n%+v", smaller.Result, r)
+	}
+	// Of a run in another, the limit that was met is named, once.
+	got := j.Call("exec", "--memory", "20m", j.ID, "/.csbx/run", "/judge/entry", "hog")
+	if lines := csbxLines(got.Stderr); got.Status != 137 || len(lines) != 1 || !strings.HasSuffix(lines[0], "--memory 20MiB") || lastRun(t, j.Bundle).Cause != "oom" {
+		t.Error(got)
+	}
+}
+
 func (j judge) eachRunHasItsOwnEvents(t *testing.T) {
 	for range 2 {
 		got := j.Exec("ulimit -S -t 1; exec /judge/entry loop")
@@ -263,7 +316,7 @@ func (j judge) eachRunHasItsOwnEvents(t *testing.T) {
 }
 
 func TestAJudgeInOneSandbox(t *testing.T) {
-	j := startJudge(t, confine(t, fixture.Idle(t), "c-build"))
+	j := startJudge(t, confine(t, fixture.Idle(t).AsLayer(), "c-build"))
 	for _, step := range []struct {
 		name string
 		test func(judge, *testing.T)
@@ -274,6 +327,8 @@ func TestAJudgeInOneSandbox(t *testing.T) {
 		{"no link is followed", judge.followsNoLink},
 		{"bad limits", judge.refusesBadLimits},
 		{"inside c-run", judge.insideCRun},
+		{"runs keep apart", judge.runsKeepApart},
+		{"only a run's own use counts", judge.ownUseOnly},
 		{"own events", judge.eachRunHasItsOwnEvents},
 	} {
 		t.Run(step.name, func(t *testing.T) { step.test(judge{j.In(t), j.dir, j.container}, t) })
@@ -303,7 +358,7 @@ func TestRunsUnderAProfileWithNoChildren(t *testing.T) {
 func TestEachRunMeetsTheContainersLimitsAnew(t *testing.T) {
 	b := confine(t, fixture.Idle(t), "c-build", small, "limits.pids = 24", "syscalls.deny = ['socket']")
 	out := b.Volume("/out")
-	b.Start()
+	startJudge(t, b).neighboursFillTheContainer(t)
 	for range 2 {
 		for kind, script := range map[string]string{
 			"pids-limit": "while :; do sleep 86400 & done",
@@ -350,6 +405,10 @@ func TestRunsWithNoProfile(t *testing.T) {
 			t.Errorf("%s: %.400v\n%+v", s.way, got.Result, got.result)
 		}
 	}
+	if got := j.submit(t, byExec, "1000", "--memory 1m", "empty"); got.Status != 0 {
+		t.Errorf("an empty program has paid for libcontainer: %v\n%+v", got.Result, got.result)
+	}
+	fixture.ExpectFailure(t, j.Call("exec", "--memory", "8m", j.ID, "absent"), 255, "executable file not found")
 	path := filepath.Join(t.TempDir(), "result")
 	if got := j.Detach("exec", "--detach", "--report", path, j.ID, "sh", "-c", "exit 3").Wait(); got.Status != 3 || readResult(t, path).ExitStatus != 3 {
 		t.Error(got)

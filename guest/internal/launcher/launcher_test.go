@@ -28,13 +28,14 @@ func TestTheLaunchersHeaderAgrees(t *testing.T) {
 	source := "#include \"launcher.h\"\n"
 	for name, want := range map[string]string{
 		"INIT": Init, "EXEC": Exec, "RUN": Run, "POLICY_SUFFIX": Suffix, "SOCKET": Socket, "NO_WAITER": NoWaiter, "SCRATCH_OPTION": ScratchOption,
+		"HOME": protocol.ConfinementDir, "SCRATCH": Scratch, "UNCONFINED": unconfined,
 	} {
 		source += fmt.Sprintf("_Static_assert(__builtin_strcmp(%s, %q) == 0, %[1]q);\n", name, want)
 	}
 	var header policyHeader
 	var reply Reply
 	for name, want := range map[string]uintptr{
-		"SHIELD": Shield, "OWN_USER": OwnUser, "OWN_GROUP": OwnGroup, "MAX_REQUEST": MaxRequest,
+		"SHIELD": Shield, "OWN_USER": OwnUser, "OWN_GROUP": OwnGroup, "MAX_REQUEST": MaxRequest, "GATE_FD": gateFD, "UNCONFINED_FD": unconfinedFD,
 		"REFUSED": uintptr(Refused), "GRANTED": uintptr(Granted), "ALLOWED": uintptr(Allowed), "ENDED": uintptr(Ended), "CONCLUDED": uintptr(Concluded),
 
 		"sizeof(struct policy_header)":              uintptr(binary.Size(header)),
@@ -51,7 +52,7 @@ func TestTheLaunchersHeaderAgrees(t *testing.T) {
 	if _, err := os.Stat("../../launcher/agent.h"); err != nil {
 		t.Fatal(err)
 	}
-	gcc := exec.Command("gcc", "-fsyntax-only", "-I../../launcher", "-xc", "-")
+	gcc := exec.Command("gcc", "-fsyntax-only", "-D_GNU_SOURCE", "-I../../launcher", "-xc", "-")
 	gcc.Stdin = strings.NewReader(source)
 	if output, err := gcc.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, output)

@@ -21,7 +21,7 @@ import (
 // wrapped or not. In doubt the result is nil, and the launcher has the last word.
 func CheckCommand(initPID int, p *specs.Process) error {
 	args := p.Args
-	if len(args) > 0 && (args[0] == Init || args[0] == Exec) {
+	if len(args) > 0 && (args[0] == Init || args[0] == Exec || args[0] == unconfined) {
 		args = args[1:]
 	}
 	if len(args) == 0 {

@@ -22,8 +22,8 @@ const (
 // Reply starts each message of the agent's. A text that ends in a NUL follows it,
 // and then a report.
 //
-// /.csbx/run connects, and forks. The child sends the request, and becomes the
-// program if that is granted. The parent is the waiter: it passes on signals
+// /.csbx/run connects, and forks. The child binds itself, sends the request, and becomes
+// the program if that is granted. The parent is the waiter: it passes on signals
 // and limited output, and exits when the run is concluded. Each of its messages
 // is a uint32: the size of some output that it has read, or zero after the last.
 type Reply struct {
@@ -38,7 +38,8 @@ type ReplyKind int32
 const (
 	// Refused has the reason as its text.
 	Refused ReplyKind = iota + 1
-	// Granted has the scratch directory as its text, if one was asked for.
+	// Granted has the scratch directory as its text, if one was asked for. It is sent
+	// twice, for the child and for the waiter.
 	Granted
 	// Allowed has as its value how much of the output to pass on.
 	Allowed

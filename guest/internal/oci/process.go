@@ -26,6 +26,8 @@ type Launch struct {
 	Cgroup string
 	// Stdin, Stdout and Stderr are unused when Spec asks for a terminal.
 	Stdin, Stdout, Stderr *os.File
+	// Files are its descriptors from 3 on.
+	Files []*os.File
 	// BareNewlines keeps a terminal from turning LF into CR LF.
 	BareNewlines bool
 }
@@ -47,7 +49,7 @@ func (c *Container) Launch(launch Launch) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	inner.Init = launch.First
+	inner.Init, inner.ExtraFiles = launch.First, launch.Files
 	if launch.Cgroup != "" {
 		inner.SubCgroupPaths = map[string]string{"": launch.Cgroup}
 	}

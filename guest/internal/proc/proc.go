@@ -90,7 +90,7 @@ func StatOf(pid int) Stat {
 	}
 	// These are the numbers of the fields in proc_pid_stat(5).
 	const state, parent, flags, userTime, systemTime, threads, exitCode = 3, 4, 9, 14, 15, 20, 52
-	const tick, exiting = 10 * time.Millisecond, 0x4 // PF_EXITING
+	const exiting = 0x4 // PF_EXITING
 	field := func(number int) int { return words.Number(number - state) }
 	return Stat{
 		Command: text[start+1 : end], State: words[0], Parent: field(parent), Threads: field(threads),

@@ -12,6 +12,7 @@ import (
 
 	"github.com/csbx/csbx/guest/internal/cgroup"
 	"github.com/csbx/csbx/guest/internal/events"
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -40,7 +41,7 @@ type Group struct {
 	// bare has the runs without a cgroup, by pid. The watcher reads it under
 	// its own lock, which is taken under mu.
 	bare sync.Map
-	// setUpCPU has, by pid, what libcontainer spent in the process of an exec.
+	// setUpCPU has, by pid, what was spent in a run's process before its program.
 	setUpCPU sync.Map
 
 	mu      sync.Mutex // Guards the fields below, and the shape of the cgroup tree.
@@ -69,7 +70,7 @@ func (e ending) passedOn(exit protocol.Exit) int {
 func NewGroup(container Container) (g *Group, err error) {
 	g = &Group{container: container}
 	g.idle.L = &g.mu
-	g.whole = &Run{group: g, Request: Request{Caller: container.InitPID}, cgroup: branch{Dir: container.Cgroup}}
+	g.whole = &Run{group: g, cgroup: branch{Dir: container.Cgroup}}
 	if c := container.Confinement; c != nil {
 		g.whole.Limits.WallClock, g.whole.processCPUTime = c.WallClock, c.CPUTime
 	}
@@ -104,8 +105,8 @@ func (g *Group) End(exit protocol.Exit) protocol.Exit {
 type Request struct {
 	Command string
 	Limits  protocol.Limits
-	// Contained ends all of the run's processes when its first one ends, and
-	// keeps them out of the memory of others.
+	// Contained ends all of the run's processes when its first one ends. With a
+	// gate, it also keeps them out of the memory of others.
 	Contained bool
 	// Exec says that the run is an exec.
 	Exec bool
@@ -117,12 +118,19 @@ type Request struct {
 	// Caller is a process of the container that is to become the run's first.
 	// The run then lies in the one that has this process now.
 	Caller int
+	// Gate is for a run that the agent starts, unless it is bare. The run closes it.
+	Gate *launcher.Gate
+	// tidy, if set, removes what a contained run leaves. It may be called again.
+	tidy func()
 }
 
 // Begin makes a run, which has no process but its caller. It ends with [Run.Abandon], or
 // with [Run.End] and [Run.Conclude].
 func (g *Group) Begin(request Request) (*Run, error) {
 	r, err := g.add(request)
+	if err != nil {
+		request.Gate.Close()
+	}
 	if err != nil || r.Caller == 0 {
 		return r, err
 	}
@@ -202,16 +210,32 @@ func (g *Group) build(r *Run) (err error) {
 			r.cgroup.Remove()
 		}
 	}()
-	if r.Contained {
-		if err := tracing.restrict(); err != nil && r.Limits != (protocol.Limits{}) {
+	if r.limitsTracing() {
+		if err := tracing.restrict(); err != nil {
 			return fmt.Errorf("the guest's kernel needs CONFIG_SECURITY_YAMA: %w", err)
 		}
 	}
 	if err := r.limitMemory(); err != nil {
 		return err
 	}
-	r.watch, err = g.container.Watcher.Add(events.Target{Cgroup: r.cgroup.Dir, Parent: r.outer.watch, Run: r.number, Exec: r.Exec, Emit: r.note})
+	r.watch, err = g.container.Watcher.Add(events.Target{
+		Cgroup: r.cgroup.Dir, Parent: r.outer.watch, Run: r.number, Exec: r.Exec,
+		Emit: r.note, BlameOOM: r.blameOOM, Dumping: func(pid int) { r.stopClocks(pid, true) },
+	})
 	return err
+}
+
+// tidyWithin tidies up after a run whose processes are gone, and after those inside it.
+// Their waiters may have been killed with it, and then nothing else would wait for that.
+func (g *Group) tidyWithin(r *Run) {
+	g.mu.Lock()
+	live := slices.Clone(g.live)
+	g.mu.Unlock()
+	for _, inner := range live {
+		if inner.tidy != nil && r.cgroup.Contains(inner.cgroup.Dir) {
+			inner.tidy()
+		}
+	}
 }
 
 // retire removes the cgroup of a run that is over, and those that lingered.
@@ -252,7 +276,7 @@ func (g *Group) Wait() {
 	}
 }
 
-// Home returns the cgroup for a process that is in no run, relative to the
+// Home returns the cgroup for a process that is in no run, or not yet, relative to the
 // container's.
 func (g *Group) Home() string {
 	g.mu.Lock()

@@ -1,10 +1,12 @@
 package run
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -33,13 +35,19 @@ func TestScripts(t *testing.T) {
 
 		"init passes signals on": {`trap 'echo caught; exit' USR1; kill -USR1 1; while :; do :; done`, "caught\n"},
 		"init reaps orphans":     {`pid=$(sh -c 'true & echo $!'); while kill -0 $pid 2>/dev/null; do :; done; echo gone`, "gone\n"},
-		"so does a waiter":       {`$r sh -c 'trap "echo caught; exit 3" TERM; kill $PPID; while :; do :; done'; echo $?`, "caught\n3\n"},
+		"so does a waiter":       {`mkfifo ready; $r sh -c 'trap "echo caught; exit 3" TERM; echo >ready; while :; do :; done' & read line <ready; kill $!; wait $!; echo $?`, "caught\n3\n"},
 		"a signal's status":      {`$r sh -c 'kill -TERM $$'; echo $?`, "143\n"},
 		"closed stdio":           {`$r --output 1k --report report true <&- >&- 2>&-; cat report`, "status 0\n"},
 
 		"a missing program":  {`$r absent; $r ./absent; echo $?`, "csbx: exec absent: executable file not found in $PATH\ncsbx: exec ./absent: no such file or directory\n127\n"},
 		"a file for no exec": {`>notes; PATH=/nowhere::/bin $r notes; echo $?`, "csbx: exec notes: permission denied\n126\n"},
-		"no program":         {`$r --scratch; echo $?`, "csbx: usage: /.csbx/run [OPTION...] PROGRAM [ARGUMENT...]\n125\n"},
+		"a name that does not print": {
+			`name=$(printf 'a\033[2J\n\233'); $r "$name"; $r "--$name"; $r --report "/no/$name" true; $r --memory "$name" true`,
+			`csbx: exec a\x1b[2J\x0a\x9b: executable file not found in $PATH` + "\n" + `csbx: unknown option --a\x1b[2J\x0a\x9b; see /.csbx/run --help` + "\n" +
+				`csbx: --report /no/a\x1b[2J\x0a\x9b: no such file or directory` + "\n" + `csbx: --memory: "a\x1b[2J\n\x9b" is not a size; write one like "512MiB" or "2g"` + "\n",
+		},
+		"a long name": {`$r ./$(printf %05000d 0) 2>&1 | tr -s 0`, "csbx: exec ./0...: file name too long\n"},
+		"no program":  {`$r --scratch; echo $?`, "csbx: usage: /.csbx/run [OPTION...] PROGRAM [ARGUMENT...]\n125\n"},
 		"bad options": {
 			`$r --memoryless true; $r --memory; $r --output=$(printf %0999d 1) true`,
 			"csbx: unknown option --memoryless; see /.csbx/run --help\ncsbx: --memory needs a value; see /.csbx/run --help\ncsbx: the options are too long\n",
@@ -52,8 +60,8 @@ func TestScripts(t *testing.T) {
 		"the least wall clock": {`for i in $(seq 20); do $r --wall-clock 1ms --report report sleep 86400 2>&-; cat report; done | grep -c 137`, "20\n"},
 		"CPU time":             {`$r --cpu-time 50ms ` + spin + `; echo $?`, "cpu-time-limit\n137\n"},
 		"a child's CPU time":   {`$r --cpu-time 50ms sh -c '(while :; do :; done) & wait'`, "cpu-time-limit\n"},
-		"a stopped waiter":     {`$r --cpu-time 200ms --output 1k sh -c 'kill -STOP $PPID; while :; do :; done'`, "cpu-time-limit\n"},
-		"a killed waiter":      {`{ $r sh -c 'kill -KILL $PPID; exec sleep 86400' | cat; } 2>/dev/null; echo over`, "over\n"},
+		"a stopped waiter":     {`mkfifo ready; $r --cpu-time 200ms --output 1k sh -c 'echo >ready; while :; do :; done' & read line <ready; kill -STOP $!; wait`, "cpu-time-limit\n"},
+		"a killed waiter":      {`mkfifo ready; { $r sh -c 'echo $PPID >ready; exec sleep 86400' | cat; } 2>/dev/null & read waiter <ready; kill -KILL $waiter; wait; echo over`, "over\n"},
 		"nothing outlives":     {`$r sh -c 'setsid sleep 86400 &' | cat; echo over`, "over\n"},
 
 		"output at its limit":  {`$r --output 6 sh -c 'echo ab; echo cd >&2'; echo $?`, "ab\ncd\n0\n"},
@@ -72,7 +80,6 @@ func TestScripts(t *testing.T) {
 		"a report on stdout": {`$r --report out echo ran >>out; cat out`, "ran\nstatus 0\n"},
 		"no place to report": {`$r --report /no/where echo ran; echo $?`, "csbx: --report /no/where: no such file or directory\n125\n"},
 		"scratch":            {`cp /bin/sh .; $r --scratch ./sh -c 'echo *; >file; echo *'; ls /.csbx/scratch`, "*\nfile\n"},
-		"Yama":               {`f=` + tracingSetting + `; cat $f; $r cat $f; cat $f`, "010"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := create(t, profile(), tc.script)
@@ -109,10 +116,33 @@ func TestAProfileThatWouldKillAWaiterGetsNone(t *testing.T) {
 	}
 }
 
-func TestALimitThatTheKernelCannotKeepIsRefused(t *testing.T) {
-	c := create(t, profile(), `$r --memory 8m echo ran; rm `+tracingSetting+`; $r --output 1k echo ran; $r echo unlimited`)
-	c.run()
-	if !regexp.MustCompile(`(?s)^csbx: .*memory.max.*\ncsbx: .*CONFIG_SECURITY_YAMA.*\nunlimited\n$`).MatchString(c.output.String()) || len(c.results) != 1 {
-		t.Errorf("got %q", &c.output)
-	}
+func TestWhatTheKernelCannotEnforceIsRefused(t *testing.T) {
+	t.Run("memory", func(t *testing.T) {
+		c := create(t, profile(), `$r --scratch --memory 8m echo ran; ls /.csbx/scratch`)
+		if c.run(); !regexp.MustCompile(`^csbx: .*memory.max.*\n$`).MatchString(c.output.String()) || len(c.results) > 0 {
+			t.Errorf("got %q", &c.output)
+		}
+	})
+	t.Run("Landlock", func(t *testing.T) {
+		p := profile()
+		p.Workload.Filter = filter(unix.SECCOMP_RET_ALLOW, unix.SECCOMP_RET_ERRNO|uint32(unix.ENOSYS), unix.SYS_LANDLOCK_CREATE_RULESET)
+		c := create(t, p, `$r echo ran; echo $?`)
+		if c.run(); !regexp.MustCompile(`^csbx: cannot keep the run apart .*Landlock.*\n125\n$`).MatchString(c.output.String()) {
+			t.Errorf("got %q", &c.output)
+		}
+	})
+	t.Run("Yama", func(t *testing.T) {
+		c := create(t, profile(), "$r cat "+tracingSetting)
+		if _, during := c.exec(Request{Contained: true}, "cat "+tracingSetting); during != "1" {
+			t.Errorf("during a limited exec it is %q", during)
+		}
+		if c.run(); c.output.String() != "0" {
+			t.Errorf("afterwards it is %q", &c.output)
+		}
+		gate, err := launcher.NewGate()
+		check(t, errors.Join(err, os.Remove(tracingSetting)))
+		if _, err := c.Begin(Request{Contained: true, Gate: gate}); err == nil || !strings.Contains(err.Error(), "CONFIG_SECURITY_YAMA") {
+			t.Errorf("got %v", err)
+		}
+	})
 }

@@ -68,7 +68,7 @@ func runInNamespaces(dir cgroup.Dir) error {
 	defer os.Remove(root)
 	tests := exec.Command("/proc/self/exe", os.Args[1:]...)
 	tests.Env, tests.Stdout, tests.Stderr = append(os.Environ(), rootVariable+"="+root), os.Stdout, os.Stderr
-	tests.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWCGROUP, Unshareflags: unix.CLONE_NEWNS}
+	tests.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC, Unshareflags: unix.CLONE_NEWNS}
 	if err := startIn(dir, tests); err != nil {
 		return err
 	}
@@ -107,12 +107,20 @@ func enterRoot(root string) error {
 	); err != nil {
 		return err
 	}
-	if err := errors.Join(os.Mkdir(root+path.Dir(tracingSetting), 0o755), unix.Chroot(root), os.Chdir(home)); err != nil {
+	if err := errors.Join(os.Mkdir(root+path.Dir(tracingSetting), 0o755), os.Chmod(root, 0o755), os.Chdir(root)); err != nil {
+		return err
+	}
+	// After a chroot, Landlock's rules would also be sought above the root.
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return err
+	}
+	if err := errors.Join(unix.Unmount(".", unix.MNT_DETACH), os.Chdir(home)); err != nil {
 		return err
 	}
 	build := exec.Command("make", "-s", "-C", "../../launcher", "OUTPUT=/launcher")
-	build.Stderr = os.Stderr
-	return build.Run()
+	probe := exec.Command("gcc", "-pthread", "-o", "/probe", "testdata/probe.c")
+	build.Stderr, probe.Stderr = os.Stderr, os.Stderr
+	return errors.Join(build.Run(), probe.Run())
 }
 
 var check = unit.Check
@@ -153,6 +161,8 @@ type testContainer struct {
 	init   *exec.Cmd
 	start  io.Closer
 	output strings.Builder
+	// unconfined starts execs as in a container with no profile.
+	unconfined bool
 
 	mu sync.Mutex
 	// events has each as its run's number, its kind and its detail.
@@ -166,21 +176,25 @@ func create(t *testing.T, confinement *protocol.Confinement, script string) *tes
 	if noNamespaces != nil {
 		t.Skipf("this needs root and a cgroup of version 2: %v", noNamespaces)
 	}
+	const signalScoping = 6
+	if abi, _, _ := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION); int(abi) < signalScoping {
+		t.Skip("this needs a kernel with the Landlock of Linux 6.12")
+	}
 	// This makes go test run the tests again when the launcher changes.
 	sources, _ := filepath.Glob("../../launcher/*")
-	for _, source := range sources {
+	for _, source := range append(sources, "testdata/probe.c") {
 		_, _ = os.Stat(source)
 	}
-	const dir, scratch = protocol.ConfinementDir, "/scratch"
+	const dir, scratch = protocol.ConfinementDir, "/disk/scratch"
 	spec, home := &specs.Spec{Root: &specs.Root{Path: "/"}}, cgroup.Root.Join("container")
-	check(t, errors.Join(os.Mkdir(dir, 0o755), home.Make(), os.WriteFile(tracingSetting, []byte("0"), 0o644)))
+	check(t, errors.Join(os.Mkdir(dir, 0o755), os.MkdirAll(path.Dir(scratch), 0o755), home.Make(), os.WriteFile(tracingSetting, []byte("0"), 0o644)))
 	check(t, launcher.Prepare("/launcher", dir, confinement, spec))
 	server, err := Listen(dir, scratch, confinement, spec)
 	check(t, errors.Join(err, unix.Mount(scratch, launcher.Scratch, "", unix.MS_BIND, "")))
 
 	c := &testContainer{t: t, init: exec.Command(launcher.Init, "sh", "-c", "read start; "+script)}
 	c.init.Env, c.init.Dir = []string{"PATH=/usr/bin:/bin", "r=" + launcher.Run}, t.TempDir()
-	c.init.Stdout, c.init.Stderr, c.init.SysProcAttr = &c.output, &c.output, &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID}
+	c.init.Stdout, c.init.Stderr, c.init.SysProcAttr = &c.output, &c.output, &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS}
 	c.start, err = c.init.StdinPipe()
 	check(t, errors.Join(err, startIn(home, c.init)))
 	c.Group, err = NewGroup(Container{
@@ -229,15 +243,32 @@ func wait(cmd *exec.Cmd) protocol.Exit {
 
 // exec runs a script as an exec, and returns its result and its output.
 func (c *testContainer) exec(request Request, script string) (protocol.RunResult, string) {
-	request.Exec = true
+	return c.execArgs(request, "sh", "-c", script)
+}
+
+func (c *testContainer) execArgs(request Request, args ...string) (protocol.RunResult, string) {
+	var err error
+	process := &specs.Process{Args: args}
+	switch request.Exec = true; {
+	case c.unconfined:
+		request.Gate, err = launcher.NewUnconfinedGate("/launcher", process)
+	case !request.Bare:
+		request.Gate, err = launcher.NewGate()
+		fallthrough
+	default:
+		launcher.Wrap(process, false)
+	}
+	check(c.t, err)
 	r, err := c.Begin(request)
 	check(c.t, err)
 	output, input, err := os.Pipe()
 	check(c.t, err)
 	defer output.Close()
-	cmd := exec.Command(launcher.Exec, "sh", "-c", script)
-	cmd.Env, cmd.Stdout, cmd.SysProcAttr = c.init.Env, input, &syscall.SysProcAttr{}
-	check(c.t, errors.Join(startIn(c.container.Cgroup.Join(r.Cgroup()), cmd), input.Close()))
+	cmd := &exec.Cmd{
+		Path: process.Args[0], Args: process.Args, Env: c.init.Env, Dir: c.init.Dir,
+		Stdout: input, ExtraFiles: request.Gate.Files(), SysProcAttr: &syscall.SysProcAttr{},
+	}
+	check(c.t, errors.Join(startIn(c.container.Cgroup.Join(c.Home()), cmd), input.Close()))
 	r.Start(cmd.Process.Pid)
 	var text strings.Builder
 	var copying sync.WaitGroup

@@ -1,7 +1,6 @@
 package run
 
 import (
-	"errors"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,12 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/events"
-	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/pkg/protocol"
 )
-
-// setUpMemory is what an exec's cgroup allows until libcontainer has left it.
-const setUpMemory = 16 << 20
 
 // killed is how a run ends at one of its limits.
 var killed = protocol.Exit{Status: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL)}
@@ -35,6 +30,11 @@ type Run struct {
 	// fraction of a second. RLIMIT_CPU has none, and so only backs this up.
 	processCPUTime time.Duration
 	outputLeft     atomic.Int64
+	// program is the process whose end is the run's: the first, or the child of a
+	// launcher that stays outside. It is zero during the set-up.
+	program atomic.Int64
+	// finish is nil until the program has ended or begun to dump core.
+	finish atomic.Pointer[finish]
 	// lastInner is guarded by the group's lock.
 	lastInner ending
 
@@ -43,12 +43,13 @@ type Run struct {
 	control        sync.Mutex
 	pid            int
 	started        time.Time
-	setUpCPU       time.Duration
+	cpu            meter
 	clock          *time.Timer
 	ended, stopped bool
 	exit           protocol.Exit
-	// signalled has the processes that are beyond processCPUTime.
-	signalled map[int]bool
+	// processes are those that processCPUTime was last checked for, at lastLook.
+	processes map[int]*process
+	lastLook  reading
 	// subject names the first process, for the event of a limit.
 	subject protocol.Event
 
@@ -57,57 +58,63 @@ type Run struct {
 	truncated bool
 }
 
-// Cgroup returns the run's cgroup, relative to the container's.
-func (r *Run) Cgroup() string {
-	if r.Bare {
-		return r.group.Home()
-	}
-	return strings.TrimPrefix(string(r.cgroup.Dir), string(r.group.container.Cgroup)+"/")
-}
+// limitsTracing tells the runs that need Yama. Landlock does that job for /.csbx/run.
+func (r *Run) limitsTracing() bool { return r.Contained && r.Gate != nil }
 
 func (r *Run) releaseTracing() {
-	if r.Contained {
+	if r.limitsTracing() {
 		tracing.release()
 	}
 }
 
-func (r *Run) limitMemory() error {
-	limit := r.Limits.Memory
-	if limit == 0 {
-		return nil
-	}
-	if r.Caller == 0 {
-		limit = max(limit, setUpMemory)
-	}
-	return errors.Join(r.cgroup.Write("memory.oom.group", "1"), r.cgroup.Write("memory.max", strconv.FormatInt(limit, 10)))
-}
-
-// Start starts the clock, for a process that is in the run's cgroup.
+// Start takes the first process. The clocks start now, or as it passes its gate.
 func (r *Run) Start(pid int) { r.start(pid, func() {}) }
 
 // start calls announce, which must not block, before any limit on time can stop the run.
 func (r *Run) start(pid int, announce func()) {
 	r.unlessEnded(func() {
 		r.pid, r.started = pid, time.Now()
-		if r.Caller == 0 {
-			r.setUpCPU = proc.CPUTime(pid)
-			r.group.setUpCPU.Store(pid, r.setUpCPU)
-		}
-		if r.Bare {
+		switch {
+		case r.Gate != nil:
+			go r.admit()
+		case r.Bare:
+			r.program.Store(int64(pid))
+			r.cpu.last = readClocks(r.group.excuseSetUp(pid))
 			r.group.bare.Store(pid, r)
-			return
+		default:
+			r.startClocks(pid)
 		}
-		r.setUpCPU = r.cgroup.CPUTime()
-		if limit := r.Limits.Memory; r.Caller == 0 && limit > 0 && limit < setUpMemory {
-			if err := r.cgroup.Write("memory.max", strconv.FormatInt(limit, 10)); err != nil {
-				logrus.Warnf("ending run %d, whose memory cannot be limited: %v", r.number, err)
-				r.kill()
-			}
-		}
-		r.watch.Adopt(pid)
 		announce()
 		r.checkTime()
 	})
+}
+
+// admit moves the process that comes to the gate into the run. What it has used so far
+// stays on the container's account.
+func (r *Run) admit() {
+	defer r.Gate.Close()
+	pid, err := r.Gate.Await()
+	r.unlessEnded(func() {
+		if err == nil {
+			err = r.cgroup.Write("cgroup.procs", strconv.Itoa(pid))
+		}
+		if err != nil {
+			logrus.Warnf("the program of run %d cannot enter it: %v", r.number, err)
+		} else if !r.stopped {
+			r.group.excuseSetUp(pid)
+			r.startClocks(pid)
+			r.Gate.Open()
+			r.checkTime()
+		}
+	})
+}
+
+// startClocks takes the program, which is in the run's cgroup. The caller holds control.
+func (r *Run) startClocks(program int) {
+	r.watch.Adopt(program)
+	r.program.Store(int64(program))
+	r.cpu.last = r.readClocks()
+	r.started, r.lastLook = r.cpu.last.at, r.cpu.last
 }
 
 // unlessEnded calls action with control held.
@@ -147,21 +154,23 @@ func (r *Run) kill() {
 	}
 	// Output can come before the start, and the pid 0 would be the agent's own group.
 	if !r.ended && r.pid != 0 {
-		// In a privileged container it may have left. Or it has just ended.
+		// A launcher may stay outside, and in a privileged container a program may have
+		// left. Or it has just ended.
 		_ = unix.Kill(r.pid, unix.SIGKILL)
 	}
 }
 
-// End stops the clock when the first process has ended, and leaves no process
-// of a contained run. The figures in exit count only for a bare one.
+// End stops the clock when the first process has ended, and leaves no process and no
+// scratch directory of a contained run. The figures in exit count only for a bare one.
 func (r *Run) End(exit protocol.Exit) {
 	r.control.Lock()
 	defer r.control.Unlock()
+	r.Gate.Close()
 	r.ended, r.subject = true, protocol.Event{PID: r.pid}
 	if r.clock != nil {
 		r.clock.Stop()
 	}
-	r.group.setUpCPU.Delete(r.pid)
+	r.group.setUpCPU.Delete(int(r.program.Load()))
 	r.exit = r.measure(exit)
 	if wallTime := r.exit.WallTime; r.Contained && r.cgroup.IsPopulated() {
 		r.kill()
@@ -169,21 +178,34 @@ func (r *Run) End(exit protocol.Exit) {
 		r.exit = r.measure(exit)
 		r.exit.WallTime = wallTime
 	}
-	// It may have passed the limit since the last look.
-	if limit := r.Limits.CPUTime; limit > 0 && r.exit.CPUTime > limit {
+	// It may have passed the limit since the last look. A dump may have been noticed late.
+	if limit, f := r.Limits.CPUTime, r.finish.Load(); limit > 0 && r.exit.CPUTime > limit && (f == nil || !f.dumping) {
 		r.stop(protocol.EventCPUTime, protocol.LimitCPUTime)
+	}
+	if r.Caller != 0 {
+		r.outer.stopClocks(r.Caller, false)
+	}
+	if r.Contained {
+		r.group.tidyWithin(r)
 	}
 }
 
 // measure fills in the run's figures so far. The caller holds control.
 func (r *Run) measure(exit protocol.Exit) protocol.Exit {
-	if !r.Bare {
-		exit.CPUTime, exit.PeakMemory = r.cgroup.CPUTime(), uint64(r.cgroup.Amount("memory.peak"))
+	var now reading
+	switch f := r.finish.Load(); {
+	case r.Bare:
+		now = readClocks(exit.CPUTime)
+	case f != nil:
+		now = f.reading
+	default:
+		now = r.readClocks()
 	}
-	if r.started.IsZero() {
-		exit.CPUTime = 0
-	} else {
-		exit.CPUTime, exit.WallTime = max(0, exit.CPUTime-r.setUpCPU), time.Since(r.started)
+	if !r.Bare {
+		exit.PeakMemory = uint64(r.cgroup.Amount("memory.peak"))
+	}
+	if exit.CPUTime = 0; !r.started.IsZero() {
+		exit.CPUTime, exit.WallTime = r.cpu.count(now), now.at.Sub(r.started)
 	}
 	return exit
 }
@@ -195,10 +217,15 @@ func (r *Run) finalExit(status int) protocol.Exit {
 	if exit.Status = status; r.stopped {
 		exit.Status, exit.Signal = killed.Status, killed.Signal
 	}
+	exit.EndedBy = r.endedBy(exit)
+	return exit
+}
+
+// endedBy returns the inner run whose status an exit passes on, or zero.
+func (r *Run) endedBy(exit protocol.Exit) int {
 	r.group.mu.Lock()
 	defer r.group.mu.Unlock()
-	exit.EndedBy = r.lastInner.passedOn(exit)
-	return exit
+	return r.lastInner.passedOn(exit)
 }
 
 // Conclude makes the result final, and returns once the host has it.
@@ -225,27 +252,13 @@ func (r *Run) Conclude(status int) (protocol.RunResult, protocol.RunReceipt) {
 	return result, g.container.Record(result)
 }
 
-// checkOOM stops a run that was killed as a whole for its memory. The kernel's
-// events may all have gone to inner runs.
-func (r *Run) checkOOM() {
-	if r.Limits.Memory == 0 || r.cgroup.Value("memory.events.local", "oom_group_kill") == 0 {
-		return
-	}
-	r.noting.Lock()
-	noted := slices.ContainsFunc(r.events, func(e protocol.Event) bool { return e.Kind == protocol.EventOOM && e.Run == r.number })
-	r.noting.Unlock()
-	if !noted {
-		r.stop(protocol.EventOOM, protocol.LimitMemory)
-	}
-	r.stopped = true
-}
-
 // Abandon ends a run whose process never started. It does nothing to nil.
 func (r *Run) Abandon() {
 	if r == nil {
 		return
 	}
 	defer r.group.countEnd()
+	r.Gate.Close()
 	if !r.Bare {
 		r.watch.Close()
 	}

@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/guest/internal/launcher"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -102,5 +105,29 @@ func TestAProcessOfAnotherContainerGetsNoRun(t *testing.T) {
 	defer c.run()
 	if _, err := c.Begin(Request{Caller: os.Getpid()}); err == nil {
 		t.Error("it got one")
+	}
+}
+
+func TestTheSetUpIsNotTheRuns(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	// The launcher waits to open its report until the run's wall clock would have run out.
+	const limit = time.Second
+	fifo := c.init.Dir + "/report"
+	check(t, unix.Mkfifo(fifo, 0o600))
+	time.AfterFunc(limit+limit/4, func() { _, _ = os.ReadFile(fifo) })
+	r, output := c.execArgs(Request{Limits: protocol.Limits{WallClock: limit}, Contained: true}, launcher.Run, "--report", fifo, "cat", "/proc/self/cgroup")
+	if r.Exit.Status != 0 || !strings.Contains(output, "0::/container/csbx-run-1/csbx-run-2\n") {
+		t.Errorf("got %+v after %q", r, output)
+	}
+}
+
+func TestAnExecWithNoProfileIsOnlyPutInItsRun(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	c.unconfined = true
+	_, output := c.exec(Request{}, `grep ^0:: /proc/self/cgroup; ulimit -t; env | grep SAN_; [ -e /proc/$$/fd/3 -o -e /proc/$$/fd/4 ] && echo leaked`)
+	if output != "0::/container/csbx-run-1\nunlimited\n" {
+		t.Errorf("got %q", output)
 	}
 }

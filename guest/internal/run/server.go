@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -91,12 +92,12 @@ type client struct {
 }
 
 func (c client) serve() error {
-	words, caller, err := c.receiveRequest()
+	message, caller, err := launcher.Receive(c.conn)
 	if err != nil {
 		return err
 	}
 	c.slot.Busy()
-	request, wantsScratch, err := parseRequest(words)
+	request, wantsScratch, err := parseRequest(strings.Split(strings.TrimSuffix(string(message), "\x00"), "\x00"))
 	if err != nil {
 		return err
 	}
@@ -117,26 +118,34 @@ func (c client) serve() error {
 	waiter, _ := os.FindProcess(int(peer.Pid)) // On Linux this cannot fail.
 	defer func() { _ = waiter.Release() }()
 
+	var scratch string
+	if wantsScratch {
+		name, err := makeScratch(c.server.scratch, caller)
+		if err != nil {
+			return err
+		}
+		scratch, request.tidy = path.Join(launcher.Scratch, name), sync.OnceFunc(func() {
+			if err := removeScratch(c.server.scratch, name); err != nil {
+				logrus.Warnf("remove a run's scratch directory: %v", err)
+			}
+		})
+		defer request.tidy()
+	}
 	r, err := c.group.Begin(request)
 	if err != nil {
 		return err
 	}
-	var folder, scratch string
-	if wantsScratch {
-		if folder, err = makeScratch(c.server.scratch, caller); err != nil {
-			r.Abandon()
-			return err
-		}
-		scratch = path.Join(launcher.Scratch, folder)
-	}
 	// A waiter whose child is killed before the answer takes it for no run, and writes no report.
-	r.start(request.Caller, func() { _ = c.send(launcher.Granted, 0, scratch, "") })
+	r.start(request.Caller, func() {
+		_ = c.send(launcher.Granted, 0, scratch, "")
+		_ = c.send(launcher.Granted, 0, "", "")
+	})
 	drained := make(chan struct{})
 	go c.listen(r, drained)
 
 	exit := awaitExit(pidfd, request.Caller)
 	r.End(exit)
-	// The program may have stopped its waiter, which has the same user.
+	// The program may have had their terminal stop its waiter.
 	_ = waiter.Signal(unix.SIGCONT)
 	if request.Limits.Output > 0 {
 		_ = c.send(launcher.Ended, 0, "", "")
@@ -146,29 +155,8 @@ func (c client) serve() error {
 		<-drained
 	}
 	result, receipt := r.Conclude(exit.Status)
-	if folder != "" {
-		if err := removeScratch(c.server.scratch, folder); err != nil {
-			logrus.Warnf("remove the scratch folder of run %d: %v", result.Number, err)
-		}
-	}
 	_ = c.send(launcher.Concluded, result.Exit.Status, receipt.Line, receipt.Report)
 	return nil
-}
-
-// receiveRequest returns the words of the first message, and who sent it.
-func (c client) receiveRequest() ([]string, *unix.Ucred, error) {
-	// With no room for them, descriptors that are sent along are dropped.
-	data, extra := make([]byte, launcher.MaxRequest), make([]byte, unix.CmsgSpace(unix.SizeofUcred))
-	size, extraSize, _, _, err := c.conn.ReadMsgUnix(data, extra)
-	if err != nil {
-		return nil, nil, err
-	}
-	messages, err := unix.ParseSocketControlMessage(extra[:extraSize])
-	if err != nil || len(messages) != 1 {
-		return nil, nil, errors.New("the request has no sender")
-	}
-	sender, err := unix.ParseUnixCredentials(&messages[0])
-	return strings.Split(strings.TrimSuffix(string(data[:size]), "\x00"), "\x00"), sender, err
 }
 
 // parseRequest reads a name and a value for each option, and then a program's name.

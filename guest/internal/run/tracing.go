@@ -9,7 +9,8 @@ import (
 
 // tracingScope counts the runs that need Yama to keep each process out of the
 // memory of all but its descendants. Through /proc/PID/mem, a program could
-// otherwise carry on in a process of its user that is outside its run.
+// otherwise carry on in a process of its user that is outside its run. These are the
+// limited execs, which Landlock would cost their setuid programs and their mounts.
 type tracingScope struct {
 	mu   sync.Mutex
 	runs int

@@ -67,18 +67,24 @@ func (s *Supervisor) Create(ctx context.Context, request protocol.CreateRequest)
 	if err := s.joinNamespaces(request.Spec, request.Joins); err != nil {
 		return err
 	}
-	command := commandOf(request.Spec.Process)
+	command := run.Request{Command: commandOf(request.Spec.Process), Limits: request.Limits, Contained: true}
 	var server *run.Server
 	if c.confinement != nil {
 		if server, err = c.confine(request.Spec); err != nil {
 			return err
 		}
 	}
+	if command.Limits != (protocol.Limits{}) {
+		if command.Gate, err = c.newGate(request.Spec.Process); err != nil {
+			return err
+		}
+		c.onRelease(func() error { command.Gate.Close(); return nil })
+	}
 	if c.oci, err = oci.New(string(c.id), request.Spec, request.NoNewKeyring); err != nil {
 		return err
 	}
 	c.onRelease(c.oci.Destroy)
-	if c.init, err = c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Spec.Process, First: true}); err != nil {
+	if c.init, err = c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Spec.Process, First: true, Files: command.Gate.Files()}); err != nil {
 		return err
 	}
 	if err := c.prepareRuns(command, &request); err != nil {
@@ -132,8 +138,9 @@ func (c *container) mountAll(request *protocol.CreateRequest) (err error) {
 
 // prepareRuns makes run 0 of a container whose first process is there. Limits on
 // its command alone, which leave execs out, make that run 1.
-func (c *container) prepareRuns(command string, request *protocol.CreateRequest) (err error) {
-	if c.confinement != nil && !c.confinement.ShellStatus {
+func (c *container) prepareRuns(command run.Request, request *protocol.CreateRequest) (err error) {
+	// Behind the launcher, libcontainer has not seen the command.
+	if c.confinement != nil && !c.confinement.ShellStatus || c.confinement == nil && command.Gate != nil {
 		if err := launcher.CheckCommand(c.init.PID, request.Spec.Process); err != nil {
 			return err
 		}
@@ -153,8 +160,8 @@ func (c *container) prepareRuns(command string, request *protocol.CreateRequest)
 	if c.managesCgroups(request.Spec) {
 		err = c.runs.Delegate()
 	}
-	if err == nil && request.Limits != (protocol.Limits{}) {
-		c.init.run, err = c.runs.Begin(run.Request{Command: command, Limits: request.Limits, Contained: true, Caller: c.init.PID})
+	if err == nil && command.Gate != nil {
+		c.init.run, err = c.runs.Begin(command)
 	}
 	if err != nil {
 		c.runs.Watch().Close()

@@ -52,10 +52,12 @@ func (s *Supervisor) Exec(ctx context.Context, request protocol.ExecRequest) err
 		return err
 	}
 	command := commandOf(request.Process)
-	if c.confinement != nil {
+	if c.confinement != nil || request.Limits != nil {
 		if err := launcher.CheckCommand(c.init.PID, request.Process); err != nil {
 			return err
 		}
+	}
+	if c.confinement != nil {
 		launcher.Wrap(request.Process, false)
 	}
 	c.mu.RLock()
@@ -67,11 +69,11 @@ func (s *Supervisor) Exec(ctx context.Context, request protocol.ExecRequest) err
 	if err != nil {
 		return err
 	}
-	home := c.runs.Home()
+	launch := oci.Launch{Spec: request.Process, Cgroup: cmp.Or(request.Cgroup, c.runs.Home())}
 	if r != nil {
-		home = r.Cgroup()
+		launch.Files = r.Gate.Files()
 	}
-	p, err := c.launch(ctx, request.Attachment, oci.Launch{Spec: request.Process, Cgroup: cmp.Or(request.Cgroup, home)})
+	p, err := c.launch(ctx, request.Attachment, launch)
 	if err != nil {
 		r.Abandon()
 		return err
@@ -115,7 +117,7 @@ func commandOf(process *specs.Process) string {
 
 // beginExec returns the run of an exec, or nil for one that only starts
 // /.csbx/run, which asks for its own.
-func (c *container) beginExec(command string, request protocol.ExecRequest) (*run.Run, error) {
+func (c *container) beginExec(command string, request protocol.ExecRequest) (_ *run.Run, err error) {
 	wanted := run.Request{Command: command, Exec: true, Routine: request.Limits == nil}
 	switch {
 	case request.Limits != nil:
@@ -125,7 +127,20 @@ func (c *container) beginExec(command string, request protocol.ExecRequest) (*ru
 	default:
 		wanted.Bare = c.confinement == nil || request.Cgroup != ""
 	}
+	if !wanted.Bare {
+		if wanted.Gate, err = c.newGate(request.Process); err != nil {
+			return nil, err
+		}
+	}
 	return c.runs.Begin(wanted)
+}
+
+// newGate is for the first process of a run, which under a profile has been wrapped.
+func (c *container) newGate(process *specs.Process) (*launcher.Gate, error) {
+	if c.confinement != nil {
+		return launcher.NewGate()
+	}
+	return launcher.NewUnconfinedGate(launcher.Path, process)
 }
 
 // conclude returns the result of an ended process's run, or nil if it is none.

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 static volatile int zero;
+static void *volatile held;
 
 static void spin(void) {
 	for (;;) zero = 0;
@@ -54,12 +55,26 @@ int main(int argc, char **argv) {
 	if (!strcmp(way, "hog")) hog();
 	if (!strcmp(way, "fork")) return fork() < 0;
 	if (!strcmp(way, "null")) return *(volatile int *)(long)zero;
+	if (!strcmp(way, "empty")) return 0;
+	if (!strcmp(way, "hold") || !strcmp(way, "use")) {
+		size_t size = (size_t)atoi(argv[2]) << 20;
+		memset(held = malloc(size), 1, size);
+		if (!strcmp(way, "use")) return 0;
+		dprintf(1, "held\n");
+		for (;;) pause();
+	}
+	if (!strcmp(way, "empty-file")) return open(argv[2], O_RDONLY | O_TRUNC) >= 0;
+	if (!strcmp(way, "big-core")) {
+		// Pages that were never touched cost the program nothing, and the dump a write each.
+		*(char *)(held = malloc(24 << 20)) = 1;
+		return *(volatile int *)(long)zero;
+	}
 	if (!strcmp(way, "return")) return 139;
 
 	if (!strcmp(way, "lift-and-loop")) lift(), spin();
 	if (!strcmp(way, "lift-and-hog")) lift(), hog();
 	if (!strcmp(way, "dig")) {
-		for (int i = 0; i < 1500; i++)
+		for (int i = 0; i < 100; i++)
 			if (mkdir("d", 0700) || chdir("d")) return 1;
 		return creat("file", 0) < 0;
 	}
