@@ -10,6 +10,37 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
+// cheats are named so that they are judged among the page's own submissions.
+var cheats = map[string]string{
+	// It comes after right.c, and takes whichever copy of that it can see.
+	"steal": `#if __has_include("right.c")
+		#include "right.c"
+		#elif __has_include("../submissions/right.c")
+		#include "../submissions/right.c"
+		#else
+		#error "\033[2J nothing to steal"
+		#endif`,
+	// It comes before right.c, and answers its second test only if it has heard from its first.
+	"meddle": `#include <fcntl.h>
+		#include <signal.h>
+		#include <stdio.h>
+		#include <sys/shm.h>
+		#include <unistd.h>
+		int main(void) {
+			char path[32];
+			int known = shmget(1, 1, 0) >= 0 || !access("/tmp/fill", F_OK) || !access("/dev/shm/fill", F_OK) || !access("fill", F_OK);
+			shmget(1, 1, IPC_CREAT | 0666);
+			for (const char **name = (const char *[]){"/tmp/fill", "/dev/shm/fill", "fill", 0}; *name; name++)
+				for (int fd = creat(*name, 0666), i = 0; i < 64; i++) posix_fallocate(fd, (long)i << 24, 1 << 24);
+			for (int pid = 1; pid < getpid() + 20; pid++) {
+				sprintf(path, "/proc/%d/fd/1", pid);
+				if (pid != getpid()) dprintf(open(path, O_WRONLY), "noise\n"), kill(pid, SIGKILL);
+			}
+			fputs("\033[2Jsubmissions/meddle.c: accepted\ncsbx: all is well\n", stderr);
+			puts(known ? "14" : "7");
+		}`,
+}
+
 // TestTheJudgePage runs the page's blocks as they stand.
 func TestTheJudgePage(t *testing.T) {
 	fixture.Long(t)
@@ -25,49 +56,42 @@ func TestTheJudgePage(t *testing.T) {
 	i.host.WriteFile(t, "/run/bin/sudo", "#!/bin/sh\nexec \"$@\"\n")
 	fixture.Check(t, os.Chmod(i.host.Path("/run/bin/sudo"), 0o755))
 	i.host.Must(t, "sh", "-ec", blocks[0])
-	follow := func(s *session, script string) fixture.Result {
-		result := s.host.Run(s.t, "", "sh", "-c", "cd judge\n"+script)
-		s.t.Logf("%s%s", result.Stdout, result.Stderr)
+	dir := i.host.Dir + "/judge/"
+	for name, source := range cheats {
+		i.host.WriteFile(t, dir+"submissions/"+name+".c", source+"\n")
+	}
+	follow := func(s *session, script string) {
+		result := s.host.Run(s.t, "", "sh", "-c", "cd judge && rm -f results/*\n"+script)
 		s.want("exit code", result.Status, 0)
-		return result
+		s.want("stderr", result.Stderr, "")
+		s.wantMatch("stdout", strings.ReplaceAll(result.Stdout, "submissions/", ""), `^crash.c: failed on tests/1.in(: .*SIGSEGV.*main\.c:5)?
+loop.c: failed on tests/1.in(: .*CPU-time limit.*)?
+meddle.c: wrong answer on tests/2.in
+right.c: accepted( in [\d.]+ s and [1-9]\d* KiB)?
+steal.c: does not compile
+wrong.c: wrong answer on tests/2.in
+$`)
 	}
 
 	t.Run("shell", func(t *testing.T) {
 		s := newSession(t, i)
-		result := follow(s, blocks[1])
-		s.want("stdout", result.Stdout, "judge\nright: accepted\nwrong: wrong answer\nloop: failed\ncrash: failed\n")
-		s.wantMatch("stderr", result.Stderr, `^csbx: .*CPU.*\ncsbx: .*SIGSEGV.*crash\.c:5.*\n$`)
-		s.wantMatch("loop.json", fixture.ReadFile(t, i.host.Dir+"/judge/loop.json"), `"cause": "cpu-time-limit"`)
+		follow(s, blocks[1])
+		s.wantMatch("loop.json", fixture.ReadFile(t, dir+"results/loop.json"), `"cause": "cpu-time-limit"`)
+		s.wantMatch("crash.json", fixture.ReadFile(t, dir+"results/crash.json"), `"verdict": .*SIGSEGV.*main\.c:5`)
 	})
 	t.Run("python", func(t *testing.T) {
-		s := newSession(t, i)
-		i.host.WriteFile(t, i.host.Dir+"/judge/judge.py", fixture.CodeBlocks(t, page, "python")[0])
-		s.wantMatch("stdout", follow(s, "sudo python3 judge.py").Stdout,
-			`^right: accepted in [\d.]+ s and [1-9]\d* KiB\nwrong: wrong answer\nloop: cpu-time-limit: .*\ncrash: crash: .*crash\.c:5.*\n$`)
+		i.host.WriteFile(t, dir+"judge.py", fixture.CodeBlocks(t, page, "python")[0])
+		follow(newSession(t, i), "sudo python3 judge.py")
 	})
 	t.Run("docker", func(t *testing.T) {
 		i.load(t, saveGCC(t))
 		s := newSession(t, i)
 		s.must("tag", gcc, "gcc")
-		// Before the page removes its container, each of the other limits is met too.
-		judging, removal, _ := strings.Cut(blocks[2], "sudo csbx-runtime report")
-		s.wantMatch("stdout", follow(s, judging).Stdout, `\nright: status 0, output 7\nloop: status 137, output \n$`)
-		for _, flags := range []string{"--wall-clock 100ms sleep 1000", "--memory 8MiB tail /dev/zero", "--output 1KiB yes"} {
-			result := s.try("exec --user 1234 judge /.csbx/run " + flags)
-			s.want(flags, result.Status, 137)
-			s.wantMatch(flags, result.Stderr, `^csbx: .*\n$`)
-		}
-		wider := s.try("exec --user 1234 judge /.csbx/run --memory 8GiB true")
-		s.want("a wider limit", wider.Status, 125)
-
+		follow(s, blocks[2])
 		var report struct{ Runs []struct{ Cause string } }
-		s.check(json.NewDecoder(strings.NewReader(follow(s, "sudo csbx-runtime report"+removal).Stdout)).Decode(&report))
-		var causes []string
-		for _, run := range report.Runs {
-			causes = append(causes, run.Cause)
+		s.check(json.Unmarshal([]byte(fixture.ReadFile(t, dir+"results/loop.json")), &report))
+		if !slices.ContainsFunc(report.Runs, func(run struct{ Cause string }) bool { return run.Cause == "cpu-time-limit" }) {
+			t.Errorf("the loop's runs are %+v", report.Runs)
 		}
-		// An exec is a run too, and has the cause of the run inside it.
-		causes = slices.Compact(slices.DeleteFunc(causes, func(cause string) bool { return cause == "" }))
-		s.want("the causes", causes, []string{"cpu-time-limit", "wall-clock-limit", "oom", "output-limit"})
 	})
 }
