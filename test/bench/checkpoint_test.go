@@ -1,9 +1,13 @@
 package bench
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
@@ -20,22 +24,94 @@ func savedIdle(b *testing.B, s subject) (bundle *fixture.Bundle, image string) {
 	return bundle, image
 }
 
-func restoreAndExec(b *testing.B, s subject) func() float64 {
+// With beside, another clone runs all the while, so the checkpoint stays unpacked.
+func restoreAndExec(b *testing.B, s subject, beside bool) func() float64 {
 	bundle, image := savedIdle(b, s)
-	measure := func() float64 {
+	if beside {
+		bundle.Twin().Restore(image)
+	}
+	return func() float64 {
 		defer bundle.Must("delete", "--force", bundle.ID)
 		return milliseconds(func() {
 			bundle.Restore(image)
 			bundle.Must("exec", bundle.ID, "true")
 		})
 	}
-	row("the first restore, which unpacks it, and an exec", "ms", []float64{measure()})
-	return measure
 }
 
 func BenchmarkRestore(b *testing.B) {
 	heading(b, "A restore, to the end of a first exec")
-	samples := inRounds(runs(11), restoreAndExec(b, csbx("no profile")), restoreAndExec(b, csbx("under c-build", "--profile", "c-build")))
-	row("restore and exec, no profile", "ms", samples[0])
-	row("restore and exec, under c-build", "ms", samples[1])
+	build := csbx("under c-build", "--profile", "c-build")
+	samples := inRounds(runs(11), restoreAndExec(b, csbx("no profile"), false), restoreAndExec(b, build, false), restoreAndExec(b, build, true))
+	for i, name := range []string{"no profile", "under c-build", "under c-build, beside a clone"} {
+		row("restore and exec, "+name, "ms", samples[i])
+	}
+}
+
+// checkpointCost is that of one which leaves its container running. Sizes are in MiB.
+type checkpointCost struct{ frozenMs, byVMM, file float64 }
+
+// measureCheckpoint saves a container that has filled some memory, and prints a line each 50 ms.
+func measureCheckpoint(b *testing.B, s subject, fillMiB int) (cost checkpointCost) {
+	bundle := fixture.Shell(b, fmt.Sprintf(`dd if=/bin/busybox of=/big/part bs=1M count=1 conv=sync status=none
+		for n in $(seq %d); do echo /big/part; done | xargs -r cat >/big/file
+		mkfifo /big/quiet; exec 3<>/big/quiet; while echo tick; do read -t 0.05 <&3; done`, fillMiB))
+	bundle.Spec.Mounts = append(bundle.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/big"})
+	s.apply(bundle)
+	running := bundle.Start()
+	defer bundle.Must("delete", "--force", bundle.ID)
+	running.AwaitOutput("tick\ntick\n")
+	sizeOf := func(path string) float64 {
+		info, err := os.Stat(path)
+		fixture.Check(b, err)
+		return float64(info.Size())
+	}
+	writtenByVMM := func() (bytes float64) {
+		for _, pid := range bundle.HostPIDs() {
+			if dir := fmt.Sprint("/proc/", pid); fixture.ReadFile(b, dir+"/comm") == "firecracker\n" {
+				_, err := fmt.Sscanf(fixture.ReadFile(b, dir+"/io"), "rchar: %f\nwchar: %f", new(float64), &bytes)
+				fixture.Check(b, err)
+			}
+		}
+		return bytes
+	}
+	before, image := writtenByVMM(), b.TempDir()
+	saved := make(chan error, 1)
+	go func() {
+		saved <- bundle.Command("checkpoint", "--leave-running", "--image-path", image, bundle.ID).Run()
+	}()
+	// The longest silence, up to the first line after the checkpoint's end.
+	for size, since, ended := sizeOf(running.StdoutPath), time.Now(), false; !ended; time.Sleep(20 * time.Millisecond) {
+		if now := sizeOf(running.StdoutPath); now > size {
+			cost.frozenMs = max(cost.frozenMs, time.Since(since).Seconds()*1000)
+			size, since, ended = now, time.Now(), len(saved) > 0
+		}
+	}
+	fixture.Check(b, <-saved)
+	cost.byVMM, cost.file = (writtenByVMM()-before)/(1<<20), sizeOf(filepath.Join(image, fixture.CheckpointFile))/(1<<20)
+	fixture.Check(b, os.RemoveAll(image))
+	return cost
+}
+
+// The file has the pages that are not zeros, so its size is a lower bound for what was touched.
+func BenchmarkCheckpointBytes(b *testing.B) {
+	heading(b, "What a checkpoint writes, against the memory that was touched")
+	for _, fill := range []int{0, 256} {
+		cost := measureCheckpoint(b, csbx(""), fill)
+		row(fmt.Sprintf("with %d MiB filled, its file", fill), "MiB", []float64{cost.file})
+		row("Firecracker's snapshot, from which it is made", "MiB", []float64{cost.byVMM})
+		row("the container is frozen", "ms", []float64{cost.frozenMs})
+		atMost("Firecracker's writes / touched", cost.byVMM/cost.file, 1.5)
+		atMost("both / touched", (cost.byVMM+cost.file)/cost.file, 1.5)
+	}
+}
+
+func BenchmarkReleaseFreeze(b *testing.B) {
+	heading(b, "How long a checkpoint freezes an idle container, against the last release")
+	frozen := func(s subject) func() float64 { return func() float64 { return measureCheckpoint(b, s, 0).frozenMs } }
+	samples, bound := inRounds(runs(1), frozen(csbx("")), frozen(released(b))), slowdown
+	if fixture.OnFirecracker() {
+		bound = 0.2
+	}
+	againstRelease("frozen", "ms", samples[0], samples[1], bound)
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -17,7 +18,7 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// small keeps a snapshot quick. Firecracker writes all of a VM's memory.
+// small gives these tests one size of VM, and so one template.
 func small(b *fixture.Bundle) *fixture.Bundle { return b.WithMemory(100) }
 
 func expectNoRestore(t *testing.T, b *fixture.Bundle, image, reason string) {
@@ -106,9 +107,28 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 		fixture.WriteFile(t, copied+"/list", "5\n6\n7\n8\n", 0o644)
 		fixture.Check(t, os.Chtimes(copied+"/list", info.ModTime(), info.ModTime()))
 		expectNoRestore(t, twin, image, `"/data/list" has changed since the checkpoint, and the saved container has it open`)
-		twin, _ = elsewhere(t)
+		twin, copied = elsewhere(t)
+		fixture.Check(t, os.Remove(copied+"/list"))
+		expectNoRestore(t, twin, image, `"/data/list" is missing, and the saved container has it open`)
+	})
+	t.Run("not on a root without what it wrote", func(t *testing.T) {
+		twin, _ := elsewhere(t)
 		fixture.Check(t, os.Remove(twin.Rootfs+"/own"))
-		expectNoRestore(t, twin, image, `"/own" is missing, and the saved container has it open`)
+		expectNoRestore(t, twin, image, `such as to "/own"`)
+	})
+	t.Run("not on a VMM that cannot load it", func(t *testing.T) {
+		twin, _ := elsewhere(t)
+		dir, name, program := fixture.PublicDir(t, "vmm", 0o755), "QEMU", "qemu-system-x86_64"
+		if twin.Env = append(twin.Env, "PATH="+dir+":"+os.Getenv("PATH")); fixture.OnFirecracker() {
+			name, program, twin.Env = "Firecracker", "firecracker", append(twin.Env, "CSBX_FIRECRACKER_DIR="+dir)
+			fixture.WriteFile(t, dir+"/jailer", "#!/bin/sh\nexit 1\n", 0o755)
+		}
+		fixture.WriteFile(t, dir+"/"+program, "#!/bin/sh\necho v99.0.0; exit 1\n", 0o755)
+		twin.Save()
+		_, got := twin.TryDetach("restore", "--detach", "--image-path", image, twin.ID)
+		if !regexp.MustCompile("needs " + name + ` \d+\.\d+\.\d+ on Linux \d.* this host has ` + name + " 99.0.0").MatchString(got.Stderr) {
+			t.Errorf("got %v", got)
+		}
 	})
 	t.Run("not under settings that it cannot take on", func(t *testing.T) {
 		for reason, change := range map[string]func(*fixture.Bundle){
@@ -145,9 +165,8 @@ func TestAContainerComesBackFromACheckpoint(t *testing.T) {
 			return found
 		}
 		before := unpacked()
-		fixture.Check(t, os.RemoveAll(image))
 		if b.Must("delete", b.ID); len(before) != 1 || len(unpacked()) != 0 {
-			t.Errorf("of the unpacked copies %v, these outlived the checkpoint: %v", before, unpacked())
+			t.Errorf("of the unpacked copies %v, these outlived the last clone: %v", before, unpacked())
 		}
 	})
 }

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"bytes"
 	"compress/gzip"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -14,6 +15,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/test/unit"
@@ -69,32 +71,36 @@ func exampleRequest() Request {
 
 // exampleParts has zeros before, between and after its data, and ends inside a block.
 func exampleParts() map[Part][]byte {
-	memory := make([]byte, 100*blockSize+5)
-	copy(memory[3*blockSize-2:], "across")
-	copy(memory[50*blockSize:], "later")
-	return map[Part][]byte{State: []byte("state"), Memory: memory, Disk: make([]byte, blockSize), Files: []byte("{}")}
+	memory := make([]byte, 100*formatOneBlock+5)
+	copy(memory[3*formatOneBlock-2:], "across")
+	copy(memory[50*formatOneBlock:], "later")
+	return map[Part][]byte{State: []byte("state"), Memory: memory, Disk: make([]byte, formatOneBlock), Files: []byte("{}")}
 }
 
-func draftOf(t testing.TB, dir string, manifest Manifest) *Draft {
-	files := map[Part]*os.File{}
-	for part, content := range exampleParts() {
-		file, err := os.Create(filepath.Join(t.TempDir(), "part"))
+func fileOf(t testing.TB, size int64, pieces map[int64]string) *os.File {
+	file, err := os.Create(filepath.Join(t.TempDir(), "part"))
+	check(t, err, file.Truncate(size))
+	t.Cleanup(func() { file.Close() })
+	for at, piece := range pieces {
+		_, err = file.WriteAt([]byte(piece), at)
 		check(t, err)
-		defer file.Close()
-		_, err = file.Write(content)
-		check(t, err)
-		files[part] = file
 	}
+	return file
+}
+
+func draftOf(t testing.TB, dir string) *Draft {
 	draft, err := NewDraft(dir)
 	check(t, err)
 	t.Cleanup(draft.Close)
-	check(t, draft.Write(t.Context(), manifest, files))
+	for part, content := range exampleParts() {
+		check(t, draft.Add(t.Context(), part, fileOf(t, 0, map[int64]string{0: string(content)}), nil))
+	}
 	return draft
 }
 
 func save(t testing.TB) (dir string, content []byte) {
 	dir = t.TempDir()
-	check(t, draftOf(t, dir, exampleManifest()).Commit())
+	check(t, draftOf(t, dir).Commit(exampleManifest()))
 	content, err := os.ReadFile(filepath.Join(dir, FileName))
 	check(t, err)
 	return dir, content
@@ -106,7 +112,7 @@ func load(t testing.TB, dir, store string) (*Image, string, error) {
 		return nil, "", err
 	}
 	t.Cleanup(image.Close)
-	unpacked, err := image.Unpack(t.Context(), store)
+	unpacked, err := image.Unpack(t.Context(), store, hostproc.Process{})
 	return image, unpacked, err
 }
 
@@ -189,9 +195,9 @@ func TestADraftReplacesACheckpointOnlyWhenCommitted(t *testing.T) {
 			t.Errorf("the folder has %v, from %s", entries, image.Container)
 		}
 	}
-	draft := draftOf(t, dir, next)
+	draft := draftOf(t, dir)
 	expect("job1")
-	check(t, os.WriteFile(filepath.Join(dir, nextName), nil, 0o600), draft.Commit())
+	check(t, os.WriteFile(filepath.Join(dir, nextName), nil, 0o600), draft.Commit(next))
 	expect("job2")
 }
 
@@ -243,4 +249,34 @@ func TestACPUIsItsModelAndItsInstructions(t *testing.T) {
 	if want := (CPU{"Some CPU @ 2.00GHz", []string{"sse2", "avx512f"}}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v", got)
 	}
+}
+
+func TestAFailedRestoreNamesWhatItNeeds(t *testing.T) {
+	made, failure := Host{VMM: "1.16.1", Kernel: "6.1.0"}, errors.New("no")
+	for _, c := range []struct {
+		made, here Host
+		want       string
+	}{
+		{made, Host{"1.17.0", "6.1.0"}, "needs Firecracker 1.16.1 on Linux 6.1.0, which made it, and this host has Firecracker 1.17.0 on Linux 6.1.0; install that Firecracker"},
+		{made, Host{"1.16.1", "6.12.0"}, "; boot Linux 6.1.0"},
+		{Host{}, made, "is of csbx 0.2.0"},
+		{made, made, "no"},
+	} {
+		manifest := exampleManifest()
+		manifest.Host = c.made
+		err := manifest.Explain(failure, c.here)
+		if wantError(t, "the restore", err, c.want); !errors.Is(err, failure) || (c.made == c.here) != (err.Error() == "no") {
+			t.Errorf("got %v", err)
+		}
+	}
+}
+
+func TestOnlyRootsOwnFileMayNamePaths(t *testing.T) {
+	dir, _ := save(t)
+	image, err := Open(dir)
+	check(t, err, image.CheckOwner(), image.file.Chmod(0o620))
+	defer image.Close()
+	wantError(t, "a group's file", image.CheckOwner(), "others than root")
+	check(t, image.file.Chmod(0o600), image.file.Chown(1, 0))
+	wantError(t, "a user's file", image.CheckOwner(), "others than root")
 }

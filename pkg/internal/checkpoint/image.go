@@ -66,6 +66,19 @@ func (i *Image) Close() {
 	}
 }
 
+// CheckOwner refuses a file that another than root could have written, for a caller that
+// takes paths of the host from it.
+func (i *Image) CheckOwner() error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(i.file.Fd()), &stat); err != nil {
+		return i.refuse(err)
+	}
+	if stat.Uid != 0 || stat.Mode&0o022 != 0 {
+		return i.refuse(errors.New("it names what to share of this host, and others than root can write to it; if you trust it, make it root's alone"))
+	}
+	return nil
+}
+
 func (i *Image) refuse(reason error) error {
 	return fmt.Errorf("the checkpoint %s cannot be used: %w", i.file.Name(), reason)
 }
@@ -97,7 +110,7 @@ func (i *Image) readManifest() error {
 	}
 	for _, part := range parts {
 		_, has := i.Sections[part]
-		if needs := part != Disk || i.Machine.Disk != nil || i.Machine.Modules != ""; has != needs && part != Stdio {
+		if needs := part != Disk || i.Machine.Disk != nil || i.Machine.Modules != ""; has != needs && part != Stdio && part != Written {
 			return errDamaged
 		}
 	}

@@ -4,11 +4,13 @@
 package checkpoint
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/egress"
 	"github.com/csbx/csbx/pkg/internal/settings"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 )
@@ -17,7 +19,8 @@ import (
 // manifest, the file server's table, and the devices that a VM is given. Later
 // releases read every earlier one.
 //
-// Format 2 stores each [Term] as an identifier, and may have the part [Stdio].
+// Format 2 stores each [Term] as an identifier, names the size of its blocks, and may
+// have the parts [Stdio] and [Written].
 const Format = 2
 
 // Origin is what a sandbox was made as. Only its creation can tell.
@@ -37,6 +40,12 @@ type Manifest struct {
 	Created   time.Time `json:"created"`
 	Origin
 	CPU CPU `json:"cpu"`
+	// Host is zero in format 1.
+	Host Host `json:"host,omitzero"`
+	// Root is the one to which the container wrote the files in [Written].
+	Root RootID `json:"root,omitzero"`
+	// Recipe, for a sandbox of `do`, is what makes its bundle again.
+	Recipe json.RawMessage `json:"recipe,omitempty"`
 
 	// Size includes AddedMiB. See the saved state's VM.
 	Size       bundle.Size `json:"size"`
@@ -48,22 +57,27 @@ type Manifest struct {
 	ProfileOrigin []string             `json:"profileOrigin,omitempty"`
 	Resources     specs.LinuxResources `json:"resources"`
 	Egress        *[]string            `json:"egress,omitempty"`
+	Accept        egress.Clients       `json:"accept,omitzero"`
 	WallClock     time.Duration        `json:"wallClock,omitempty"`
 
 	Sections map[Part]Section `json:"sections"`
 }
 
+// RecipeFile holds [Manifest.Recipe], in a bundle of `do` and in its container's state directory.
+const RecipeFile = "recipe.json"
+
 // Part names a file that a checkpoint holds, and that file when it is unpacked.
 type Part string
 
-// The parts. Only a VM that has a disk has that one, and Stdio is left out when
-// no bytes were on their way.
+// The parts. Only a VM that has a disk has that one, and Stdio and Written are left
+// out when they are empty.
 const (
-	State  Part = vmm.StateFile
-	Memory Part = vmm.MemoryFile
-	Disk   Part = vmm.DiskFile
-	Files  Part = "files"
-	Stdio  Part = "stdio"
+	State   Part = vmm.StateFile
+	Memory  Part = vmm.MemoryFile
+	Disk    Part = vmm.DiskFile
+	Files   Part = "files"
+	Stdio   Part = "stdio"
+	Written Part = "written"
 )
 
-var parts = []Part{State, Memory, Disk, Files, Stdio}
+var parts = []Part{State, Memory, Disk, Files, Stdio, Written}

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -13,21 +12,20 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 	"github.com/csbx/csbx/pkg/internal/vmm/template"
 )
 
-// sourceFile lies beside the unpacked parts.
-const sourceFile = "source"
+// These lie beside the unpacked parts. Each clone has an empty file, which is named after its monitor.
+const (
+	sourceFile  = "source"
+	cloneFormat = "clone %d %d %s"
+)
 
 // source is a checkpoint's file, as it was when its checksums were last found right.
 type source struct {
-	Path           string
 	Dev, Ino       uint64
 	Size, Modified int64
-}
-
-func sourceOf(path string, stat *unix.Stat_t) source {
-	return source{Path: path, Dev: stat.Dev, Ino: stat.Ino, Size: stat.Size, Modified: stat.Ctim.Nano()}
 }
 
 func readSource(dir string) (s source, err error) {
@@ -44,9 +42,9 @@ func restoringDir(store string) string { return filepath.Join(filepath.Dir(store
 // Unpack returns a directory that holds the parts until the image is closed.
 //
 // They are links to a copy in store, which all clones of one checkpoint share, and
-// so on Firecracker the memory that they leave alone. A user may remove the store at
-// any time, and open files would not do, since only one with a name can be mounted.
-func (i *Image) Unpack(ctx context.Context, store string) (dir string, err error) {
+// so on Firecracker the memory that they leave alone. It lasts as long as one of their monitors.
+// A user may remove the store at any time, and open files would not do, since only one with a name can be mounted.
+func (i *Image) Unpack(ctx context.Context, store string, monitor hostproc.Process) (dir string, err error) {
 	i.store = store
 	if err := os.MkdirAll(restoringDir(store), 0o700); err != nil {
 		return "", err
@@ -56,7 +54,8 @@ func (i *Image) Unpack(ctx context.Context, store string) (dir string, err error
 	}
 	dir = i.own.Name()
 	if err = i.share(ctx); err == nil {
-		err = i.link(dir)
+		name := fmt.Sprintf(cloneFormat, monitor.PID, monitor.StartTime, monitor.Boot)
+		err = errors.Join(i.link(dir), os.WriteFile(filepath.Join(i.shared.Path(), name), nil, 0o600))
 	}
 	if err == nil || ctx.Err() != nil || errors.Is(err, errDamaged) || errors.Is(err, errCutShort) {
 		return dir, err
@@ -86,9 +85,9 @@ func (i *Image) share(ctx context.Context) (err error) {
 	if err := unix.Fstat(int(i.file.Fd()), &stat); err != nil {
 		return err
 	}
-	this := sourceOf(i.file.Name(), &stat)
+	this := source{Dev: stat.Dev, Ino: stat.Ino, Size: stat.Size, Modified: stat.Ctim.Nano()}
 	note := func(dir string) error {
-		text, _ := json.Marshal(this) // It has only numbers and a string.
+		text, _ := json.Marshal(this) // It has only numbers.
 		return atomicwriter.WriteFile(filepath.Join(dir, sourceFile), text, 0o600)
 	}
 	i.shared, err = template.Named(i.store, fmt.Sprintf("%x", i.digest), i.partNames()).Ensure(ctx, func(dir string) error {
@@ -119,24 +118,32 @@ func (i *Image) link(dir string) error {
 	return nil
 }
 
-// Sweep removes the unpacked copies whose checkpoint has been removed or replaced,
-// and what killed restores left, since they hold its secrets. It leaves what a restore
-// is using, which sweeps when it is done. Clones that run keep their files open.
+// Sweep removes the unpacked copies that no clone runs from, and what killed restores
+// left. They hold a guest's secrets, and nothing tells csbx when a checkpoint is removed.
+// It leaves what a restore is using, which sweeps when it is done.
 func Sweep(store string) {
 	// After a failure, the next sweep tries again.
-	_ = template.Sweep(store, isOrphan)
+	_ = template.Sweep(store, hasNoClone)
 	restores, _ := os.ReadDir(restoringDir(store))
 	for _, restore := range restores {
 		_ = template.RemoveUnheld(filepath.Join(restoringDir(store), restore.Name()))
 	}
 }
 
-func isOrphan(dir string) bool {
-	last, err := readSource(dir)
-	if err != nil {
-		return errors.Is(err, fs.ErrNotExist) // Someone has removed a part of it.
+// hasNoClone also forgets the clones that have ended.
+func hasNoClone(dir string) bool {
+	entries, _ := os.ReadDir(dir) // If it is gone, it has none.
+	none := true
+	for _, entry := range entries {
+		var monitor hostproc.Process
+		if _, err := fmt.Sscanf(entry.Name(), cloneFormat, &monitor.PID, &monitor.StartTime, &monitor.Boot); err != nil {
+			continue
+		}
+		if monitor.Alive() {
+			none = false
+		} else {
+			_ = os.Remove(filepath.Join(dir, entry.Name())) // Another sweep may be first.
+		}
 	}
-	var stat unix.Stat_t
-	err = unix.Stat(last.Path, &stat)
-	return errors.Is(err, unix.ENOENT) || err == nil && sourceOf(last.Path, &stat) != last
+	return none
 }

@@ -3,11 +3,13 @@ package checkpoint
 import (
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"sync"
 	"testing"
 
 	"github.com/csbx/csbx/pkg/internal/bundle"
+	"github.com/csbx/csbx/pkg/internal/hostproc"
 )
 
 func newStore(t *testing.T) string { return filepath.Join(t.TempDir(), "unpacked") }
@@ -23,25 +25,38 @@ func filesBeside(t *testing.T, store string) (files []string) {
 	return files
 }
 
-func TestCopiesShareOneUnpackingThatEndsWithThem(t *testing.T) {
+func TestCopiesShareOneUnpackingThatEndsWithTheirClones(t *testing.T) {
 	dir, content := save(t)
 	other, store := t.TempDir(), newStore(t)
 	check(t, os.WriteFile(filepath.Join(other, FileName), content, 0o600))
-	firstImage, first, firstErr := load(t, dir, store)
-	secondImage, second, secondErr := load(t, other, store)
-	check(t, firstErr, secondErr)
-	if !bundle.SameFile(filepath.Join(first, string(Memory)), filepath.Join(second, string(Memory))) {
+	var monitors []*exec.Cmd
+	var memories []string
+	for _, dir := range []string{dir, other} {
+		monitor := exec.Command("sleep", "1000")
+		check(t, monitor.Start())
+		defer func() { _ = monitor.Process.Kill() }()
+		clone, identifyErr := hostproc.Identify(monitor.Process.Pid)
+		image, err := Open(dir)
+		check(t, identifyErr, err)
+		unpacked, err := image.Unpack(t.Context(), store, clone)
+		memory := filepath.Join(dir, "memory")
+		check(t, err, os.Link(filepath.Join(unpacked, string(Memory)), memory))
+		image.Close()
+		monitors, memories = append(monitors, monitor), append(memories, memory)
+	}
+	if !bundle.SameFile(memories[0], memories[1]) {
 		t.Error("each has a memory file of its own")
 	}
-	firstImage.Close()
-	secondImage.Close()
-	if len(filesBeside(t, store)) == 0 {
-		t.Error("nothing is kept for the next restore")
+	for _, monitor := range monitors {
+		if Sweep(store); len(filesBeside(t, store)) == 0 {
+			t.Error("nothing is kept while a clone runs")
+		}
+		check(t, monitor.Process.Kill())
+		_ = monitor.Wait()
 	}
-	check(t, os.RemoveAll(dir), os.RemoveAll(other))
 	Sweep(store)
 	if left := filesBeside(t, store); len(left) > 0 {
-		t.Errorf("these have outlived the checkpoint: %v", left)
+		t.Errorf("these have outlived the clones: %v", left)
 	}
 }
 

@@ -35,11 +35,16 @@ type header struct {
 var magic = [16]byte([]byte("csbx checkpoint\n"))
 
 // Draft is a checkpoint that has no name yet, and so ends with its writer.
-type Draft struct{ dir, file *os.File }
+type Draft struct {
+	dir, file *os.File
+	sections  map[Part]Section
+	// end is where the next section goes.
+	end int64
+}
 
 // NewDraft starts a checkpoint in a folder, which it makes if need be.
 func NewDraft(dir string) (_ *Draft, err error) {
-	d := &Draft{}
+	d := &Draft{sections: map[Part]Section{}, end: int64(binary.Size(header{}))}
 	if err = os.MkdirAll(dir, 0o700); err == nil {
 		d.dir, err = os.Open(dir)
 	}
@@ -62,38 +67,36 @@ func (d *Draft) Close() {
 	d.dir.Close()
 }
 
-// Write fills the draft. It is done with the files when it returns.
-func (d *Draft) Write(ctx context.Context, manifest Manifest, files map[Part]*os.File) error {
-	h := header{Magic: magic, Format: Format}
-	end, err := d.file.Seek(int64(binary.Size(h)), io.SeekStart)
-	if err != nil {
-		return err
-	}
-	manifest.Sections = map[Part]Section{}
-	for _, part := range parts {
-		if files[part] == nil {
-			continue
-		}
-		section, err := pack(ctx, d.file, end, files[part])
-		if err != nil {
-			return err
-		}
-		manifest.Sections[part], end = section, end+section.Length
-	}
+// Add writes a part. Unless base is nil, it has the content of the file's holes.
+func (d *Draft) Add(ctx context.Context, part Part, file, base *os.File) error {
+	section, err := pack(ctx, io.NewOffsetWriter(d.file, d.end), d.end, file, base)
+	d.sections[part], d.end = section, d.end+section.Length
+	return err
+}
+
+func (d *Draft) writeManifest(manifest Manifest) error {
+	manifest.Sections = d.sections
 	text, err := json.Marshal(manifest)
 	if err != nil {
 		return err
 	}
-	h.ManifestSum, h.ManifestOffset, h.ManifestLength = crc32.Checksum(text, castagnoli), end, int64(len(text))
-	if _, err := d.file.Write(text); err != nil {
+	if len(text) > maxManifest {
+		return fmt.Errorf("its settings take over %d KiB; start it with a smaller environment", maxManifest>>10)
+	}
+	if _, err := d.file.WriteAt(text, d.end); err != nil {
 		return err
 	}
-	return binary.Write(io.NewOffsetWriter(d.file, 0), binary.BigEndian, h)
+	return binary.Write(io.NewOffsetWriter(d.file, 0), binary.BigEndian, header{
+		Magic: magic, Format: Format, ManifestSum: crc32.Checksum(text, castagnoli), ManifestOffset: d.end, ManifestLength: int64(len(text)),
+	})
 }
 
-// Commit puts the draft in place of the folder's checkpoint, in one step that
-// outlasts a crash of the host.
-func (d *Draft) Commit() error {
+// Commit ends the draft, and puts it in place of the folder's checkpoint, in one step
+// that outlasts a crash of the host.
+func (d *Draft) Commit(manifest Manifest) error {
+	if err := d.writeManifest(manifest); err != nil {
+		return err
+	}
 	dir := int(d.dir.Fd())
 	link := func(name string) error {
 		return unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", d.file.Fd()), dir, name, unix.AT_SYMLINK_FOLLOW)

@@ -106,7 +106,7 @@ func (m *monitor) hangUp() error {
 func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio func()) {
 	left := m.wallClock.stop()
 	// This takes as long as the disk does, and the guest has no say in it.
-	state, memory, err := saver.Save(context.Background())
+	snapshot, err := saver.Save(context.Background())
 	logrus.Debug("phase: guest saved")
 	var backlog standin.Backlog
 	if err == nil {
@@ -122,11 +122,11 @@ func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio fu
 	if len(backlog) > 0 {
 		encoded, _ = json.Marshal(backlog) // It has only strings and bytes.
 	}
-	files := []*os.File{state, memory}
+	files := []*os.File{snapshot.State, snapshot.Memory}
 	if m.disk != nil {
 		files = append(files, m.disk)
 	}
-	_ = protocol.Write(conn, snapshotResult{WallClock: left, BacklogSize: int64(len(encoded))})
+	_ = protocol.Write(conn, snapshotResult{WallClock: left, MemoryLasts: snapshot.MemoryLasts, BacklogSize: int64(len(encoded))})
 	_, _ = conn.Write(encoded)
 	_ = helper.SendFiles(conn, files...)
 	return releaseStdio

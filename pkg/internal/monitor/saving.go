@@ -24,7 +24,8 @@ const (
 
 type snapshotResult struct {
 	result
-	WallClock time.Duration `json:"wallClock,omitempty"`
+	WallClock   time.Duration `json:"wallClock,omitempty"`
+	MemoryLasts bool          `json:"memoryLasts,omitempty"`
 	// BacklogSize counts the bytes that follow, ahead of the files.
 	BacklogSize int64 `json:"backlogSize,omitempty"`
 }
@@ -37,7 +38,7 @@ type Saving struct{ conn *net.UnixConn }
 func NewSaving(conn *net.UnixConn) Saving { return Saving{conn} }
 
 // Begin freezes the container and detaches its guest. The files are from
-// [vmm.Driver.OpenSaverFiles].
+// [vmm.Checkpointer.PrepareSave].
 func (s Saving) Begin(files vmm.SaverFiles) error {
 	if err := errors.Join(protocol.Write(s.conn, protocol.Header{Kind: streamSave}), helper.SendFiles(s.conn, files...)); err != nil {
 		return err
@@ -47,8 +48,9 @@ func (s Saving) Begin(files vmm.SaverFiles) error {
 
 // Snapshot is a VM at rest. Its files hold until the saving ends.
 type Snapshot struct {
+	vmm.Snapshot
 	// Disk is nil for a VM that has none.
-	State, Memory, Disk *os.File
+	Disk *os.File
 	// Backlog is the stdio that is on its way, encoded. It is empty if there is none.
 	Backlog []byte
 	// WallClock is what is left of the container's, or zero if it has none.
@@ -80,7 +82,10 @@ func (s Saving) Snapshot() (Snapshot, error) {
 		return Snapshot{}, errors.Join(errors.New("the sandbox's monitor did not hand the snapshot over"), err)
 	}
 	files = append(files, nil)
-	return Snapshot{State: files[0], Memory: files[1], Disk: files[2], Backlog: backlog.Bytes(), WallClock: result.WallClock}, nil
+	return Snapshot{
+		Snapshot: vmm.Snapshot{State: files[0], Memory: files[1], MemoryLasts: result.MemoryLasts},
+		Disk:     files[2], Backlog: backlog.Bytes(), WallClock: result.WallClock,
+	}, nil
 }
 
 // Resume returns when the container is as it was before.

@@ -56,9 +56,6 @@ func (p *Plan) clone(saved *checkpoint.Manifest, own specs.LinuxResources) error
 	}
 	p.Size, p.Disk, p.SpareMiB, p.Volumes = saved.Size, saved.Machine.Disk, saved.Machine.SpareMiB, nil
 	p.WallClock = saved.WallClock
-	if p.WriteBudget != nil && p.Disk != nil {
-		p.WriteBudget = &WriteBudget{Bytes: p.Disk.Bytes, BytesPerSecond: p.Disk.BytesPerSecond}
-	}
 	if name := bundle.Exceeds(p.Resources, saved.Resources); name != "" {
 		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")
 	}
@@ -89,7 +86,7 @@ func (p *Plan) clone(saved *checkpoint.Manifest, own specs.LinuxResources) error
 	if !p.Egress.Filtered || !slices.Equal(list, p.Egress.Allow) {
 		p.Notes = append(p.Notes, "the egress list is cut to what the saved container's allowed")
 	}
-	p.Egress = egress.Config{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0}
+	p.Egress = egress.Config{Filtered: true, Allow: list, FromHost: p.Egress.FromHost && len(list) > 0, Accept: p.Egress.Accept.Intersect(saved.Accept)}
 	return nil
 }
 

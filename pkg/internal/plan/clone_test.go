@@ -53,6 +53,16 @@ func TestACloneHasNoWiderEgress(t *testing.T) {
 	}
 }
 
+func TestACloneAcceptsNoMoreClients(t *testing.T) {
+	for _, c := range []struct{ saved, asked, want bool }{{true, true, true}, {false, true, false}, {true, false, false}} {
+		p := &Plan{Egress: egress.Config{Filtered: true, Accept: egress.Clients{Host: c.asked}}}
+		err := p.clone(&checkpoint.Manifest{Egress: &[]string{}, Accept: egress.Clients{Host: c.saved}}, p.Resources)
+		if err != nil || p.Egress.Accept.Host != c.want {
+			t.Errorf("%+v gave %+v: %v", c, p.Egress.Accept, err)
+		}
+	}
+}
+
 func TestACloneHasTheTighterOfEachLimit(t *testing.T) {
 	limits := func(memory, pids, quota int64, cpus string) (r specs.LinuxResources) {
 		if r.CPU = (&specs.LinuxCPU{Cpus: cpus}); quota > 0 {
@@ -157,8 +167,8 @@ func TestACloneHasItsProfileAsItWasSaved(t *testing.T) {
 				t.Errorf("got %d bytes, a quota of %d and %d pids; want %d, %d and the saved", *r.Memory.Limit, *r.CPU.Quota, *r.Pids.Limit, c.memory, c.quota)
 			}
 		}
-		if *p.WriteBudget != (WriteBudget{1 << 40, 1 << 41}) || p.WallClock != 0 {
-			t.Errorf("got the budget %v and the wall clock %v", *p.WriteBudget, p.WallClock)
+		if p.Disk.Bytes != 1<<40 || p.Disk.BytesPerSecond != 1<<41 || p.WallClock != 0 {
+			t.Errorf("got the disk %v and the wall clock %v", *p.Disk, p.WallClock)
 		}
 	}
 }

@@ -73,8 +73,6 @@ type Plan struct {
 	ReadOnlyRoot, SealRoot bool
 	// Sockets are those of the host that the guest may connect to.
 	Sockets []Socket
-	// WriteBudget bounds what is written to the bind mounts.
-	WriteBudget *WriteBudget
 	// NoSetuid keeps the guest from making a privileged file in a bind mount.
 	NoSetuid bool
 	// Ceiling holds the limits that no update may loosen.
@@ -94,9 +92,6 @@ type Plan struct {
 	confining   *profile.Profile
 	shellStatus bool
 }
-
-// WriteBudget is a total and a rate.
-type WriteBudget struct{ Bytes, BytesPerSecond int64 }
 
 // New returns the plan, or refuses by name what cannot work.
 func New(in Input) (*Plan, error) {
@@ -184,7 +179,6 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	p.Profile, p.ProfileOrigin = chosen.Name, chosen.Origin
 	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
 	p.LoadsModules, p.SpareMiB = false, 0
-	p.WriteBudget = &WriteBudget{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond}
 	p.Ceiling = new(p.Resources)
 	p.NoSetuid, p.Verdict = true, true
 }

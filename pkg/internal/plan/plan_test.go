@@ -73,7 +73,6 @@ func TestEachPolicyIsAField(t *testing.T) {
 		return policies{confinedAs: profile.Build, memoryCeiling: ceiling, Plan: Plan{
 			Profile: profile.Build, Size: bundle.Size{MemoryMiB: memoryMiB, CPUs: cpus}, Egress: egress.Config{Filtered: true},
 			Disk:         &vmm.Disk{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond, IOPS: build.Disk.IOPS},
-			WriteBudget:  &WriteBudget{Bytes: build.Disk.Bytes, BytesPerSecond: build.Disk.BytesPerSecond},
 			ReadOnlyRoot: true, NoSetuid: true, WallClock: wallClock, Verdict: true,
 		}}
 	}

@@ -5,17 +5,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/monitor"
-	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/pkg/internal/state"
 )
+
+// save is one checkpoint.
+type save struct {
+	*Sandbox
+	first    *state.Container
+	draft    *checkpoint.Draft
+	manifest checkpoint.Manifest
+}
 
 // Checkpoint saves the sandbox of a container that is alone in it. Then the container
 // goes on as it was, or with stop ends, unless that has failed. The caller holds its
@@ -36,106 +46,129 @@ func (m *Member) Checkpoint(ctx context.Context, dir string, stop bool) error {
 				return err
 			}
 			defer draft.Close()
-			return s.withMonitor(ctx, func(conn *net.UnixConn) error { return s.checkpoint(ctx, conn, m.entry.ProcessID, draft, stop) })
+			job := save{Sandbox: s, first: &m.entry.Container, draft: draft}
+			if err := job.describe(m.entry.Path(checkpoint.RecipeFile)); err != nil {
+				return err
+			}
+			return s.withMonitor(ctx, func(conn *net.UnixConn) error { return job.run(ctx, conn, stop) })
 		})
 	})
 }
 
-func (s *Sandbox) checkpoint(ctx context.Context, conn *net.UnixConn, first protocol.ProcessID, draft *checkpoint.Draft, stop bool) error {
+func (s *save) describe(recipePath string) error {
+	recipe, err := os.ReadFile(recipePath)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	s.manifest = checkpoint.Manifest{
+		Container: s.ID, Created: time.Now().UTC(), Recipe: recipe, Size: s.size(), AddedMiB: s.AddedMiB, OfferedMiB: s.OfferedMiB,
+		Profile: s.Profile, ProfileOrigin: s.ProfileOrigin, Resources: s.Resources, Accept: s.Egress.Accept,
+	}
+	if s.Egress.Filtered {
+		s.manifest.Egress = new(append([]string{}, s.Egress.Allow...))
+	}
+	if s.manifest.Origin, err = s.origin(); err == nil {
+		s.manifest.CPU, err = checkpoint.LocalCPU()
+	}
+	return err
+}
+
+func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
 	driver, pid, err := s.findVMM()
 	if err := cmp.Or(err, prepareScratchDir(filepath.Dir(s.SpoolPath))); err != nil {
 		return err
 	}
-	files, err := driver.OpenSaverFiles(ctx, pid, s.SpoolPath)
+	prepared, err := driver.PrepareSave(ctx, pid, s.SpoolPath)
 	if err != nil {
 		return err
 	}
+	defer prepared.Base.Close()
+	s.manifest.Host = checkpoint.LocalHost(prepared.Version)
 	// The guest has a part in these steps, and none in the writing.
 	patiently := func(step func() error) error {
 		return cmp.Or(conn.SetDeadline(time.Now().Add(2*callPatience)), step(), conn.SetDeadline(time.Time{}))
 	}
 	saving := monitor.NewSaving(conn)
-	err = patiently(func() error { return saving.Begin(files) })
-	if files.Close(); err != nil {
+	err = patiently(func() error { return saving.Begin(prepared.Files) })
+	if prepared.Files.Close(); err != nil {
 		return err
 	}
-	err = s.write(ctx, saving, first, draft)
+	snapshot, err := s.addAllButMemory(ctx, saving)
+	defer snapshot.Close()
+	addMemory := sync.OnceValue(func() error { return s.draft.Add(ctx, checkpoint.Memory, snapshot.Memory, prepared.Base) })
+	if err == nil && (stop || !snapshot.MemoryLasts) {
+		err = addMemory()
+	}
 	if err == nil && stop {
-		if err = draft.Commit(); err == nil {
+		if err = s.draft.Commit(s.manifest); err == nil {
 			return saving.Stop()
 		}
 	}
-	// A container that goes on need not wait for the disk.
+	// A container that goes on need not wait for the rest.
 	if err := cmp.Or(err, patiently(saving.Resume)); err != nil {
 		return err
 	}
-	return draft.Commit()
+	if err := addMemory(); err != nil {
+		return err
+	}
+	return s.draft.Commit(s.manifest)
 }
 
-func (s *Sandbox) write(ctx context.Context, saving monitor.Saving, first protocol.ProcessID, draft *checkpoint.Draft) error {
-	table, err := s.saveFiles(ctx, first)
-	if err != nil {
-		return err
+// addAllButMemory stops the VM. The caller closes the snapshot, even after a failure.
+func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (snapshot monitor.Snapshot, err error) {
+	if err := s.add(ctx, checkpoint.Files, func(to *os.File) error { return s.saveFiles(ctx, to) }); err != nil {
+		return snapshot, err
 	}
-	defer table.Close()
-	snapshot, err := saving.Snapshot()
-	if err != nil {
-		return fmt.Errorf("take the VM's snapshot: %w", err)
-	}
-	defer snapshot.Close()
-	manifest := checkpoint.Manifest{
-		Container: s.ID, Created: time.Now().UTC(), Size: s.size(), AddedMiB: s.AddedMiB, OfferedMiB: s.OfferedMiB,
-		Profile: s.Profile, ProfileOrigin: s.ProfileOrigin, Resources: s.Resources, WallClock: snapshot.WallClock,
-	}
-	if s.Egress.Filtered {
-		manifest.Egress = new(append([]string{}, s.Egress.Allow...))
-	}
-	if manifest.Origin, err = s.origin(); err != nil {
-		return err
-	}
-	if manifest.CPU, err = checkpoint.LocalCPU(); err != nil {
-		return err
-	}
-	parts := map[checkpoint.Part]*os.File{
-		checkpoint.State: snapshot.State, checkpoint.Memory: snapshot.Memory, checkpoint.Disk: snapshot.Disk, checkpoint.Files: table,
-	}
-	if len(snapshot.Backlog) > 0 {
-		stdio, err := newPart(checkpoint.Stdio)
+	// Nothing writes to the root of `do`.
+	if s.manifest.Recipe == nil {
+		err := s.add(ctx, checkpoint.Written, func(to *os.File) (err error) {
+			s.manifest.Root, err = checkpoint.ListWritten(ctx, to, s.first.Rootfs, s.first.Created)
+			return err
+		})
 		if err != nil {
-			return err
+			return snapshot, err
 		}
-		defer stdio.Close()
-		if _, err := stdio.Write(snapshot.Backlog); err != nil {
-			return err
-		}
-		parts[checkpoint.Stdio] = stdio
 	}
-	return draft.Write(ctx, manifest, parts)
-}
-
-// newPart returns an empty file in memory.
-func newPart(name checkpoint.Part) (*os.File, error) {
-	fd, err := unix.MemfdCreate(string(name), unix.MFD_CLOEXEC)
+	if snapshot, err = saving.Snapshot(); err != nil {
+		return snapshot, fmt.Errorf("take the VM's snapshot: %w", err)
+	}
+	s.manifest.WallClock = snapshot.WallClock
+	if err = s.draft.Add(ctx, checkpoint.State, snapshot.State, nil); err == nil && snapshot.Disk != nil {
+		err = s.draft.Add(ctx, checkpoint.Disk, snapshot.Disk, nil)
+	}
 	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
+		return snapshot, err
 	}
-	return os.NewFile(uintptr(fd), "the checkpoint's "+string(name)), nil
+	return snapshot, s.add(ctx, checkpoint.Stdio, func(to *os.File) error {
+		_, err := to.Write(snapshot.Backlog)
+		return err
+	})
 }
 
-func (s *Sandbox) saveFiles(ctx context.Context, first protocol.ProcessID) (*os.File, error) {
+// add adds the part that write makes, unless that is empty.
+func (s *save) add(ctx context.Context, part checkpoint.Part, write func(*os.File) error) error {
+	fd, err := unix.MemfdCreate(string(part), unix.MFD_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("memfd_create", err)
+	}
+	file := os.NewFile(uintptr(fd), "the checkpoint's "+string(part))
+	defer file.Close()
+	if err := write(file); err != nil {
+		return err
+	}
+	if info, err := file.Stat(); err != nil || info.Size() == 0 {
+		return err
+	}
+	return s.draft.Add(ctx, part, file, nil)
+}
+
+func (s *save) saveFiles(ctx context.Context, table *os.File) error {
 	ctx, cancel := context.WithTimeout(ctx, callPatience)
 	defer cancel()
 	files, err := s.dialFileServer(ctx)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer files.Close()
-	table, err := newPart(checkpoint.Files)
-	if err != nil {
-		return nil, err
-	}
-	if err := files.Save(ctx, string(first), table); err != nil {
-		return nil, errors.Join(err, table.Close())
-	}
-	return table, nil
+	return files.Save(ctx, string(s.first.ProcessID), table)
 }

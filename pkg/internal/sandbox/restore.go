@@ -2,12 +2,16 @@ package sandbox
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/fileserver"
 	"github.com/csbx/csbx/pkg/internal/monitor"
+	"github.com/csbx/csbx/pkg/internal/vmm"
+	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -17,7 +21,10 @@ func (p *Pending) part(name checkpoint.Part) string { return filepath.Join(p.unp
 // unpack points a monitor at the checkpoint's VM. The pages are read in the
 // caller's cgroup, since they are no one clone's.
 func (p *Pending) unpack(ctx context.Context, config *monitor.Config) (err error) {
-	if p.unpacked, err = p.placement.in.Checkpoint.Unpack(ctx, p.sandbox.UnpackedDir); err != nil {
+	if p.unpacked, err = p.placement.in.Checkpoint.Unpack(ctx, p.sandbox.UnpackedDir, p.sandbox.Monitor); err != nil {
+		return err
+	}
+	if err := p.checkRoot(); err != nil {
 		return err
 	}
 	config.CheckpointDir = p.unpacked
@@ -26,6 +33,36 @@ func (p *Pending) unpack(ctx context.Context, config *monitor.Config) (err error
 		config.Machine.Modules = p.part(checkpoint.Disk)
 	}
 	return nil
+}
+
+// checkRoot refuses a root without the files that the saved container wrote to its own.
+func (p *Pending) checkRoot() error {
+	list, err := os.Open(p.part(checkpoint.Written))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer list.Close()
+	wanted := p.placement.Plan
+	return p.placement.in.Checkpoint.CheckRoot(wanted.Root, list, append(p.mountPoints(), protocol.ConfinementDir, wanted.Guest.Process.Cwd))
+}
+
+func (p *Pending) mountPoints() (paths []string) {
+	for _, mount := range p.placement.Plan.Guest.Mounts {
+		paths = append(paths, mount.Destination)
+	}
+	return paths
+}
+
+// explainRestore adds what a checkpoint needs, if there is one, to a failure of the VM's start.
+func (p *Pending) explainRestore(ctx context.Context, failure error) error {
+	saved, operator := p.placement.in.Checkpoint, p.placement.in.Settings
+	if saved == nil {
+		return failure
+	}
+	program, _ := drivers.For(operator.VMM, operator.FirecrackerDir).Program() // Without one there is no version.
+	return saved.Explain(failure, checkpoint.LocalHost(vmm.ProgramVersion(ctx, program)))
 }
 
 // restore gives a saved guest its files again, and makes its container this one.
@@ -43,11 +80,7 @@ func (p *Pending) restore(ctx context.Context, files *fileserver.Client, request
 	if err != nil {
 		return err
 	}
-	var mountPoints []string
-	for _, mount := range wanted.Guest.Mounts {
-		mountPoints = append(mountPoints, mount.Destination)
-	}
-	if err := files.Restore(ctx, mountPoints); err != nil {
+	if err := files.Restore(ctx, p.mountPoints()); err != nil {
 		return err
 	}
 	if wanted.SealRoot {

@@ -17,33 +17,39 @@ func SaveSparse(path string, from *os.File) error {
 	return errors.Join(CopySparse(to, from), to.Close())
 }
 
+// Extent is a range of a file's bytes.
+type Extent struct{ Start, End int64 }
+
+// Extents lists, in order, the parts of a file that are not holes.
+func Extents(file *os.File) (extents []Extent, err error) {
+	for next := (Extent{}); ; extents = append(extents, next) {
+		next.Start, err = file.Seek(next.End, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return extents, nil
+		}
+		if err == nil {
+			next.End, err = file.Seek(next.Start, unix.SEEK_HOLE)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
 // CopySparse copies a file, and keeps its holes: most of a guest's memory has
 // never been touched.
 func CopySparse(to, from *os.File) error {
-	info, err := from.Stat()
-	if err != nil {
+	info, statErr := from.Stat()
+	extents, err := Extents(from)
+	if err := errors.Join(statErr, err); err != nil {
 		return err
 	}
-	if err := to.Truncate(info.Size()); err != nil {
-		return err
+	for _, extent := range extents {
+		if err := send(to, from, extent.Start, extent.End); err != nil {
+			return err
+		}
 	}
-	for offset := int64(0); ; {
-		offset, err = from.Seek(offset, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
-		end, err := from.Seek(offset, unix.SEEK_HOLE)
-		if err != nil {
-			return err
-		}
-		if err := send(to, from, offset, end); err != nil {
-			return err
-		}
-		offset = end
-	}
+	return to.Truncate(info.Size())
 }
 
 func send(to, from *os.File, offset, end int64) error {

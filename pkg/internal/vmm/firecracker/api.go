@@ -41,15 +41,23 @@ func newAPI(dial func(ctx context.Context, name string) (*net.UnixConn, error)) 
 
 func (a *api) close() { a.http.CloseIdleConnections() }
 
-func (a *api) checkVersion(ctx context.Context) error {
+func (a *api) version(ctx context.Context) (string, error) {
 	answer, err := a.ops.GetFirecrackerVersion(operations.NewGetFirecrackerVersionParamsWithContext(ctx))
 	if err != nil {
-		return explain("ask for Firecracker's version", err)
+		return "", explain("ask for Firecracker's version", err)
 	}
 	if answer.Payload == nil || answer.Payload.FirecrackerVersion == nil {
-		return errors.New("this Firecracker does not tell its version")
+		return "", errors.New("this Firecracker does not tell its version")
 	}
-	return CheckVersion(*answer.Payload.FirecrackerVersion)
+	return *answer.Payload.FirecrackerVersion, nil
+}
+
+func (a *api) checkVersion(ctx context.Context) error {
+	version, err := a.version(ctx)
+	if err != nil {
+		return err
+	}
+	return CheckVersion(version)
 }
 
 // CheckVersion refuses a Firecracker that is older than [MinimumVersion].
@@ -86,9 +94,11 @@ func (a *api) saveSnapshot(ctx context.Context, kind, state, memory string) erro
 	return a.send(ctx, http.MethodPut, "/snapshot/create", fmt.Sprintf(`{"snapshot_type":%q,"snapshot_path":%q,"mem_file_path":%q}`, kind, state, memory))
 }
 
+// loadSnapshot asks for the log of dirty pages again, since no snapshot holds that setting.
 func (a *api) loadSnapshot(ctx context.Context) error {
 	return a.send(ctx, http.MethodPut, "/snapshot/load", fmt.Sprintf(
-		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q},"resume_vm":true}`, vmm.StateFile, vmm.MemoryFile))
+		`{"snapshot_path":%q,"mem_backend":{"backend_type":"File","backend_path":%q},"track_dirty_pages":true,"resume_vm":true}`,
+		vmm.StateFile, vmm.MemoryFile))
 }
 
 func (a *api) send(ctx context.Context, method, path, body string) error {

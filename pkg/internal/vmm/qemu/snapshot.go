@@ -3,6 +3,7 @@ package qemu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -66,13 +67,13 @@ func (d Driver) Restore(ctx context.Context, config vmm.Config, dir string) (vmm
 	return v, nil
 }
 
-// OpenSaverFiles implements [vmm.Driver]. There is one, for the devices' state.
-func (Driver) OpenSaverFiles(context.Context, int, string) (vmm.SaverFiles, error) {
+// PrepareSave implements [vmm.Driver]. There is one file, for the devices' state.
+func (Driver) PrepareSave(ctx context.Context, pid int, _ string) (vmm.Preparation, error) {
 	state, err := newMemory(0)
 	if err != nil {
-		return nil, err
+		return vmm.Preparation{}, err
 	}
-	return vmm.SaverFiles{state}, nil
+	return vmm.Preparation{Files: vmm.SaverFiles{state}, Version: vmm.ProgramVersion(ctx, fmt.Sprintf("/proc/%d/exe", pid))}, nil
 }
 
 type saver struct {
@@ -89,8 +90,8 @@ func (v *vm) Saver(files vmm.SaverFiles) (vmm.Saver, error) {
 	return saver{v, files[0]}, nil
 }
 
-func (s saver) Save(ctx context.Context) (state, memory *os.File, err error) {
-	return s.state, s.memory, s.qmp.migrate(ctx, "migrate", s.state)
+func (s saver) Save(ctx context.Context) (vmm.Snapshot, error) {
+	return vmm.Snapshot{State: s.state, Memory: s.memory}, s.qmp.migrate(ctx, "migrate", s.state)
 }
 
 func (s saver) Resume(ctx context.Context) error { return s.qmp.resume(ctx) }
