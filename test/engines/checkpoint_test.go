@@ -2,6 +2,7 @@ package engines
 
 import (
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -29,10 +30,24 @@ func (s *session) awaitDrawn(log func() string) (drawn string) {
 	return drawn
 }
 
+// forkRecipe returns the manual's commands for an engine's client.
+func (s *session) forkRecipe() string {
+	blocks := fixture.CodeBlocks(s.t, "../../docs/checkpoints.md", "sh")
+	return blocks[slices.IndexFunc(blocks, func(block string) bool { return strings.HasPrefix(block, s.client+" ") })]
+}
+
+func (s *session) wantNoUnpackedCopy() {
+	s.waitFor("the copies of a guest's memory", "", func() string {
+		return s.host.Must(s.t, "sh", "-c", `find "${CSBX_DATA_DIR:-/var/lib/csbx}" -name memory ! -path '*/templates/*'`)
+	})
+}
+
 func dockerCheckpoint(s *session) {
 	const flags = "--memory 100m -v /w"
 	drawn := s.startRemembering(flags + " -p 8080:80")
-	s.must("checkpoint create --leave-running main first")
+	s.sh("echo written >/in-root; rm /bin/yes")
+	// The manual leaves the flags, which must be the same, to its reader.
+	s.host.Must(s.t, "sh", "-ec", strings.Replace(s.forkRecipe(), "--name clone", "--name clone --hostname clone -p 8081:80 "+flags, 1))
 	s.want("the page after a checkpoint", s.fetch("http://127.0.0.1:8080"), drawn)
 	s.must("checkpoint create main second")
 	if s.viaShim {
@@ -41,24 +56,26 @@ func dockerCheckpoint(s *session) {
 		s.must("kill main")
 	}
 	s.want("the status of the saved container", s.must("wait main"), 137)
-	s.wantMatch("the list", s.must("checkpoint ls main"), `first\s+second`)
+	s.wantMatch("the list", s.must("checkpoint ls main"), `ready\s+second`)
 
 	s.must("start --checkpoint second main")
 	s.waitFor("the page after a restore", drawn, func() string { return s.fetch("http://127.0.0.1:8080") })
 
-	// Docker takes a checkpoint only from a container's own folder.
-	s.must("create --name clone --hostname clone -p 8081:80 "+flags, busybox, "sh", "-c", remembering)
-	folder := func(name string) string {
+	s.must("create --name fresh "+flags, busybox, "true")
+	checkpoints := func(name string) string {
 		return "/var/lib/docker/containers/" + s.inspect(name, "{{.Id}}") + "/checkpoints"
 	}
-	s.host.Must(s.t, "cp", "-a", folder("main")+"/first", folder("clone"))
-	s.must("start --checkpoint first clone")
+	s.host.Must(s.t, "cp", "-a", checkpoints("main")+"/ready", checkpoints("fresh"))
+	s.wantMatch("a fork onto a fresh root", s.try("start --checkpoint ready fresh").Stderr, "lacks 2 of the changes .*docker commit")
+
+	s.want("the clone's root", s.must("exec clone cat /in-root"), "written")
 	s.waitFor("the clone's page", drawn, func() string { return s.fetch("http://127.0.0.1:8081") })
 	address := s.inspect("clone", "{{.NetworkSettings.Networks.bridge.IPAddress}}")
 	s.want("the clone's names", s.must("exec clone sh -c", "hostname; hostname -i; ip -o -4 address show eth0 | grep -c "+address), "clone\n"+address+"\n1")
 	s.must("stop -t 600 main clone")
 	s.want("the statuses", s.must("wait main clone"), "7\n7")
 	s.want("the logs", s.must("logs main")+" "+s.must("logs clone"), drawn+"\n"+drawn+" "+drawn)
+	s.wantNoUnpackedCopy()
 }
 
 func podmanCheckpoint(s *session) {
@@ -83,13 +100,15 @@ func taskCheckpoint(s *session) {
 	s.must("run -d --memory-limit 100000000 --log-uri file://"+s.path("log"), busybox, "main", "sh", "-c", remembering)
 	drawn := s.awaitDrawn(func() string { return s.read("log") })
 	events := s.watchEvents()
-	s.must("containers checkpoint --task --rw --image main saved")
+	s.must("tasks exec --exec-id e main sh -c", "echo written >/in-root")
+	s.host.Must(s.t, "sh", "-ec", s.forkRecipe())
 	events.await("/tasks/checkpointed")
-	s.want("the saved task", s.taskStatus(), "RUNNING")
-	// The restored spec names the same cgroup.
-	s.must("tasks delete --force main")
-	s.must("containers restore --live --rw clone saved")
-	s.want("the clone's memory", s.must("tasks exec --exec-id e clone cat /dev/shm/index.html"), drawn)
+	for _, name := range []string{"main", "clone1", "clone2"} {
+		s.want("what "+name+" has", s.must("tasks exec --exec-id e "+name+" sh -c", "cat /dev/shm/index.html /in-root; echo >/in-root"), drawn+"\nwritten")
+	}
+	s.wantMatch("a fork onto a fresh root", s.try("containers restore --live fresh ready").Stderr, `"/in-root".*give --rw`)
+	s.must("tasks delete --force clone1 clone2")
+	s.wantNoUnpackedCopy()
 }
 
 // The output passes through the shim's pipe and containerd's FIFO to ctr, which stops
