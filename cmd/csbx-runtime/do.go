@@ -14,9 +14,9 @@ import (
 
 var doCommand = &cli.Command{
 	Name:      "do",
-	Usage:     "run one command under c-build, on the host's toolchain and a throw-away view of the current folder",
+	Usage:     "run one command under c-build, on the host's toolchain and a throw-away view of the current directory",
 	ArgsUsage: "-- COMMAND [ARGUMENT...]",
-	Description: "What it writes is thrown away, but for --keep and volumes.\n" +
+	Description: "What it writes is thrown away, but for --keep and volumes. With --from, COMMAND may be left out.\n" +
 		"Example: csbx-runtime do --keep out -- sh -c 'gcc -o x x.c && /.csbx/run ./x'",
 	Flags: append([]cli.Flag{
 		&cli.StringSliceFlag{Name: "volume", Aliases: []string{"v"}, KeepSpace: true, Usage: "mount `HOST:GUEST[:ro]`; repeat it for more"},
@@ -26,6 +26,7 @@ var doCommand = &cli.Command{
 		&cli.StringFlag{Name: "profile", Usage: "confine it by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
 		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: who called sudo)"},
 		&cli.StringFlag{Name: "keep", Usage: "copy what it made or changed in /work to `DIR`"},
+		&cli.StringFlag{Name: "from", Usage: "fork the checkpoint in `DIR`, and run the command there; with none, the saved one goes on"},
 		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "print the id once it runs, and leave it, with no stdio, for exec and delete"},
 	}, runFlags()...),
 	Action: func(c *cli.Context) error {
@@ -50,26 +51,31 @@ func readJob(c *cli.Context) (job oneshot.Job, err error) {
 			Args: c.Args().Slice(), Env: c.StringSlice("env"), Volumes: c.StringSlice("volume"), User: c.String("user"),
 			Terminal: !c.Bool("detach") && isTerminal(os.Stdin) && isTerminal(os.Stdout),
 		},
-		Options: globalOptions(c), ID: c.String("name"), Detach: c.Bool("detach"), KeepDir: c.String("keep"),
+		Options: globalOptions(c), ID: c.String("name"), Detach: c.Bool("detach"), KeepDir: c.String("keep"), From: c.String("from"),
 		OpenReport: func() (*os.File, error) { return createReport(c) }, Await: awaitStatus,
 	}
 	pinned := job.Options.Profile
 	job.Options.Profile = cmp.Or(c.String("profile"), pinned)
 	job.Options.AllowEgress = append(job.Options.AllowEgress, c.StringSlice("allow-egress")...)
 	switch {
-	case c.NArg() == 0:
+	case c.NArg() == 0 && !c.IsSet("from"):
 		return job, errUsage(c)
 	case pinned != "" && pinned != job.Options.Profile:
 		return job, fmt.Errorf("--profile is %s before the verb and %s after it; give one", pinned, job.Options.Profile)
 	case job.Detach && (c.IsSet("keep") || c.IsSet("report")):
 		return job, errors.New("--keep and --report wait for the command's end, and --detach does not; use a volume, or the verb report")
 	}
-	for _, name := range []string{"profile", "user", "keep"} {
+	for _, name := range []string{"profile", "user", "keep", "from"} {
 		// As from a variable that a script forgot to set.
 		if c.IsSet(name) && c.String(name) == "" {
 			return job, fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
 		}
 	}
-	job.Limits, err = runLimits(c)
-	return job, err
+	if job.Limits, err = runLimits(c); err != nil {
+		return job, err
+	}
+	if c.NArg() == 0 && (job.Limits != container.Limits{} || job.User != "" || len(job.Env) > 0 && !job.Detach) {
+		return job, errors.New("limits, --user and --env are for a command, and the saved one goes on as it was; give a command, or leave them out")
+	}
+	return job, nil
 }

@@ -4,12 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path/filepath"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
-
-	"github.com/csbx/csbx/pkg/internal/hostbundle"
 )
 
 // CheckpointOptions describe a checkpoint. [CreateOptions] restore one.
@@ -31,10 +28,8 @@ func (c *Container) checkpoint(ctx context.Context, options CheckpointOptions) e
 	if status := c.entry.CurrentStatus(); status != specs.StateRunning && status != StatePaused {
 		return fmt.Errorf("%w: it cannot be checkpointed in %s state", ErrNotRunning, status)
 	}
-	// The reports are in the data directory that the container was made with.
-	if c.entry.Bundle == hostbundle.Dir(filepath.Dir(c.entry.ReportDir)) {
-		return fmt.Errorf("cannot checkpoint container %s: it was started by `do`, whose bundle ends with it, so nothing could restore it; "+
-			"start it from a bundle with `run --detach`", c.entry.ID)
+	if c.lacksRecipe() {
+		return fmt.Errorf("cannot checkpoint container %s: it was started by the `do` of an older csbx, which kept nothing to fork it from; start it again", c.entry.ID)
 	}
 	if err := c.member.Checkpoint(ctx, options.ImagePath, !options.LeaveRunning); err != nil {
 		return fmt.Errorf("cannot checkpoint container %s: %w", c.entry.ID, cmp.Or(context.Cause(ctx), err))

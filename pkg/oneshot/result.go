@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"reflect"
+	"slices"
 
 	"github.com/csbx/csbx/pkg/container"
 	"github.com/csbx/csbx/pkg/internal/report"
@@ -33,14 +35,26 @@ func newResultFile(open func() (*os.File, error)) (*resultFile, error) {
 	return r, nil
 }
 
-// write does nothing for nil.
-func (r *resultFile) write(runtime *container.Runtime, id string) error {
+// write does nothing for nil. own, if set, is the result of a fork's command, and replaces
+// that of the saved one.
+func (r *resultFile) write(runtime *container.Runtime, id string, own *report.Result) error {
 	if r == nil {
 		return nil
 	}
 	result, err := runtime.Report(id)
 	if err != nil {
 		return err
+	}
+	if own != nil {
+		// The sandbox also has those that the host saw, such as a denied connection.
+		events, truncated := result.Events, result.Truncated
+		for _, event := range own.Events {
+			if !slices.ContainsFunc(events, func(other report.Event) bool { return reflect.DeepEqual(event, other) }) {
+				events = append(events, event)
+			}
+		}
+		result.Result = *own
+		result.Events, result.Truncated = events, truncated || own.Truncated
 	}
 	path := r.file.Name()
 	if r.dir != nil {

@@ -117,12 +117,3 @@ func TestEveryByteOfATerminalComesOnceAroundACheckpoint(t *testing.T) {
 	_, second := onTerminal(t, b, "restore", "--detach", "--image-path", image, b.ID)
 	expectWhole(t, "the terminal", before+readScreen(second), fixture.Seq(150_000))
 }
-
-func TestASandboxOfDoIsNotSaved(t *testing.T) {
-	b := fixture.Idle(t)
-	b.Must("do", "--detach", "--name", b.ID, "--", "sleep", "86400")
-	for _, flag := range []string{"--leave-running=false", "--leave-running"} {
-		expectRefusal(t, b.Call("checkpoint", flag, "--image-path", b.Dir+"/image", b.ID), "it was started by `do`")
-	}
-	expect(t, b.Exec("echo runs"), fixture.Result{Stdout: "runs\n"})
-}

@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -117,5 +120,88 @@ func TestACompileThatIsSavedHalfWayFinishesInTwoClones(t *testing.T) {
 		if fixture.ReadFile(t, outs[i]+"/main") != fixture.ReadFile(t, out+"/main") {
 			t.Errorf("clone %d has built another binary", i)
 		}
+	}
+}
+
+// The host is a namespace of the test's.
+func TestForksOfDo(t *testing.T) {
+	b, host, out := fixture.Idle(t), newNetns(t), t.TempDir()
+	host.ip("address add 203.0.113.1 dev lo", "address add 203.0.113.2 dev lo")
+	host.sayHello("0.0.0.0:80")
+	b.Env = append(b.Env, "SUDO_UID=")
+	call := func(dir string, args ...string) (got fixture.Result) {
+		elsewhere := b.In(t)
+		elsewhere.Dir = dir
+		host.do(func() error { got = elsewhere.Call(args...); return nil })
+		return got
+	}
+	project, image := t.TempDir(), t.TempDir()
+	for _, name := range []string{"edited", "removed", "held"} {
+		fixture.WriteFile(t, project+"/"+name, "old\n", 0o644)
+	}
+	fixture.WriteFile(t, project+"/small.toml", "extends = 'c-build'\nlimits.memory = '100m'\nlimits.cpus = 1\nnetwork.allow = ['203.0.113.2']", 0o644)
+	expect(t, call(project, "do", "--detach", "--name", b.ID, "--profile", "small.toml", "--allow-egress", "203.0.113.1", "-e", "A=a", "-v", out+":/out", "--output", "1MiB",
+		"sh", "-c", "exec 3<held; until [ -e /out/go ]; do sleep 1; done; cat built; exit 7"), fixture.Result{Stdout: b.ID + "\n"})
+	b.Output("echo built >built; cat edited removed added; true")
+	b.Must("checkpoint", "--image-path", image, b.ID)
+	fork := func(args ...string) fixture.Result {
+		return call(b.Dir, append([]string{"do", "--from", image, "--name", b.ID}, args...)...)
+	}
+	const connect = `for at in 1 2; do busybox wget -qO- http://203.0.113.$at/ 2>/dev/null || echo refused; done; `
+
+	// It has the saved sandbox's settings and files, and the directory as it is now.
+	fixture.ShellIn(t, project, "echo new | tee edited added; rm removed")
+	expect(t, fork("-e", "B=b", "--keep", "kept", "sh", "-c", connect+"echo $A$B; cat built edited added; ls removed 2>/dev/null; echo >/out/mine; echo tried >tried; sleep 86400 & exit 3"),
+		fixture.Result{Stdout: "hello\nhello\nab\nbuilt\nnew\nnew\n", Status: 3})
+	fixture.Expect(t, "what is kept", fixture.ShellIn(t, b.Dir, `cat kept/*; ls "$1"`, out), "built\ntried\nmine\n")
+
+	got := fork("--allow-egress", "203.0.113.1", "--output", "100", "--report", "report", "sh", "-c", connect+"ls tried 2>/dev/null; exec yes")
+	report := fixture.Decode[container.Report](t, fixture.ReadFile(t, b.Dir+"/report"))
+	if got.Status != 137 || !strings.HasPrefix(got.Stdout, "hello\nrefused\ny\n") || report.ID != b.ID || report.Cause != protocol.EventOutput || len(report.Events) != 2 {
+		t.Errorf("a narrower fork gave %v and %+v", got, report)
+	}
+	if got := fork("--allow-egress", "", "--report", "report", "./nope"); got.Status != 127 || fixture.Decode[container.Report](t, fixture.ReadFile(t, b.Dir+"/report")).ExitStatus != 127 {
+		t.Errorf("a command that is missing gave %v", got)
+	}
+
+	// A fork can be saved in turn. With no command, the saved one goes on.
+	expect(t, fork("--detach", "sh", "-c", "echo twice >>built"), fixture.Result{Stdout: b.ID + "\n"})
+	b.Output("until grep -q twice built; do sleep 0.1; done")
+	b.Must("checkpoint", "--image-path", image, b.ID)
+	own := t.TempDir()
+	fixture.WriteFile(t, own+"/go", "", 0o644)
+	expect(t, fork("-v", own+":/out"), fixture.Result{Stdout: "built\ntwice\n", Status: 7})
+
+	for flags, reason := range map[string]string{
+		"--allow-egress 203.0.113.3 true": "would widen", "--output 2MiB true": "can only narrow", "--profile c-build true": "restore it with the same",
+		"-v .:/more true": "cannot add one", "--memory 8MiB": "give a command", "--from= true": "--from is empty", "--from . true": "there is no checkpoint",
+	} {
+		expectRefusal(t, fork(strings.Fields(flags)...), reason)
+	}
+	fixture.WriteFile(t, project+"/held", "new\n", 0o644)
+	expectRefusal(t, fork("true"), `"/work/held" has changed since the checkpoint`)
+	fixture.Check(t, os.Chmod(filepath.Join(image, fixture.CheckpointFile), 0o666))
+	expectRefusal(t, fork("true"), "others than root")
+	expectNothingLeft(t, b)
+	left, _ := filepath.Glob(filepath.Join(fixture.DataDir(), "[ur]*", "*", "memory"))
+	fixture.Expect(t, "the copies of its memory", len(left), 0)
+}
+
+func TestTheManualsThreePatches(t *testing.T) {
+	b := fixture.Idle(t)
+	fixture.ShellIn(t, b.Dir, `mkdir project; cd project
+		printf 'test: test.o twice.o\n\t$(CC) -o $@ $^\ncheck: test\n\t./test\n' >Makefile
+		echo 'int twice(int); int main(void) { return twice(3) != 6; }' >test.c
+		echo 'int twice(int n) { return n; }' >twice.c
+		for try in 'a n * n' 'b n + n' 'c n + 2'; do
+			sed "s/n;/${try#? };/" twice.c | diff -u --label a/twice.c --label b/twice.c twice.c - >${try%% *}.patch || true
+		done`)
+	script := fixture.CodeBlocks(t, "../../docs/checkpoints.md", "sh")[0]
+	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `sudo() { shift; "$RUNTIME" --root "$STATE" "$@"; }; trap 'sudo - delete --force base' EXIT; `+script)
+	cmd.Dir, cmd.Env = b.Dir+"/project", append(os.Environ(), "RUNTIME="+b.Program, "STATE="+b.StateRoot, "SUDO_UID=")
+	output, err := cmd.CombinedOutput()
+	count := func(words string) int { return strings.Count(string(output), words) }
+	if err != nil || strings.Count(script, "\n") >= 10 || count("-o test.o") != 1 || count("-o twice.o") != 4 || count(".patch fails") != 2 || count("b.patch fails") != 0 {
+		t.Errorf("%v: %s", err, output)
 	}
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/internal/bundle"
 )
 
 const (
@@ -129,7 +131,7 @@ func nameServers(conf string) (kept []byte) {
 }
 
 // linkToolchain copies the symlinks and files among paths into root, and
-// returns read-only mounts for the directories.
+// returns read-only mounts for the directories. Both show only what any user may read.
 func linkToolchain(root string, paths []string) (mounts []specs.Mount, err error) {
 	for _, path := range paths {
 		info, err := os.Lstat(path)
@@ -141,7 +143,8 @@ func linkToolchain(root string, paths []string) (mounts []specs.Mount, err error
 			continue
 		case err != nil:
 		case info.IsDir():
-			mounts = append(mounts, specs.Mount{Type: "bind", Source: path, Destination: path, Options: []string{"rbind", "ro"}})
+			mounts = append(mounts, specs.Mount{Type: "bind", Source: path, Destination: path, Options: []string{"rbind", "ro", bundle.PublicOption}})
+		case info.Mode().IsRegular() && info.Mode()&0o004 == 0:
 		case info.Mode().IsRegular():
 			var data []byte
 			if data, err = os.ReadFile(path); err == nil {

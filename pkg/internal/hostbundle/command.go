@@ -1,7 +1,7 @@
 package hostbundle
 
 import (
-	"crypto/rand"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -14,6 +14,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // Command is a command to run on the host's toolchain and the current directory.
@@ -24,6 +25,9 @@ type Command struct {
 	// User is USER[:GROUP]. Empty is the user who called sudo, or root.
 	User     string
 	Terminal bool
+	Limits   protocol.Limits
+	// Egress is the caller's own list, or nil for the configuration's.
+	Egress []string
 }
 
 // Bundle is one that [Enter] has made.
@@ -35,57 +39,75 @@ type Bundle struct {
 	Profile string
 	// Withheld is the current directory, if it is too private to be shared.
 	Withheld string
+	// Egress and Limits are what it must be run with, and as in [Command].
+	Egress []string
+	Limits protocol.Limits
 }
 
 // Enter makes a command's bundle, which only the calling thread can see, and locks the
 // goroutine to that thread.
 func Enter(command Command, s *settings.Settings) (*Bundle, error) {
-	if os.Geteuid() != 0 {
-		return nil, errors.New("only root can start a VM's jail; use sudo")
-	}
-	cwd, err := os.Getwd()
-	if err == nil {
-		cwd, err = filepath.EvalSymlinks(cwd)
-	}
+	c, err := command.layout()
 	if err != nil {
-		return nil, fmt.Errorf("find the current directory: %w", err)
+		return nil, err
 	}
-	c := layout{Args: command.Args, Env: command.Env, Dir: cwd, User: InvokingUser(), Terminal: command.Terminal}
-	if command.User != "" {
-		if c.User, err = parseUser(command.User); err != nil {
+	r := recipe{layout: c, Profile: cmp.Or(s.Profile, profile.Build), Egress: command.Egress, Limits: command.Limits}
+	if profile.IsPath(r.Profile) {
+		// A fork may be started elsewhere.
+		if r.Profile, err = filepath.Abs(r.Profile); err != nil {
 			return nil, err
 		}
 	}
-	for _, variable := range c.Env {
-		if strings.Index(variable, "=") < 1 {
-			return nil, fmt.Errorf("the variable %q has no value; write NAME=VALUE", variable)
-		}
-	}
-	for _, text := range command.Volumes {
-		volume, err := parseVolume(text, cwd)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := os.Stat(volume.Source); err != nil {
-			return nil, fmt.Errorf("the volume %q: %w", text, err)
-		}
-		c.Volumes = append(c.Volumes, volume)
-	}
-	b := &Bundle{Dir: Dir(s.DataDir), ID: "do-" + strings.ToLower(rand.Text()[:10]), Profile: s.Profile}
-	if b.Profile == "" {
-		b.Profile = profile.Build
-	}
-	if c.Online, err = opensEgress(s.AllowEgress, b.Profile); err != nil {
+	if r.Online, err = opensEgress(s.AllowEgress, r.Profile); err != nil {
 		return nil, err
 	}
 	homes := []string{os.Getenv("HOME")}
 	if account, err := user.LookupId(fmt.Sprint(InvokingUser().UID)); err == nil {
 		homes = append(homes, account.HomeDir)
 	}
-	if isPrivate(cwd, homes...) {
-		c.Dir, b.Withheld = "", cwd
+	withheld := ""
+	if isPrivate(r.Dir, homes...) {
+		r.Dir, withheld = "", r.Dir
 	}
-	return b, c.enter(b.Dir)
+	b, err := r.enter(s.DataDir)
+	b.Withheld = withheld
+	return b, err
+}
+
+// layout checks the command's flags, and resolves them in the current directory.
+func (command Command) layout() (c layout, err error) {
+	if os.Geteuid() != 0 {
+		return c, errors.New("only root can start a VM's jail; use sudo")
+	}
+	cwd, err := os.Getwd()
+	if err == nil {
+		cwd, err = filepath.EvalSymlinks(cwd)
+	}
+	if err != nil {
+		return c, fmt.Errorf("find the current directory: %w", err)
+	}
+	c = layout{Args: command.Args, Env: command.Env, Dir: cwd, User: InvokingUser(), Terminal: command.Terminal}
+	if command.User != "" {
+		if c.User, err = parseUser(command.User); err != nil {
+			return c, err
+		}
+	}
+	for _, variable := range c.Env {
+		if strings.Index(variable, "=") < 1 {
+			return c, fmt.Errorf("the variable %q has no value; write NAME=VALUE", variable)
+		}
+	}
+	for _, text := range command.Volumes {
+		volume, err := parseVolume(text, cwd)
+		if err != nil {
+			return c, err
+		}
+		if _, err := os.Stat(volume.Source); err != nil {
+			return c, fmt.Errorf("the volume %q: %w", text, err)
+		}
+		c.Volumes = append(c.Volumes, volume)
+	}
+	return c, nil
 }
 
 // EnterEmpty is [Enter] for a trial of the host: a bundle in dir that runs `true` as root.

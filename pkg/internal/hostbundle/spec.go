@@ -13,18 +13,22 @@ import (
 // WorkDir is where the directory appears in the container.
 const WorkDir = "/work"
 
-// layout is what to run, and what it may see.
+const terminalType = "TERM=xterm"
+
+// layout is what to run, and what it may see. Checkpoints store it.
 type layout struct {
-	Args []string
+	Args []string `json:"-"`
 	// Env holds NAME=VALUE. Nothing is taken from the host's environment.
-	Env []string
+	Env []string `json:"env,omitempty"`
 	// Dir is put under the overlay at [WorkDir]. Empty leaves that empty.
-	Dir      string
-	Volumes  []specs.Mount
-	User     specs.User
-	Terminal bool
+	Dir      string        `json:"dir,omitempty"`
+	Volumes  []specs.Mount `json:"volumes,omitempty"`
+	User     specs.User    `json:"user"`
+	Terminal bool          `json:"terminal,omitempty"`
 	// Online adds the host's name servers and CA certificates.
-	Online bool
+	Online bool `json:"online,omitempty"`
+
+	annotations map[string]string
 }
 
 // parseVolume reads HOST:GUEST[:ro|:rw]. A relative HOST starts at cwd.
@@ -50,11 +54,12 @@ func from(dir, path string) string {
 }
 
 // spec returns the configuration, given the mounts that hold the toolchain.
-// The profile adds the limits, and closes what is left of /proc.
+// The profile adds the limits, and closes what is left of /proc. A stored checkpoint
+// forks only while this gives it the same [checkpoint.Terms].
 func (c *layout) spec(toolchain []specs.Mount) *specs.Spec {
 	env := []string{"PATH=/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin", "HOME=/tmp"}
 	if c.Terminal {
-		env = append(env, "TERM=xterm")
+		env = append(env, terminalType)
 	}
 	// Root needs these for a directory that is another user's.
 	capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"}
@@ -67,9 +72,10 @@ func (c *layout) spec(toolchain []specs.Mount) *specs.Spec {
 		{Destination: "/sys/fs/cgroup", Type: "cgroup", Source: "cgroup", Options: []string{"nosuid", "noexec", "nodev", "ro"}},
 	}
 	return &specs.Spec{
-		Version:  specs.Version,
-		Root:     &specs.Root{Path: rootName},
-		Hostname: hostname,
+		Version:     specs.Version,
+		Root:        &specs.Root{Path: rootName},
+		Hostname:    hostname,
+		Annotations: c.annotations,
 		Process: &specs.Process{
 			Args: c.Args, Env: append(env, c.Env...), Cwd: WorkDir, User: c.User, Terminal: c.Terminal,
 			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
