@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -26,6 +28,8 @@ type engine struct {
 	byDefault extent
 	// imageStore makes Docker keep images in containerd, as 29 does by default.
 	imageStore bool
+	// driver, if set, is a storage driver or snapshotter whose layers are no overlays.
+	driver string
 }
 
 // extent is a part of the table of cases.
@@ -43,6 +47,9 @@ var engines = []engine{
 	{name: "docker-20.10", client: "docker", folders: []string{"bookworm"}, byDefault: smoke},
 	{name: "nerdctl", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true, byDefault: smoke},
 	{name: "podman", client: "podman", folders: []string{"bookworm"}, byDefault: smoke},
+	{name: "docker-28-vfs", client: "docker", folders: []string{"sid"}, viaShim: true, driver: "vfs"},
+	{name: "nerdctl-native", client: "nerdctl", folders: []string{"sid", "nerdctl"}, viaShim: true, driver: "native"},
+	{name: "podman-vfs", client: "podman", folders: []string{"bookworm"}, driver: "vfs"},
 	{name: "containerd-2", client: "ctr", folders: []string{"sid"}, viaShim: true, byDefault: short},
 	{name: "containerd-1.7", client: "ctr", folders: []string{"trixie"}, viaShim: true},
 	{name: "containerd-1.6", client: "ctr", folders: []string{"bookworm"}, viaShim: true},
@@ -94,6 +101,10 @@ func (e engine) install(t *testing.T, csbx bool) *installation {
 	if e.folders[0] == "bookworm" {
 		i.host.LinkLibraries(t, e.folders[0])
 	}
+	if e.driver != "" {
+		variable := map[string]string{"docker": "DOCKER_DRIVER", "nerdctl": "CONTAINERD_SNAPSHOTTER", "podman": "STORAGE_DRIVER"}[e.client]
+		i.host.Env = append(i.host.Env, variable+"="+e.driver)
+	}
 	switch e.client {
 	case "docker":
 		i.startDocker(t)
@@ -101,9 +112,23 @@ func (e engine) install(t *testing.T, csbx bool) *installation {
 		i.configurePodman(t)
 	default:
 		i.host.Env = append(i.host.Env, "CNI_PATH="+root+"/usr/lib/cni")
-		i.containerd = i.host.StartContainerd(t, "")
+		i.containerd = i.host.StartContainerd(t, e.containerdConfig())
+	}
+	if e.driver != "" && !regexp.MustCompile(`(Storage Driver|graphDriverName): `+e.driver).MatchString(i.host.Must(t, e.client, "info")) {
+		t.Fatalf("%s does not use the driver %s", e.client, e.driver)
 	}
 	return i
+}
+
+// containerdConfig lets containerd unpack images for the engine's snapshotter.
+func (e engine) containerdConfig() string {
+	if e.driver == "" {
+		return ""
+	}
+	return fmt.Sprintf(`disabled_plugins = ["io.containerd.grpc.v1.cri"]
+[[plugins."io.containerd.transfer.v1.local".unpack_config]]
+platform = "linux/%s"
+snapshotter = %q`, runtime.GOARCH, e.driver)
 }
 
 // startDocker configures Docker as docs/engines.md says.

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/csbx/csbx/test/internal/daemon"
@@ -85,38 +83,6 @@ func locks(s *session) {
 	s.must("kill main")
 	s.must("wait main")
 	s.waitFor("after the holder's death", "locked", onHost)
-}
-
-func rootWrites(s *session) {
-	s.startIdle("")
-	s.sh("echo foo >/foo; rm /bin/yes; test ! -e /copied")
-	s.write("copied", "copied")
-	// The other clients reach a running container's files through its pid.
-	needsStop := s.csbx && s.client != "docker"
-	if needsStop {
-		s.want("cp out while it runs fails", s.try("cp main:/foo", s.path("foo")).Status != 0, true)
-		s.want("cp in while it runs fails", s.try("cp", s.path("copied"), "main:/copied").Status != 0, true)
-		s.must("stop -t 10000 main")
-	}
-	s.must("cp main:/foo", s.path("foo"))
-	s.want("cp out", s.read("foo"), "foo")
-	s.must("cp", s.path("copied"), "main:/copied")
-	if needsStop {
-		s.must("start main")
-	}
-	s.want("cp in", s.sh("cat /copied"), "copied")
-
-	changes := strings.Split(s.must("diff main"), "\n")
-	slices.Sort(changes)
-	s.same("diff", changes)
-	s.want("diff has the changes", slices.Contains(changes, "A /foo") && slices.Contains(changes, "D /bin/yes"), true)
-
-	kept := []fact{{"cat /foo /copied; ls /bin/yes", "foo\ncopiedls: /bin/yes: No such file or directory"}}
-	s.must("commit main committed")
-	s.must("restart -t 10000 main")
-	s.execFacts("", kept)
-	s.removeContainers(s.t)
-	s.checkFacts(kept, s.must("run --rm committed sh -c", factsScript(kept)))
 }
 
 func forwardedSocket(s *session) {

@@ -28,6 +28,8 @@ type testCase struct {
 	needsGCC bool
 	// lab puts the case in the lab host's default run, where the whole table takes hours.
 	lab bool
+	// anyDriver also runs it on the engines that are there for their storage driver.
+	anyDriver bool
 }
 
 var (
@@ -54,7 +56,8 @@ var cases = []testCase{
 	{name: "oom", run: outOfMemory, clients: dockerLike, smoke: true},
 	{name: "volumes", run: volumes, clients: dockerLike},
 	{name: "locks", run: locks, clients: dockerLike, long: true},
-	{name: "root-writes", run: rootWrites, clients: dockerLike},
+	{name: "root-writes", run: rootWrites, clients: dockerLike, long: true},
+	{name: "layer", run: rootWritesUnderCBuild, clients: dockerLike, anyDriver: true},
 	{name: "guest-view", run: guestView, clients: dockerOnly, csbxOnly: true},
 	{name: "copy-rules", run: copyRules, clients: dockerOnly, long: true},
 	{name: "forwarded-socket", run: forwardedSocket, clients: dockerOnly},
@@ -137,7 +140,7 @@ func TestEngines(t *testing.T) {
 			}
 			onRunc, onCsbx := e.install(t, false), e.install(t, true)
 			for _, c := range cases {
-				if slices.Contains(c.clients, e.client) {
+				if slices.Contains(c.clients, e.client) && (e.driver == "" || c.anyDriver) {
 					t.Run(c.name, func(t *testing.T) { c.compare(t, shared, onRunc, onCsbx) })
 				}
 			}

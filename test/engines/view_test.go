@@ -19,10 +19,14 @@ func guestView(s *session) {
 	csbx := func(args ...string) string {
 		return s.host.Must(s.t, slices.Concat([]string{"csbx-runtime", "--root", s.stateRoot()}, args)...)
 	}
-	s.startIdle("--runtime csbx-c-build --tmpfs /mem")
+	// Docker 20.10 has no annotations.
+	s.startIdle("--runtime csbx-c-build --tmpfs /mem " + map[bool]string{true: "--annotation io.csbx.root=discard"}[s.viaShim])
 	id := s.inspect("main", "{{.Id}}")
 	s.sh("echo made >/made; rm /bin/yes")
-	s.want("diff", csbx("diff", id), "C /bin\nD /bin/yes\nA /made")
+	if s.viaShim {
+		s.want("diff", csbx("diff", id), "C /bin\nD /bin/yes\nA /made")
+		s.want("Docker's diff", s.must("diff main"), "")
+	}
 	s.wantMatch("ps", csbx("ps", "--guest", id), `(?m)^0 .* sleep 100000$`)
 	csbx("cp", id+":/made", s.dir)
 	s.want("cp out", s.read("made"), "made")

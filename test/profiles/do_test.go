@@ -28,16 +28,23 @@ func doArgs(b *fixture.Bundle, args ...string) []string {
 func TestDoKeepsWhatChanged(t *testing.T) {
 	b, out := project(t), t.TempDir()+"/out"
 	b.Env = append(b.Env, "SUDO_UID=1234", "SUDO_GID=1234")
-	for _, name := range []string{"same", "changed", "removed", "before/deep/moved", "volume /in"} {
+	for _, name := range []string{"same", "changed", "removed", "before/deep/moved", ".git/config", "volume /in"} {
 		fixture.WriteFile(t, filepath.Join(b.Dir, name), "old\n", 0o644)
 	}
+	fixture.WriteFile(t, out+"/.git/config", "old\n", 0o644)
+	fixture.OnHost(t, "chown", "-R", "1234", out)
 	got := b.Call(doArgs(b, "--user", "root:7", "--keep", out, "-e", "A= x ", "-v", "volume :mounted", "--", "sh", "-ec", `
 		echo "[$A] $(id -u):$(id -g)"; cat mounted/in; echo new >mounted/out
 		echo new >>changed; rm removed; mv before after; mkdir empty; seq 100000 >long; chmod 4777 long
+		echo new >.git/config; mkdir .git/hooks; echo new >.git/hooks/pre-commit
 		ln -s long near; ln -s /etc/passwd far; mkfifo pipe; echo >/tmp/elsewhere; exit 3`)...)
 	if got.Status != 3 || got.Stdout != "[ x ] 0:7\nold\n" || !strings.HasSuffix(got.Stderr, `not kept: "far", "pipe"`+"\n") {
 		t.Errorf("got %v", got)
 	}
+	if !strings.Contains(got.Stderr, `left alone, so these are not kept: ".git"`+"\n") {
+		t.Errorf("nothing is said of .git: %v", got)
+	}
+	wantOutput(t, fixture.Result{Stdout: fixture.ShellIn(t, out, "ls .git; cat .git/config; rm -r .git")}, "config old")
 	kept := fixture.ShellIn(t, out, `find . -mindepth 1 -printf '%P:%y%m:%U\n' | LC_ALL=C sort; cat changed after/deep/moved`)
 	wantOutput(t, fixture.Result{Stdout: kept}, "after/deep/moved:f644:1234 after/deep:d755:1234 after:d755:1234 "+
 		"changed:f644:1234 empty:d755:1234 long:f755:1234 near:l777:1234 old new old")
@@ -175,5 +182,17 @@ func TestDoSeesTheHostsEdits(t *testing.T) {
 	wantOutput(t, b.Exec("echo mine >a.c; "+look), "mine one one a.c b.c run.sh sub 644")
 	fixture.ShellIn(t, folder, "sed -i s/one/two/ a.c b.c; echo new >new.c; mv sub old; mkdir sub; echo three >sub/c.c; chmod 755 run.sh")
 	wantOutput(t, b.Exec(look), "mine two three new a.c b.c new.c old run.sh sub 755")
+	wantOutput(t, b.Exec("id -u", "--user", "nobody"), strings.TrimSpace(fixture.OnHost(t, "id", "-u", "nobody")))
 	wantOutput(t, b.Exec(`[ $(stat -c %W a.c) -gt 0 -a $(stat -c %W b.c) -gt 0 ] && echo born`), "born")
+}
+
+func TestDoShowsOnlyThePublicToolchain(t *testing.T) {
+	b, tools := project(t), t.TempDir()
+	fixture.ShellIn(t, tools, "chmod 755 .; mkdir -m 700 closed; echo public | tee open secret >closed/open; chmod 644 open closed/open; chmod 640 secret")
+	do := b.Command(doArgs(b, "sh", "-c", "cd /usr/local; for name in open secret closed/open; do cat $name || echo denied; done")...)
+	// The mount is in a namespace of this one command's.
+	do.Path, do.Args = "/usr/bin/unshare", append([]string{"unshare", "--mount", "sh", "-ec", `mount --bind "$0" /usr/local; exec "$@"`, tools}, do.Args...)
+	output, err := do.Output()
+	fixture.Check(t, err)
+	wantOutput(t, fixture.Result{Stdout: string(output)}, "public denied denied")
 }
