@@ -221,7 +221,7 @@ func (p *Pending) CreateInGuest(ctx context.Context, noNewKeyring bool) error {
 func (p *Pending) awaitGuest(ctx context.Context) error {
 	revision, err := p.monitor.AwaitGuest()
 	if err != nil {
-		return err
+		return p.explainRestore(ctx, err)
 	}
 	return p.sandbox.Locked(ctx, func() error {
 		p.sandbox.Revision = revision
