@@ -1,13 +1,13 @@
 package protocol
 
-// The calls that add memory to a running VM. Every VM that has memory to spare knows them.
-const (
-	// ExpectMemory starts the guest's driver, so that the VMM can make its offer.
-	ExpectMemory Method[Empty, Empty] = "ExpectMemory"
-	// AwaitMemory returns when the guest has taken this many MiB since it
-	// booted, and its containers may use them.
-	AwaitMemory Method[int64, Empty] = "AwaitMemory"
-)
+// ProvideMemory tells the guest what its containers need, before one is created and
+// when a limit changes. It returns when they have [Memory.Least], as far as the VM does.
+const ProvideMemory Method[Memory, Empty] = "ProvideMemory"
 
-// MemoryStepMiB divides all amounts that are added. It is one block of the guest's kernel.
-const MemoryStepMiB = 128
+// Memory is for all containers of a sandbox together, in bytes.
+type Memory struct {
+	// Least is the sum of their limits.
+	Least int64 `json:"least"`
+	// Most is what they get as they come to need it. It is zero if each has a limit.
+	Most int64 `json:"most,omitempty"`
+}

@@ -2,18 +2,19 @@ package bench
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
-	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-var pssLine = regexp.MustCompile(`Pss:\s+(\d+) kB`)
-
-const idleSandboxes = 10
+const (
+	idleSandboxes = 10
+	// settleTime is enough for the last sandbox to be idle too.
+	settleTime = 5 * time.Second
+)
 
 func BenchmarkMemory(b *testing.B) {
 	heading(b, "Host memory (PSS) of an idle sandbox, among 10")
@@ -40,18 +41,15 @@ func BenchmarkCloneMemory(b *testing.B) {
 
 // memoryRows takes the target for Firecracker. QEMU has none.
 func memoryRows(b *testing.B, bundles []*fixture.Bundle, targetMiB float64) {
-	time.Sleep(5 * time.Second) // By then the last one is idle too.
+	time.Sleep(settleTime)
 	totals, parts := make([]float64, len(bundles)), map[string][]float64{}
 	names := []string{"monitor", "file server", "VMM"}
 	for i, bundle := range bundles {
 		pids := bundle.HostPIDs()
 		slices.Sort(pids) // The order in which they were started.
 		for j, pid := range pids {
-			kib, _ := strconv.ParseFloat(pssLine.FindStringSubmatch(fixture.ReadFile(b, fmt.Sprintf("/proc/%d/smaps_rollup", pid)))[1], 64)
-			if !fixture.OnFirecracker() && j == len(names)-1 {
-				kib += unmappedGuestKiB(b, pid)
-			}
-			totals[i], parts[names[j]] = totals[i]+kib/1024, append(parts[names[j]], kib/1024)
+			mib := fixture.MemoryMiB(b, pid)
+			totals[i], parts[names[j]] = totals[i]+mib, append(parts[names[j]], mib)
 		}
 	}
 	for _, name := range names {
@@ -62,12 +60,56 @@ func memoryRows(b *testing.B, bundles []*fixture.Bundle, targetMiB float64) {
 	}
 }
 
-// unmappedGuestKiB is the part of QEMU's copy of the snapshot that it has not
-// touched yet. PSS leaves that out, but the host pays for it.
-func unmappedGuestKiB(b *testing.B, pid int) float64 {
-	var blocks, mapped float64
-	_, err := fmt.Sscan(onHost(b, `stat -Lc %b "$(find /proc/$1/fd -lname '*guest-memory*' | head -n 1)"; awk '/^RssShmem/ {print $2}' /proc/$1/status`,
-		strconv.Itoa(pid)), &blocks, &mapped)
-	fixture.Check(b, err)
-	return blocks/2 - mapped
+func BenchmarkReleaseMemory(b *testing.B) {
+	heading(b, "Host memory (PSS) of an idle sandbox, against the last release")
+	n := runs(4)
+	for _, flags := range [][]string{nil, {"--profile", "c-build"}} {
+		var bundles []*fixture.Bundle
+		for _, s := range []subject{csbx("", flags...), released(b, flags...)} {
+			runTrue(b, s)
+			for range n {
+				bundles = append(bundles, idle(b, s))
+			}
+		}
+		time.Sleep(settleTime)
+		var mib []float64
+		for _, bundle := range bundles {
+			mib = append(mib, bundle.HostMemoryMiB())
+		}
+		for _, bundle := range bundles {
+			bundle.Must("delete", "--force", bundle.ID)
+		}
+		againstRelease(strings.Join(append([]string{"idle"}, flags...), " "), "MiB", mib[:n], mib[n:], slowdown)
+	}
+}
+
+// unlimited starts a container that could take so many GiB, and no more of this host.
+func unlimited(b *testing.B, gib int) (bundle *fixture.Bundle, volume string) {
+	fixture.NeedMemory(b, gib<<10)
+	bundle = fixture.New(b, fixture.GCC, "sleep", "1d")
+	csbx("").apply(bundle)
+	bundle.Configure(fmt.Sprintf("max_memory = '%dGiB'", gib))
+	volume = bundle.Volume("/w")
+	bundle.Start()
+	return bundle, volume
+}
+
+func BenchmarkMemoryAfterReading(b *testing.B) {
+	heading(b, "Host memory (PSS) of a sandbox with no limit that has read 8 GiB of files")
+	bundle, volume := unlimited(b, 10)
+	onHost(b, `for n in $(seq 64); do truncate -s 128M "$1/$n"; done`, volume)
+	row("reading", "s", []float64{seconds(b, bundle.Exec(timed("cat /w/*")))})
+	atMost("MiB in use", bundle.HostMemoryMiB(), 2048)
+}
+
+func BenchmarkMemoryGivenBack(b *testing.B) {
+	heading(b, "Host memory (PSS) of a sandbox with no limit whose job takes 3 GiB, and frees it")
+	bundle, _ := unlimited(b, 4)
+	row("before", "MiB", []float64{bundle.HostMemoryMiB()})
+	row("taking it", "s", []float64{seconds(b, bundle.Exec(timed("dd status=none if=/dev/zero bs=3G count=1 iflag=fullblock")))})
+	freed := time.Now()
+	for _, after := range []time.Duration{0, 10 * time.Second, 20 * time.Second, 40 * time.Second} {
+		time.Sleep(time.Until(freed.Add(after)))
+		row(fmt.Sprint("after ", after), "MiB", []float64{bundle.HostMemoryMiB()})
+	}
 }

@@ -85,9 +85,6 @@ func TestLifecycle(t *testing.T) {
 	ticks, used := fixture.ReadFile(t, dir+"/ticks"), readStats(t, b).CPU.Usage.Total
 	expectRefusal(t, b.Exec("true"), "paused")
 	b.Must("update", "--memory", "80m", "--pids-limit", "50", b.ID)
-	if !fixture.OnFirecracker() { // There the VM would grow.
-		expectRefusal(t, b.Call("update", "--memory", "8g", b.ID), "does not fit")
-	}
 	stats := readStats(t, b)
 	if stats.Memory.Usage.Limit != 80<<20 || stats.Pids.Limit != 50 || stats.Pids.Current == 0 {
 		t.Errorf("after the update, memory is %+v and pids %+v", stats.Memory.Usage, stats.Pids)

@@ -48,7 +48,8 @@ func number(t *testing.T, text string) int64 {
 }
 
 const (
-	printMemoryMiB = `awk '/^MemTotal/ { print int($2 / 1024) }' /proc/meminfo`
+	// printMemoryMiB leaves out the guest's reserve.
+	printMemoryMiB = `awk '/^MemTotal/ { kib += $2 } /^Hugetlb/ { kib -= $2 } END { print int(kib / 1024) }' /proc/meminfo`
 	printLimits    = `cd /sys/fs/cgroup; cat memory.max memory.swap.max cpu.max cpu.weight pids.max | xargs`
 )
 
@@ -66,16 +67,13 @@ func TestUnifiedKeysWorkAsTheClassicOnes(t *testing.T) {
 		fixture.Expect(t, "the host's quota", hostLimit(t, pid, "cpu.max", "cpu.cfs_quota_us"), hostQuota)
 	}
 	expectLimits("67108864 0 50000 100000 100 40", "150000")
-	if guest, host := number(t, b.Output(printMemoryMiB)), number(t, hostLimit(t, pid, "memory.max", "memory.limit_in_bytes"))>>20; guest > 256 || host > 1024 {
+	if guest, host := number(t, b.Output(printMemoryMiB)), number(t, hostLimit(t, pid, "memory.max", "memory.limit_in_bytes"))>>20; guest > 1024 || host > 1536 {
 		t.Errorf("the VM has %d MiB, and its cgroup on the host %d", guest, host)
 	}
 
 	b.Must("update", "--memory", "80m", "--memory-swap", "81m", "--cpu-quota", "90000", "--pids-limit", "50", b.ID)
 	expectLimits("83886080 1048576 90000 100000 100 50", "190000")
 	expect(t, updateUnified(b, `"memory.max":"96M","cpu.max":"80000","cpu.weight":"10000","pids.max":"max"`), fixture.Result{})
-	if !fixture.OnFirecracker() { // There the VM would grow.
-		expectRefusal(t, updateUnified(b, `"memory.max":"8G"`), "does not fit")
-	}
 	expectRefusal(t, updateUnified(b, `"cpu.max":"half"`), "malformed cpu.max")
 	expectLimits("100663296 1048576 80000 100000 10000 max", "180000")
 	if got := hostLimit(t, pid, "cpu.weight", "cpu.shares"); got != "10000" && got != "262144" {
@@ -151,15 +149,14 @@ func TestAPodsMemberHasLimitsOfItsOwn(t *testing.T) {
 	pod.Start()
 	b := fixture.Idle(t).InPod(pod)
 	b.Spec.Process.OOMScoreAdj = new(900)
-	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "4G"}
-	expectRefusal(t, b.Run(), "does not fit")
-
 	b.Spec.Linux.Resources.Unified = map[string]string{"memory.max": "32M", "cpuset.cpus": "1"}
 	member := b.Start()
 	expectCPUs(t, b, 1, "1")
-	expect(t, updateUnified(b, `"memory.max":"48M","cpuset.cpus":"0,1"`), fixture.Result{})
+	expect(t, updateUnified(b, `"memory.max":"1G","cpuset.cpus":"0,1"`), fixture.Result{})
 	expectCPUs(t, b, 2, "0-1")
-	expect(t, b.Exec("cat /sys/fs/cgroup/memory.max"), fixture.Result{Stdout: "50331648\n"})
+	if limit, guest := memoryLimitMiB(t, b), number(t, b.Output(printMemoryMiB)); limit != 1024 || guest < 1024 {
+		t.Errorf("its limit is %d MiB, in a guest with %d", limit, guest)
+	}
 	fixture.Expect(t, "its stand-in's oom_score_adj", fixture.ReadFile(t, fmt.Sprintf("/proc/%d/oom_score_adj", member.PID)), "900\n")
 }
 

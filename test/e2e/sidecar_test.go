@@ -65,7 +65,6 @@ func TestSidecars(t *testing.T) {
 		elsewhere := fixture.Shell(t, "true").Beside(x, "net")
 		elsewhere.StateRoot = t.TempDir()
 		expectRefusal(t, elsewhere.Run(), "another --root")
-		expectRefusal(t, fixture.Shell(t, "true").Beside(x, "net").WithMemory(1<<20).Run(), "does not fit")
 	})
 	t.Run("a sidecar of a sidecar while the owner is paused", func(t *testing.T) {
 		x := x.In(t)
@@ -146,7 +145,7 @@ func TestSubcommandsThatMeetInOneSandbox(t *testing.T) {
 	x := fixture.Idle(t).WithMemory(128)
 	x.Start()
 	sidecars := []*fixture.Bundle{
-		fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(128), fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(128),
+		fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(512), fixture.Shell(t, "exec sleep 86400").Beside(x, "net").WithMemory(512),
 	}
 	atOnce(t, map[string]func(*testing.T){
 		"a sidecar":       func(t *testing.T) { sidecars[0].In(t).Start() },
@@ -159,9 +158,10 @@ func TestSubcommandsThatMeetInOneSandbox(t *testing.T) {
 			}
 		},
 	})
-	// Only on Firecracker does the VM grow.
-	const probe = `cd /sys/fs/cgroup; cat memory.max pids.max; awk '/MemTotal/ { print ($2 > 3 * 128 * 1024) }' /proc/meminfo`
-	expect(t, x.Exec(probe), fixture.Result{Stdout: fmt.Sprintf("%d\n99\n%s\n", 120<<20, map[bool]string{true: "1", false: "0"}[fixture.OnFirecracker()])})
+	expect(t, x.Exec("cd /sys/fs/cgroup; cat memory.max pids.max"), fixture.Result{Stdout: fmt.Sprintf("%d\n99\n", 120<<20)})
+	if guest := number(t, x.Output(printMemoryMiB)); guest < 120+2*512 {
+		t.Errorf("the guest has %d MiB for all three", guest)
+	}
 
 	atOnce(t, map[string]func(*testing.T){
 		"a sidecar's update":   func(t *testing.T) { sidecars[0].In(t).Call("update", "--memory", "64m", sidecars[0].ID) },

@@ -62,10 +62,13 @@ func TestTheVMsSizeIsNoHiddenCeiling(t *testing.T) {
 	b := fixture.Idle(t)
 	b.Configure(`default_memory = "256MiB"`)
 	running := b.Start()
+	hostBefore := number(t, hostLimit(t, running.PID, "memory.max", "memory.limit_in_bytes"))
 	ceiling := memoryLimitMiB(t, b)
 	if ceiling < 100 || ceiling >= 200 {
 		t.Fatalf("stats give a limit of %d MiB in a VM of 256", ceiling)
 	}
+	// That is where a program looks, since the guest's total includes its reserve.
+	fixture.Expect(t, "memory.max in MiB", number(t, b.Output("cat /sys/fs/cgroup/memory.max"))>>20, int64(ceiling)+1)
 	told := fmt.Sprintf("was killed at the %d MiB that its VM has for containers; give the container a memory limit", ceiling)
 	got := b.Exec(hog)
 	if got.Status != 137 || strings.Count(got.Stderr, told) != 1 || !strings.Contains(got.Stderr, "default_memory") {
@@ -81,12 +84,7 @@ func TestTheVMsSizeIsNoHiddenCeiling(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 
-	if !fixture.OnFirecracker() {
-		expectRefusal(t, b.Call("update", "--memory", "300m", b.ID), "cannot grow: that takes Firecracker")
-		return
-	}
-	hostBefore := number(t, hostLimit(t, running.PID, "memory.max", "memory.limit_in_bytes"))
-	for _, limit := range []uint64{300, 3000} {
+	for _, limit := range []uint64{3000, 300} {
 		b.Must("update", "--memory", fmt.Sprint(limit<<20), b.ID)
 		if got := b.Exec(hog); got.Status != 0 || memoryLimitMiB(t, b) != limit {
 			t.Errorf("under a limit of %d MiB, shown as %d: %v", limit, memoryLimitMiB(t, b), got)

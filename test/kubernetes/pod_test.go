@@ -18,8 +18,6 @@ import (
 const (
 	allowedServer = nodeAddress + ":8080"
 	otherServer   = nodeAddress + ":8081"
-	// gateway is where a kubelet's probes come from.
-	gateway = "10.88.0.1"
 )
 
 func TestCRI(t *testing.T) { testCRI(t, containerd2) }
@@ -79,7 +77,7 @@ func (n node) testPod(t *testing.T) {
 	for _, address := range []string{allowedServer, otherServer} {
 		n.serve(t, address, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "from the node") }))
 	}
-	p := n.runPod(t, podSpec{handler: "csbx", memoryMiB: 300, annotations: map[string]string{"io.csbx.egress.allow": allowedServer + "," + gateway}})
+	p := n.runPod(t, podSpec{handler: "csbx", memoryMiB: 300, annotations: map[string]string{"io.csbx.egress.allow": allowedServer}})
 	defer n.Must(t, "crictl", "rmp", "--force", p.id)
 	p.hostMemory(t, "of the idle pod that made the snapshot")
 

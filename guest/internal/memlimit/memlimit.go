@@ -1,48 +1,79 @@
-// Package memlimit limits all containers together to the memory that the guest
-// can spare, so that one with no limit of its own starves neither agent nor relay.
+// Package memlimit gives all containers together the memory that the guest can spare,
+// so that they starve neither agent nor relay, and adds to it from the VM's reserve.
+//
+// The cgroup's memory.max is never more than is there. For containers with no limit,
+// memory.high lies well below it. At that mark the kernel drops their page cache, and if
+// that is not enough, puts those that allocate to sleep until the agent has moved it.
 package memlimit
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/opencontainers/cgroups"
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/cgroup"
-	"github.com/csbx/csbx/guest/internal/modules"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 const (
 	// Cgroup holds the cgroup of every container, and nothing else.
 	Cgroup = cgroup.Root + "/csbx"
-	// reserve is the free memory that is left to the kernel, the agent and the relay.
-	reserve = 24 << 20
-	// mapShare is the part of added memory that the kernel takes to keep track of it.
-	mapShare = 64
+	// systemShare is the free memory that is left to the kernel, the agent and the relay.
+	systemShare = 24 << 20
+
+	// recheckInterval is how soon the mark follows containers that have freed memory.
+	recheckInterval = time.Second
+	// quietTime spares the agent most of the events of a job that streams through files.
+	quietTime = 100 * time.Millisecond
 )
+
+var ceiling atomic.Int64
+
+// Bytes returns the most that the containers can get, or zero outside of a guest.
+func Bytes() int64 { return ceiling.Load() }
 
 // Limit is the limit of [Cgroup].
 type Limit struct {
-	// bootTotal and bootSpare are the guest's memory and the limit, before any was added.
-	bootTotal, bootSpare int64
-	raising              sync.Mutex
+	// bootRoom is what the guest could spare when its reserve had bootPages.
+	bootRoom, bootPages int64
+	events              *os.File
+	watching            sync.Once
+
+	mu     sync.Mutex // Guards the fields below.
+	wanted protocol.Memory
+	// set is what the cgroup has.
+	set marks
 }
 
 // New makes the cgroup, with every controller.
-func New() (*Limit, error) {
+func New() (l *Limit, err error) {
 	all := cgroup.Root.Controllers()
 	if err := errors.Join(cgroup.Root.Enable(all), Cgroup.Make(), Cgroup.Enable(all)); err != nil {
 		return nil, err
 	}
-	total, free := memory()
-	spare := free + freeOnCPULists() - reserve
-	return &Limit{bootTotal: total, bootSpare: spare}, set(spare)
+	var info unix.Sysinfo_t
+	_ = unix.Sysinfo(&info) // It fails only on a bad pointer.
+	total, free := int64(info.Totalram)*int64(info.Unit), int64(info.Freeram)*int64(info.Unit)+freeOnCPULists()
+	l = &Limit{bootRoom: free - systemShare, bootPages: reservePages()}
+	if l.bootPages > 0 {
+		l.bootRoom -= pageMapSize
+		if err := guardReserve(total, free); err != nil {
+			return nil, err
+		}
+	}
+	if l.events, err = cgroups.OpenFile(string(Cgroup), "memory.events.local", unix.O_RDONLY); err != nil {
+		return nil, err
+	}
+	return l, l.adjust(false)
 }
 
 // freeOnCPULists returns the memory that the CPUs keep at hand, which the kernel
@@ -58,39 +89,85 @@ func freeOnCPULists() (size int64) {
 	return size
 }
 
-func memory() (total, free int64) {
-	var info unix.Sysinfo_t
-	_ = unix.Sysinfo(&info) // It fails only on a bad pointer.
-	return int64(info.Totalram) * int64(info.Unit), int64(info.Freeram) * int64(info.Unit)
+// Provide implements [protocol.ProvideMemory].
+func (l *Limit) Provide(wanted protocol.Memory) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if wanted.Most > 0 {
+		// Anything lower would kill.
+		wanted.Most = max(wanted.Most, Cgroup.Amount("memory.current"))
+		l.watching.Do(func() { go l.watch() })
+	}
+	l.wanted = wanted
+	return l.adjust(false)
 }
 
-func set(limit int64) error { return Cgroup.Write("memory.max", strconv.FormatInt(limit, 10)) }
+// watch moves the mark when the containers pass it, and while it is above its lowest.
+func (l *Limit) watch() {
+	var counters [256]byte
+	for timeout := -1; ; {
+		// A read makes the next poll wait for a change.
+		passed, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.events.Fd()), Events: unix.POLLPRI}}, timeout)
+		if _, _ = l.events.ReadAt(counters[:], 0); passed < 0 {
+			continue // A signal came.
+		}
+		l.mu.Lock()
+		before := l.set
+		err := l.adjust(true)
+		after, grown := l.set, l.wanted.Most > 0 && inUse() > leastMark-cacheShare
+		l.mu.Unlock()
+		if err != nil {
+			logrus.Warnf("give the containers memory: %v", err)
+		}
+		if timeout = -1; grown {
+			timeout = int(recheckInterval.Milliseconds())
+		}
+		if after == before {
+			time.Sleep(quietTime)
+		}
+	}
+}
 
-// Bytes returns the limit, or zero outside of a guest.
-func Bytes() int64 { return Cgroup.Amount("memory.max") }
-
-// Expect readies the kernel for more memory.
-func Expect() error {
-	if _, err := os.Stat("/sys/bus/virtio/drivers/virtio_mem"); err != nil {
-		if err := modules.Load("virtio_mem"); err != nil {
+// adjust takes what is needed from the reserve. The containers get each page as it comes.
+func (l *Limit) adjust(pressed bool) error {
+	for {
+		left := reservePages()
+		b := budget{wanted: l.wanted, room: l.bootRoom + (l.bootPages-left)*pageYield, reserve: left * pageYield, cpus: runtime.NumCPU()}
+		if l.wanted.Most > 0 {
+			b.inUse = inUse()
+		}
+		ceiling.Store(b.ceiling())
+		if err := l.write(b.marks()); err != nil || !b.isShort(pressed) {
+			return err
+		}
+		if err := shrinkReserve(left - 1); err != nil {
 			return err
 		}
 	}
-	// Memory is never taken away, so the kernel may use it for anything.
-	return os.WriteFile("/sys/devices/system/memory/auto_online_blocks", []byte("online_kernel"), 0)
 }
 
-// Raise waits until the guest has gained this much since it booted, and passes it on.
-func (c *Limit) Raise(ctx context.Context, added int64) error {
-	// The driver raises no event that a process could wait for.
-	for total, _ := memory(); total < c.bootTotal+added-added/mapShare; total, _ = memory() {
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("the guest took only %d of %d MiB", (total-c.bootTotal)>>20, added>>20)
-		case <-time.After(10 * time.Millisecond):
+func (l *Limit) write(wanted marks) error {
+	for _, mark := range []struct {
+		file   string
+		set    *int64
+		wanted int64
+	}{{"memory.max", &l.set.max, wanted.max}, {"memory.high", &l.set.high, wanted.high}} {
+		if *mark.set == mark.wanted {
+			continue
 		}
+		value := strconv.FormatInt(mark.wanted, 10)
+		if mark.wanted == 0 {
+			value = "max"
+		}
+		if err := Cgroup.Write(mark.file, value); err != nil {
+			return err
+		}
+		*mark.set = mark.wanted
 	}
-	c.raising.Lock()
-	defer c.raising.Unlock()
-	return set(max(Bytes(), c.bootSpare+added-added/mapShare))
+	return nil
+}
+
+func inUse() int64 {
+	stat, _ := cgroups.ReadFile(string(Cgroup), "memory.stat") // Without it, all counts as in use.
+	return Cgroup.Amount("memory.current") - idleCache(stat)
 }

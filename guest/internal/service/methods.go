@@ -6,7 +6,6 @@ import (
 	"github.com/containerd/ttrpc"
 
 	"github.com/csbx/csbx/guest/internal/hostsync"
-	"github.com/csbx/csbx/guest/internal/memlimit"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -23,8 +22,7 @@ func (s *service) methods() map[string]ttrpc.Method {
 	protocol.Exec.Handle(table, warned(&s.warnings, containers.Exec))
 	protocol.Kill.Handle(table, done(containers.Kill))
 	protocol.Update.Handle(table, done(containers.Update))
-	protocol.ExpectMemory.Handle(table, done(func(context.Context, protocol.Empty) error { return memlimit.Expect() }))
-	protocol.AwaitMemory.Handle(table, done(func(ctx context.Context, mib int64) error { return s.memory.Raise(ctx, mib<<20) }))
+	protocol.ProvideMemory.Handle(table, done(func(_ context.Context, wanted protocol.Memory) error { return s.memory.Provide(wanted) }))
 	protocol.Stats.Handle(table, containers.Stats)
 	protocol.Usage.Handle(table, containers.Usage)
 	protocol.Detach.Handle(table, containers.Detach)

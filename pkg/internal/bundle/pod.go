@@ -45,16 +45,15 @@ func PodOf(annotations map[string]string) Pod {
 }
 
 // Size returns the pod's VM. Unlike [SizeFor] it leaves little slack: a kubelet
-// caps the pod at its limits plus a fixed overhead, and the guest may touch all
-// of its memory.
+// caps the pod at its limits plus a fixed overhead.
 func (p Pod) Size(host Capacity) Size {
 	const stepMiB = 32
 	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
-	if limit := memoryLimit(p.Resources); limit > 0 {
-		size.MemoryMiB = max(smallestMiB, (NeededMiB(min(limit, host.Memory))+stepMiB-1)/stepMiB*stepMiB)
-	}
 	if cpus := CPULimit(p.Resources); cpus > 0 {
 		size.CPUs = min(size.CPUs, cpus)
+	}
+	if limit := MemoryLimit(p.Resources); limit > 0 {
+		size.MemoryMiB = max(smallestMiB, (size.NeededMiB(min(limit, host.Memory))+stepMiB-1)/stepMiB*stepMiB)
 	}
 	return size
 }

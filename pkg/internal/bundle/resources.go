@@ -1,53 +1,21 @@
 package bundle
 
 import (
-	"fmt"
 	"maps"
-	"math/bits"
 	"strconv"
 	"strings"
 
-	"github.com/opencontainers/runc/libcontainer/configs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 )
 
 const (
-	// guestBaseMiB and one part in guestShare of the limit go to the guest's
-	// kernel, initramfs, agent and relay.
-	guestBaseMiB = 120
-	guestShare   = 24
-	smallestMiB  = 256
 	// helpersMiB is for the monitor, the file server and the stand-ins.
 	helpersMiB = 160
 	// hostPids is for the threads of all helpers.
 	hostPids      = 4096
 	defaultPeriod = 100_000
 )
-
-// Size is the size of a VM.
-type Size struct {
-	MemoryMiB int64 `json:"memoryMiB"`
-	CPUs      int   `json:"cpus"`
-}
-
-// Capacity is what a host can give to one VM.
-type Capacity struct {
-	// DefaultMemory is for a container without a limit, and Memory is the most.
-	DefaultMemory, Memory int64
-	CPUs                  int
-}
-
-// SizeFor returns the VM in which a workload at its limit meets the guest's
-// OOM killer. It gets every CPU, whatever the cpuset, since an update may widen that.
-func SizeFor(resources specs.LinuxResources, host Capacity) (Size, error) {
-	size := Size{MemoryMiB: host.DefaultMemory >> 20, CPUs: host.CPUs}
-	resources, err := Fold(resources)
-	if limit := memoryLimit(resources); limit > 0 {
-		size.MemoryMiB = max(smallestMiB, roundUp(NeededMiB(min(limit, host.Memory))))
-	}
-	return size, err
-}
 
 // GuestCPUs returns as many of the VM's CPUs as there are in a set of the
 // host's, or all. They have the same numbers, where the VM has those.
@@ -73,49 +41,8 @@ func (s Size) GuestCPUs(host *unix.CPUSet) string {
 	return strings.Join(list, ",")
 }
 
-// NeededMiB returns the smallest VM for a memory limit.
-func NeededMiB(limit int64) int64 {
-	limitMiB := (limit-1)>>20 + 1
-	return limitMiB + limitMiB/guestShare + guestBaseMiB
-}
-
-// roundUp rounds to a power of two, or one and a half times one, so that few
-// snapshots serve all limits. Memory that is never touched costs nothing.
-func roundUp(mib int64) int64 {
-	power := int64(1) << bits.Len64(uint64(mib-1))
-	if between := power / 4 * 3; mib <= between {
-		return between
-	}
-	return power
-}
-
-// Check refuses limits that a VM of this size cannot honour.
-func (s Size) Check(resources specs.LinuxResources) error {
-	return s.CheckUpdate(specs.LinuxResources{}, resources)
-}
-
-// CheckUpdate is Check for the limits that differ from before. A container may
-// have been created with one that is larger than the host.
-func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
-	const instead = "a VM cannot get more, so create the container anew"
-	if limit := memoryLimit(after); limit != memoryLimit(before) && limit > 0 && NeededMiB(limit) > s.MemoryMiB {
-		return fmt.Errorf("a memory limit of %d MiB does not fit this container's VM of %d MiB, "+
-			"which cannot grow: that takes Firecracker, and no profile or pod; create the container anew", limit>>20, s.MemoryMiB)
-	}
-	if cpus := CPULimit(after); cpus != CPULimit(before) && cpus > s.CPUs {
-		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)
-	}
-	// Within a quota that fits, further CPUs would add nothing.
-	if quota := CPULimit(after); quota > 0 && quota <= s.CPUs {
-		return nil
-	}
-	if set, err := configs.ToCPUSet(cpuset(after)); cpuset(after) != cpuset(before) && err == nil && set != nil && set.Count() > s.CPUs {
-		return fmt.Errorf("a cpuset of %d CPUs does not fit this container's VM of %d; %s", set.Count(), s.CPUs, instead)
-	}
-	return nil
-}
-
-func memoryLimit(resources specs.LinuxResources) int64 {
+// MemoryLimit returns the limit in bytes. Zero or less is none.
+func MemoryLimit(resources specs.LinuxResources) int64 {
 	if resources.Memory == nil || resources.Memory.Limit == nil {
 		return 0
 	}
@@ -174,9 +101,12 @@ func GuestResources(all specs.LinuxResources) *specs.LinuxResources {
 // helpers. They are there for a guest that has escaped its own, and leave
 // room enough that an honest one never meets them.
 func HostResources(all specs.LinuxResources, size Size, vmmMiB int64) *specs.LinuxResources {
-	const pageTableShare = 128
+	// A guest has a 64th of its reserve free from the start, and KVM keeps tables for all of it.
+	const pageTableShare, reserveShare = 128, 48
+	limit := (size.MemoryMiB + size.MemoryMiB/pageTableShare + size.TotalMiB/reserveShare + vmmMiB + helpersMiB) << 20
 	host := &specs.LinuxResources{
-		Memory:  &specs.LinuxMemory{Limit: new((size.MemoryMiB + size.MemoryMiB/pageTableShare + vmmMiB + helpersMiB) << 20)},
+		// A hostile guest can touch its whole reserve, so swap is bounded too. This counts both.
+		Memory:  &specs.LinuxMemory{Limit: &limit, Swap: new(2 * limit)},
 		Pids:    &specs.LinuxPids{Limit: new(int64(hostPids))},
 		BlockIO: all.BlockIO, Network: all.Network, Rdma: all.Rdma, Unified: unifiedFor(all.Unified, true),
 	}

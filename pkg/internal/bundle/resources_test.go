@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 var testCapacity = Capacity{DefaultMemory: 2 << 30, Memory: 16 << 30, CPUs: 8}
@@ -19,14 +21,14 @@ func TestSizeFor(t *testing.T) {
 		resources specs.LinuxResources
 		want      Size
 	}{
-		{specs.LinuxResources{}, Size{2048, 8}},
-		{limits(-1, -1, ""), Size{2048, 8}},
-		{limits(6<<20, 50000, ""), Size{256, 8}},
-		{limits(128<<20, 0, "0,2-3"), Size{256, 8}},
-		{limits(256<<20, 0, "0-63"), Size{512, 8}},
-		{limits(1<<30, 0, ""), Size{1536, 8}},
-		{limits(1<<62, 0, ""), Size{24576, 8}},
-		{specs.LinuxResources{Unified: map[string]string{"memory.max": "4294967296", "cpuset.cpus": "1"}}, Size{6144, 8}},
+		{specs.LinuxResources{}, Size{MemoryMiB: 2048, CPUs: 8}},
+		{limits(-1, -1, ""), Size{MemoryMiB: 2048, CPUs: 8}},
+		{limits(6<<20, 50000, ""), Size{MemoryMiB: 256, CPUs: 8}},
+		{limits(128<<20, 0, "0,2-3"), Size{MemoryMiB: 256, CPUs: 8}},
+		{limits(256<<20, 0, "0-63"), Size{MemoryMiB: 512, CPUs: 8}},
+		{limits(1<<30, 0, ""), Size{MemoryMiB: 1536, CPUs: 8}},
+		{limits(1<<62, 0, ""), Size{MemoryMiB: 24576, CPUs: 8}},
+		{specs.LinuxResources{Unified: map[string]string{"memory.max": "4294967296", "cpuset.cpus": "1"}}, Size{MemoryMiB: 6144, CPUs: 8}},
 	} {
 		if got, err := SizeFor(c.resources, testCapacity); err != nil || got != c.want {
 			t.Errorf("got %+v (%v), want %+v", got, err, c.want)
@@ -51,6 +53,24 @@ func TestAnUpdateMustFitTheVM(t *testing.T) {
 	}
 }
 
+func TestAVMGrowsIntoItsReserve(t *testing.T) {
+	size := Size{MemoryMiB: 256, CPUs: 2}
+	size.Reserve(4000)
+	if size.Check(limits(3<<30, 0, "")) != nil || size.Check(limits(5<<30, 0, "")) == nil {
+		t.Errorf("%+v does not judge a limit by its total", size)
+	}
+	for _, step := range []struct{ least, most, wantMiB int64 }{
+		{0, UsableMiB(256), 256}, {128, 0, 256}, {200, 0, 1280}, {1, 0, 1280}, {1, 2000, 2304}, {1 << 30, 0, 4352},
+	} {
+		if size.Grow(protocol.Memory{Least: step.least << 20, Most: step.most << 20}); size.MemoryMiB != step.wantMiB {
+			t.Errorf("%+v: it has %d MiB", step, size.MemoryMiB)
+		}
+	}
+	if size.FillsHost = true; size.Check(limits(1<<62, 0, "")) != nil {
+		t.Error("a limit beyond the host was refused")
+	}
+}
+
 func TestAnUpdateIsJudgedByWhatItChanges(t *testing.T) {
 	size, created := Size{MemoryMiB: 256, CPUs: 2}, limits(1<<40, 100000, "")
 	if err := size.CheckUpdate(created, limits(1<<40, 200000, "")); err != nil {
@@ -71,8 +91,9 @@ func TestLimitsAreSplitBetweenGuestAndHost(t *testing.T) {
 		guest.BlockIO != nil || !reflect.DeepEqual(guest.Unified, map[string]string{"memory.high": "1"}) {
 		t.Errorf("the guest gets %+v", guest)
 	}
-	host := HostResources(all, Size{256, 1}, 32)
-	if *host.Memory.Limit != (256+2+32+helpersMiB)<<20 || *host.Pids.Limit != hostPids || *host.CPU.Quota != 150000 || host.CPU.Cpus != "3" ||
+	host := HostResources(all, Size{MemoryMiB: 256, CPUs: 1}, 32)
+	if *host.Memory.Limit != (256+2+32+helpersMiB)<<20 || *host.Memory.Swap != 2**host.Memory.Limit ||
+		*host.Pids.Limit != hostPids || *host.CPU.Quota != 150000 || host.CPU.Cpus != "3" ||
 		host.BlockIO != all.BlockIO || !reflect.DeepEqual(host.Unified, map[string]string{"io.max": "8:0 rbps=1"}) {
 		t.Errorf("the host gets %+v", host)
 	}

@@ -110,7 +110,7 @@ func Exceeds(limits, ceiling specs.LinuxResources) string {
 		return files
 	}
 	switch {
-	case looser(float64(memoryLimit(limits)), float64(memoryLimit(ceiling))):
+	case looser(float64(MemoryLimit(limits)), float64(MemoryLimit(ceiling))):
 		return "memory limit"
 	case looser(pids(limits), pids(ceiling)):
 		return "pids limit"

@@ -56,9 +56,9 @@ func exampleManifest() Manifest {
 		Container: "job1", Created: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC),
 		Origin: Origin{
 			Protocol: 3, VMM: settings.Firecracker, Hostname: "job", Terms: TermsOf(exampleSpec()),
-			Machine: vmm.Machine{MemoryMiB: 256, CPUs: 1, SpareMiB: 512, Disk: &vmm.Disk{Bytes: 1 << 20, IOPS: 5}},
+			Machine: vmm.Machine{MemoryMiB: 256, CPUs: 1, Disk: &vmm.Disk{Bytes: 1 << 20, IOPS: 5}},
 		},
-		CPU: CPU{Model: "One", Instructions: []string{"avx"}}, Size: bundle.Size{MemoryMiB: 384, CPUs: 1}, AddedMiB: 128,
+		CPU: CPU{Model: "One", Instructions: []string{"avx"}}, Size: bundle.Size{MemoryMiB: 384, CPUs: 1},
 		Profile: "c-build", ProfileOrigin: []string{"c-build"}, Egress: &[]string{}, WallClock: time.Minute,
 		Resources: specs.LinuxResources{Pids: &specs.LinuxPids{Limit: new(int64(9))}},
 	}

@@ -47,10 +47,7 @@ type Manifest struct {
 	// Recipe, for a sandbox of `do`, is what makes its bundle again.
 	Recipe json.RawMessage `json:"recipe,omitempty"`
 
-	// Size includes AddedMiB. See the saved state's VM.
-	Size       bundle.Size `json:"size"`
-	AddedMiB   int64       `json:"addedMiB,omitempty"`
-	OfferedMiB int64       `json:"offeredMiB,omitempty"`
+	Size bundle.Size `json:"size"`
 
 	// These bound every clone. Egress is nil for no list, and WallClock zero for no limit.
 	Profile       string               `json:"profile,omitempty"`

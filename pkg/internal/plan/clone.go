@@ -54,7 +54,7 @@ func (p *Plan) clone(saved *checkpoint.Manifest, own specs.LinuxResources) error
 	if len(p.Sockets) > 0 {
 		return errors.New("a restored container cannot be given a socket of the host; take it out of forward_sockets")
 	}
-	p.Size, p.Disk, p.SpareMiB, p.Volumes = saved.Size, saved.Machine.Disk, saved.Machine.SpareMiB, nil
+	p.Size, p.Disk, p.Volumes = saved.Size, saved.Machine.Disk, nil
 	p.WallClock = saved.WallClock
 	if name := bundle.Exceeds(p.Resources, saved.Resources); name != "" {
 		p.Notes = append(p.Notes, "the bundle's "+name+" is wider than the saved container's, whose limits hold")

@@ -1,9 +1,12 @@
 package plan
 
 import (
+	"bufio"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/opencontainers/runc/libcontainer/configs"
 	"golang.org/x/sys/unix"
@@ -11,15 +14,17 @@ import (
 	"github.com/csbx/csbx/pkg/internal/bundle"
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/profile"
-	"github.com/csbx/csbx/pkg/internal/vmm"
 )
 
 // Host is all that planning asks of the host.
 type Host struct {
 	bundle.Host
-	// Memory and CPUs are the most that one VM can have.
 	Memory int64
 	CPUs   int
+	// AddressBits are those of a physical address, or zero if the CPU does not tell.
+	AddressBits int
+	// StrictOvercommit says that vm.overcommit_memory is 2.
+	StrictOvercommit bool
 	// CPU is [checkpoint.LocalCPU].
 	CPU func() (checkpoint.CPU, error)
 	// SelectProfile is [profile.Select], which may read the operator's file.
@@ -41,9 +46,30 @@ func LocalHost() (Host, error) {
 		return Host{}, fmt.Errorf("count the host's CPUs: %w", err)
 	}
 	var info unix.Sysinfo_t
-	_ = unix.Sysinfo(&info) // It fails only on a bad pointer.
+	_ = unix.Sysinfo(&info)                                        // It fails only on a bad pointer.
+	overcommit, _ := os.ReadFile("/proc/sys/vm/overcommit_memory") // A host that hides it has the default.
 	return Host{
 		Host: bundle.LocalHost(), CPU: checkpoint.LocalCPU, SelectProfile: profile.Select, RealPath: filepath.EvalSymlinks, Glob: filepath.Glob,
-		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: min(cpus.Count(), vmm.MaxCPUs),
+		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: cpus.Count(),
+		AddressBits: localAddressBits(), StrictOvercommit: strings.TrimSpace(string(overcommit)) == "2",
 	}, nil
+}
+
+func localAddressBits() int {
+	file, err := os.Open("/proc/cpuinfo")
+	if err != nil {
+		return 0
+	}
+	defer file.Close()
+	return addressBits(file)
+}
+
+// addressBits reads /proc/cpuinfo no further than its first CPU. All of it is slow on a large host.
+func addressBits(cpuinfo io.Reader) (bits int) {
+	for lines := bufio.NewScanner(cpuinfo); lines.Scan() && lines.Text() != ""; {
+		if _, err := fmt.Sscanf(lines.Text(), "address sizes : %d bits physical", &bits); err == nil {
+			return bits
+		}
+	}
+	return 0
 }

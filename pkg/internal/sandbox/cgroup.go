@@ -89,6 +89,11 @@ func (c cgroup) limit() error {
 	// The bundle's device rules are for the workload, and hold in the guest.
 	c.limits.SkipDevices, c.limits.SkipFreezeOnSet = true, true
 	err := c.Set(c.limits)
+	if errors.Is(err, os.ErrNotExist) && c.limits.MemorySwap != 0 {
+		// This kernel has no swap, or keeps no account of it.
+		c.limits.MemorySwap = 0
+		err = c.Set(c.limits)
+	}
 	if errors.Is(err, unix.EINVAL) && c.limits.CpuQuota > 0 && !cgroups.IsCgroup2UnifiedMode() {
 		// cgroup v1 refuses a quota above an ancestor's, which the helpers' extra
 		// CPU may bring about. Then that one binds, as it does in cgroup v2.

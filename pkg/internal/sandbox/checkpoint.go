@@ -61,7 +61,7 @@ func (s *save) describe(recipePath string) error {
 		return err
 	}
 	s.manifest = checkpoint.Manifest{
-		Container: s.ID, Created: time.Now().UTC(), Recipe: recipe, Size: s.size(), AddedMiB: s.AddedMiB, OfferedMiB: s.OfferedMiB,
+		Container: s.ID, Created: time.Now().UTC(), Recipe: recipe, Size: s.size(),
 		Profile: s.Profile, ProfileOrigin: s.ProfileOrigin, Resources: s.Resources, Accept: s.Egress.Accept,
 	}
 	if s.Egress.Filtered {

@@ -107,6 +107,12 @@ func (p *Placement) admit(check func(*plan.Plan, *state.Sandbox) error) error {
 	if err := check(wanted, s); err != nil {
 		return err
 	}
+	if wanted.Egress.Filtered && !s.Egress.Accept.Within(wanted.Egress.Accept) {
+		return fmt.Errorf("network.accept holds for a whole VM, and this one accepts %s; run both with the same profile", s.Egress.Accept)
+	}
+	if err := bundle.Size(s.Size).Check(specs.LinuxResources{Memory: wanted.Resources.Memory}); err != nil {
+		return err
+	}
 	p.joins = map[specs.LinuxNamespaceType]protocol.ContainerID{}
 	for kind, path := range wanted.Namespaces {
 		if isNamespaceOf(s, kind, path) {
@@ -132,7 +138,7 @@ func checkPodMember(wanted *plan.Plan, pod *state.Sandbox) error {
 	case wanted.Egress.Filtered && !pod.HasList(wanted.Egress.Allow):
 		return errors.New("egress rules hold for a whole pod, and this container's differ from the pod's; put the annotation on the pod")
 	}
-	return bundle.Size(pod.Size).Check(specs.LinuxResources{Memory: wanted.Resources.Memory})
+	return nil
 }
 
 // errForeignNamespace explains a namespace that the container's sandbox does not have.

@@ -28,7 +28,7 @@ func (s *Sandbox) cgroup() (cgroup, error) {
 	if s.Evicted() {
 		return cgroup{}, state.ErrDeleted // The cgroup may be another's by now.
 	}
-	limits := bundle.HostResources(s.Resources, s.size(), s.OverheadMiB+s.OfferedMiB+standInMiB*int64(s.StandIns))
+	limits := bundle.HostResources(s.Resources, s.size(), s.OverheadMiB+standInMiB*int64(s.StandIns))
 	if !cgroups.IsCgroup2UnifiedMode() {
 		if err := bundle.ForCgroupV1(limits); err != nil {
 			return cgroup{}, err
@@ -49,6 +49,7 @@ func limitCgroup(c cgroup, err error) error {
 // With no cpuset of its own, it has the one that its stand-in inherited.
 func (m *Member) guestResources(size bundle.Size) (*specs.LinuxResources, error) {
 	guest := bundle.GuestResources(m.entry.Resources)
+	showCeiling(guest, size)
 	cpus, err := configs.ToCPUSet(cmp.Or(m.entry.Resources.CPU, &specs.LinuxCPU{}).Cpus)
 	if err == nil && cpus == nil {
 		cpus = new(unix.CPUSet)
@@ -68,16 +69,12 @@ func (m *Member) guestResources(size bundle.Size) (*specs.LinuxResources, error)
 // refuses limits that the VM has no room for. The caller holds the container's lock.
 func (m *Member) Update(ctx context.Context, before, after specs.LinuxResources) error {
 	return m.change(ctx, func(s *Sandbox) error {
-		checked := after
-		if s.SpareMiB > 0 {
-			checked.Memory = before.Memory
-		}
-		if err := s.size().CheckUpdate(before, checked); err != nil {
+		if err := s.size().CheckUpdate(before, after); err != nil {
 			return err
 		}
-		// A pod's limits were added up when its VM was sized.
-		if !s.Pod && memoryOf(after) != memoryOf(before) {
-			if err := s.makeRoom(ctx, m.entry.ID, memoryOf(after)); err != nil {
+		// The old limit holds until the new one is set, and again if that fails.
+		if memoryOf(after) != memoryOf(before) {
+			if err := s.makeRoom(ctx, m.entry.ID, memoryOf(before), memoryOf(after)); err != nil {
 				return err
 			}
 		}

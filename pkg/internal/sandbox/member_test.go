@@ -66,8 +66,20 @@ func TestRoomIsCountedForLimitsThatAreOnTheirWay(t *testing.T) {
 		add(t, root, c, nil)
 	}
 	check(t, first.with(func(s *Sandbox) error {
-		if got := s.othersMemory("new"); got != 321 {
-			t.Errorf("the others need %d", got)
+		s.Size.UnlimitedMiB = 1
+		for name, c := range map[string]struct {
+			pod    bool
+			limits []int64
+			want   protocol.Memory
+		}{
+			"a limit":              {false, []int64{7}, protocol.Memory{Least: 328}},
+			"none":                 {false, []int64{0}, protocol.Memory{Least: 321, Most: 321 + 1<<20}},
+			"from none to a limit": {false, []int64{0, 7}, protocol.Memory{Least: 328, Most: 328 + 1<<20}},
+			"in a pod":             {true, []int64{9, 7}, protocol.Memory{Least: 329}},
+		} {
+			if s.Pod = c.pod; s.wantedMemory("new", c.limits) != c.want {
+				t.Errorf("%s: got %+v", name, s.wantedMemory("new", c.limits))
+			}
 		}
 		return nil
 	}))
@@ -102,11 +114,6 @@ func TestAMemberStillExistsWhenItsSandboxIsDeletedUnderIt(t *testing.T) {
 	if err := sidecar.change(t.Context(), func(*Sandbox) error { return first.entry.Remove() }); !errors.Is(err, protocol.ErrNotRunning) {
 		t.Errorf("got %v", err)
 	}
-}
-
-func TestASidecarMustFitAPodsVM(t *testing.T) {
-	pod := Sandbox{SandboxEntry: &state.SandboxEntry{Sandbox: state.Sandbox{ID: "pod", Pod: true, Size: state.Size{MemoryMiB: 256}}}}
-	wantRefusal(t, "1 GiB", pod.makeRoom(t.Context(), "side", 1<<30), "does not fit")
 }
 
 func TestAContainerWhoseCgroupWasRefusedCanLeave(t *testing.T) {

@@ -95,20 +95,20 @@ func (p *Placement) describeSandbox(id string) (err error) {
 	if _, err := driver.Program(); err != nil {
 		return err
 	}
-	if p.machine, err = p.describeMachine(driver.Traits()); err != nil {
+	if p.machine, err = p.describeMachine(); err != nil {
 		return err
 	}
 	s := &state.Sandbox{
 		Format: state.Format, ID: id, Annotations: p.in.Spec.Annotations, Profile: wanted.Profile, ProfileOrigin: wanted.ProfileOrigin,
 		Revision: protocol.FirstRevision, Resources: wanted.Resources,
-		Size: state.Size(wanted.Size), OverheadMiB: driver.Traits().OverheadMiB, SpareMiB: p.machine.SpareMiB,
+		Size: state.Size(wanted.Size), OverheadMiB: driver.Traits().OverheadMiB,
 		Egress: wanted.Egress, NetworkNamespace: wanted.Namespaces[specs.NetworkNamespace],
 	}
 	if pod := p.in.Pod.Resources; pod != nil {
 		s.Pod, s.Resources = true, *pod
 	}
-	if saved := p.in.Checkpoint; saved != nil {
-		s.AddedMiB, s.OfferedMiB, s.UnpackedDir = saved.AddedMiB, saved.OfferedMiB, operator.UnpackedDir()
+	if p.in.Checkpoint != nil {
+		s.UnpackedDir = operator.UnpackedDir()
 	}
 	scratch := filepath.Join(operator.ScratchDir(), hostproc.BootID()+"-"+rand.Text())
 	if s.SpoolPath = scratch + ".spool"; wanted.Disk != nil {
@@ -126,20 +126,18 @@ func (p *Placement) describeSandbox(id string) (err error) {
 	return err
 }
 
-func (p *Placement) describeMachine(traits vmm.Traits) (machine vmm.Machine, err error) {
+func (p *Placement) describeMachine() (machine vmm.Machine, err error) {
 	wanted, saved := p.Plan, p.in.Checkpoint
 	if saved != nil {
 		machine = saved.Machine
 	} else {
-		machine = vmm.Machine{MemoryMiB: wanted.Size.MemoryMiB, CPUs: wanted.Size.CPUs, KernelArgs: p.in.Settings.KernelArgs, Disk: wanted.Disk}
+		machine = vmm.Machine{CPUs: wanted.Size.CPUs, KernelArgs: p.in.Settings.KernelArgs, Disk: wanted.Disk}
+		machine.SetMemory(wanted.Size.MemoryMiB, wanted.Size.ReserveGiB())
 	}
 	// A restored VM does not read these again, but QEMU must be given some.
 	if machine.Kernel, machine.Initramfs, err = p.in.Settings.GuestFiles(); err != nil || saved != nil || !wanted.LoadsModules {
 		return machine, err
 	}
-	// The guest's driver for added memory is a module.
-	if machine.Modules = settings.ModulesBeside(machine.Initramfs); machine.Modules != "" && traits.HotplugsMemory {
-		machine.SpareMiB = wanted.SpareMiB
-	}
+	machine.Modules = settings.ModulesBeside(machine.Initramfs)
 	return machine, nil
 }

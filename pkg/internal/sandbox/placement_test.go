@@ -22,6 +22,9 @@ func TestAMemberKeepsToItsPod(t *testing.T) {
 		"egress rules":              func(p *plan.Plan, _ *state.Sandbox) { p.Egress.Filtered = true },
 		"outside of this sandbox":   func(p *plan.Plan, _ *state.Sandbox) { p.Namespaces[specs.PIDNamespace] = "/proc/8/ns/pid" },
 		"must join":                 func(p *plan.Plan, _ *state.Sandbox) { p.Namespaces = nil },
+		"network.accept": func(p *plan.Plan, pod *state.Sandbox) {
+			p.Egress.Filtered, pod.Egress.Filtered, pod.Egress.Accept.Host = true, true, true
+		},
 		"does not fit": func(p *plan.Plan, _ *state.Sandbox) {
 			p.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(1 << 30))}
 		},

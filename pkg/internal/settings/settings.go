@@ -26,6 +26,7 @@ const (
 
 	maxFileSize      = 1 << 20
 	minDefaultMemory = 192 << 20
+	minMaxMemory     = 16 << 20
 
 	// defaultBootTimeout leaves room for a loaded host, and still ends with its own
 	// message before the 2 minutes that a kubelet gives a request.
@@ -52,8 +53,10 @@ type Settings struct {
 	Initramfs      string `toml:"initramfs"`
 	DataDir        string `toml:"data_dir"`
 	WarmStart      bool   `toml:"warm_start"`
-	// DefaultMemory is the size of a VM whose container has no memory limit.
+	// DefaultMemory, if set, is the memory of a guest whose container has no limit.
 	DefaultMemory stricttoml.Size `toml:"default_memory"`
+	// MaxMemory is the most that such a container can use. Zero means the host's.
+	MaxMemory stricttoml.Size `toml:"max_memory"`
 	// MaxCPUs caps a VM's vCPUs. Zero means the host's count.
 	MaxCPUs     int                 `toml:"max_cpus"`
 	BootTimeout stricttoml.Duration `toml:"boot_timeout"`
@@ -83,7 +86,7 @@ type Flags struct {
 
 // Load merges the defaults, the file, the environment and the flags.
 func Load(flags Flags, getenv func(string) string) (*Settings, error) {
-	s := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, DefaultMemory: 2 << 30}
+	s := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true}
 	if err := s.readFile(cmp.Or(flags.File, getenv("CSBX_CONFIG"))); err != nil {
 		return nil, err
 	}
@@ -172,8 +175,10 @@ func (s *Settings) check() error {
 	switch {
 	case s.VMM != Firecracker && s.VMM != QEMU:
 		return fmt.Errorf("unknown VMM %q; use %s or %s", s.VMM, Firecracker, QEMU)
-	case s.DefaultMemory < minDefaultMemory:
+	case s.DefaultMemory != 0 && s.DefaultMemory < minDefaultMemory:
 		return fmt.Errorf("default_memory is %d bytes; a guest needs at least %d MiB", s.DefaultMemory, minDefaultMemory>>20)
+	case s.MaxMemory != 0 && s.MaxMemory < minMaxMemory:
+		return fmt.Errorf(`max_memory is %d bytes; write at least %d MiB, with its unit, such as "8GiB"`, s.MaxMemory, minMaxMemory>>20)
 	case s.MaxCPUs < 0 || s.BootTimeout < 0:
 		return errors.New("max_cpus and boot_timeout cannot be negative")
 	case s.DataDir == "":

@@ -48,6 +48,7 @@ initramfs = "/i"
 data_dir = "/d"
 warm_start = false
 default_memory = "512m"
+max_memory = "1.5 GiB"
 max_cpus = 3
 boot_timeout = 30
 profile = "c-run"
@@ -56,7 +57,7 @@ forward_sockets = ["/tmp/ssh-*/agent.*"]
 debug = true`,
 			differs: func(s *Settings) {
 				*s = Settings{
-					VMM: QEMU, FirecrackerDir: "/f", Kernel: "/k", KernelArgs: "noxsave", Initramfs: "/i", DataDir: "/d", DefaultMemory: 512 << 20,
+					VMM: QEMU, FirecrackerDir: "/f", Kernel: "/k", KernelArgs: "noxsave", Initramfs: "/i", DataDir: "/d", DefaultMemory: 512 << 20, MaxMemory: 1536 << 20,
 					MaxCPUs: 3, BootTimeout: seconds(30), Profile: "c-run", AllowEgress: []string{"example.com:443"}, Debug: true,
 					ForwardSockets: []string{"/tmp/ssh-*/agent.*"}, bootTimeoutIsSet: true,
 				}
@@ -85,7 +86,7 @@ debug = true`,
 		{name: "saved on Windows", file: "\ufeffmax_cpus = 2\r\ndebug = true\r\n", differs: func(s *Settings) { s.MaxCPUs, s.Debug = 2, true }},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			want := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, DefaultMemory: 2 << 30, BootTimeout: seconds(90)}
+			want := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true, BootTimeout: seconds(90)}
 			test.differs(want)
 			if got, err := load(t, test.file, test.env, test.flags); err != nil || !reflect.DeepEqual(got, want) {
 				t.Errorf("got %#v, %v\nwant %#v", got, err, want)
@@ -123,6 +124,8 @@ func TestLoadRefuses(t *testing.T) {
 		{file: "forward_sockets = ['/run/*/[s']", want: "not a pattern"},
 		{file: "vmm = 'kvm'", want: `unknown VMM "kvm"`},
 		{file: "default_memory = 512", want: "at least 192 MiB"},
+		{file: "max_memory = 8192", want: "with its unit"},
+		{file: "max_memory = -1", want: "is not a size"},
 		{file: "default_memory = 'lots'", want: "is not a size"},
 		{file: "max_cpus = -1", want: "cannot be negative"},
 		{file: "disk_paths = ['var/lib/docker']", want: "by its absolute path"},

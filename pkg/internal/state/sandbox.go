@@ -36,11 +36,6 @@ type Sandbox struct {
 
 	Size        Size  `json:"size"`
 	OverheadMiB int64 `json:"overheadMiB"`
-	// SpareMiB is how much memory the VM can gain in all. Size includes AddedMiB
-	// of that, but not OfferedMiB, which the guest has yet to take.
-	SpareMiB   int64 `json:"spareMiB,omitempty"`
-	AddedMiB   int64 `json:"addedMiB,omitempty"`
-	OfferedMiB int64 `json:"offeredMiB,omitempty"`
 	// StandIns is how many execs the host's cgroup has been given room for.
 	StandIns int `json:"standIns,omitempty"`
 
@@ -60,10 +55,13 @@ type Sandbox struct {
 	UnpackedDir string `json:"unpackedDir,omitempty"`
 }
 
-// Size is a VM's.
+// Size is a VM's, as package bundle explains it.
 type Size struct {
-	MemoryMiB int64 `json:"memoryMiB"`
-	CPUs      int   `json:"cpus"`
+	MemoryMiB    int64 `json:"memoryMiB"`
+	CPUs         int   `json:"cpus"`
+	TotalMiB     int64 `json:"totalMiB,omitempty"`
+	UnlimitedMiB int64 `json:"unlimitedMiB,omitempty"`
+	FillsHost    bool  `json:"fillsHost,omitempty"`
 }
 
 // HasList reports whether allow is the sandbox's list, or was before it was narrowed.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -57,6 +58,7 @@ func openSandbox(t *testing.T, c *ContainerEntry) *SandboxEntry {
 func TestASandboxOfFormat1IsMigratedWhole(t *testing.T) {
 	of020 := bytes.Replace(format1(t), []byte(`"overheadMiB"`), []byte(`"features":["runs"],"origin":{"vmm":"qemu"},"spoolPath":"/s",
 		"spareMiB":3,"addedMiB":2,"offeredMiB":1,"standIns":4,"profileOrigin":["c-build"],"firstEgress":{},"unpackedDir":"/u","overheadMiB"`), 1)
+	unused := []string{"features", "podResources", "spareMiB", "addedMiB", "offeredMiB"}
 	for revision, saved := range map[protocol.Revision][]byte{0: format1(t), protocol.FirstRevision: of020} {
 		c := openJob(t, stored(t, containerFile, saved))
 		s := openSandbox(t, c)
@@ -69,7 +71,7 @@ func TestASandboxOfFormat1IsMigratedWhole(t *testing.T) {
 		check(t, json.Unmarshal(c.VM, &old), json.Unmarshal(s.saved, &now))
 		for key, value := range old {
 			var want bytes.Buffer
-			if check(t, json.Compact(&want, value)); key != "features" && key != "podResources" && string(now[key]) != want.String() {
+			if check(t, json.Compact(&want, value)); !slices.Contains(unused, key) && string(now[key]) != want.String() {
 				t.Errorf("%s was %s, and is %s", key, &want, now[key])
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/csbx/csbx/pkg/protocol"
@@ -30,17 +31,16 @@ type Driver interface {
 	Restore(ctx context.Context, config Config, dir string) (VM, error)
 
 	Checkpointer
-	// OfferMemory lets the guest of the VMM with this pid take this much of Machine.SpareMiB, in all.
-	// The guest must have started its virtio-mem driver.
-	OfferMemory(ctx context.Context, pid int, mib int64) error
 }
 
 // Traits are the fixed facts about a VMM.
 type Traits struct {
 	// OverheadMiB is the most that it needs on top of the guest's memory.
 	OverheadMiB int64
-	// HotplugsMemory says that it honours Machine.SpareMiB.
-	HotplugsMemory bool
+	// CommitsMemory says that a host with strict overcommit charges it for all of a VM's.
+	CommitsMemory bool
+	// AddressBits are those of a guest's physical addresses, if not the host's.
+	AddressBits int
 	// Emulated says that it needs no KVM, and is no security boundary.
 	Emulated bool
 	// BootRemedy is the advice for a guest that does not come up.
@@ -81,8 +81,8 @@ type Machine struct {
 	KernelArgs string `json:"kernelArgs,omitempty"`
 	MemoryMiB  int64  `json:"memoryMiB"`
 	CPUs       int    `json:"cpus"`
-	// SpareMiB is how much memory may be added while the VM runs. See [Traits].
-	SpareMiB int64 `json:"spareMiB,omitempty"`
+	// ReserveGiB is a part of MemoryMiB. [Machine.SetMemory] sets both.
+	ReserveGiB int64 `json:"reserveGiB,omitempty"`
 	// A VM has at most one disk: a scratch disk, or the read-only file with
 	// its kernel's modules.
 	Disk    *Disk  `json:"disk,omitempty"`
@@ -125,6 +125,8 @@ func (c Config) CommandLine(transport protocol.Transport, driverArgs ...string) 
 		"cryptomgr.notests", "no_timer_check", "nowatchdog",
 		// A snapshot's pages stay shared for as long as nothing moves them.
 		"transparent_hugepage=madvise",
+		// The agent takes stolen time out of CPU time, so a kernel that can must not do so too.
+		"no-steal-acc",
 		protocol.TransportVariable + "=" + string(transport),
 	}
 	if c.Disk != nil {
@@ -133,5 +135,6 @@ func (c Config) CommandLine(transport protocol.Transport, driverArgs ...string) 
 	if c.Modules != "" {
 		args = append(args, guestboot.ModulesVariable+"=1")
 	}
-	return strings.Join(append(append(args, driverArgs...), strings.Fields(c.KernelArgs)...), " ")
+	// After the reserve's, an operator's hugepages= would mean pages of its size.
+	return strings.Join(slices.Concat(args, driverArgs, strings.Fields(c.KernelArgs), c.reserveArgs()), " ")
 }

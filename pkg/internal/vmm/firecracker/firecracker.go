@@ -36,7 +36,7 @@ type Driver struct {
 // Traits implements [vmm.Driver].
 func (Driver) Traits() vmm.Traits {
 	return vmm.Traits{
-		OverheadMiB: 32, HotplugsMemory: true,
+		OverheadMiB: 32, CommitsMemory: true,
 		BootRemedy: "this host's KVM may not run stock kernels: use another host, raise boot_timeout, or choose emulation with --vmm qemu",
 	}
 }
@@ -159,7 +159,7 @@ func (v *vm) boot(ctx context.Context, config vmm.Config) error {
 	_, nicErr := ops.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).
 		WithIfaceID("nic").
 		WithBody(&models.NetworkInterface{IfaceID: new("nic"), HostDevName: new(network.TapName), GuestMac: vmm.GuestMAC}))
-	devicesErr := errors.Join(v.addDisk(ctx, config.Machine), v.api.addBalloon(ctx), v.api.addSpareMemory(ctx, config.SpareMiB))
+	devicesErr := errors.Join(v.addDisk(ctx, config.Machine), v.api.addBalloon(ctx))
 	if err := errors.Join(machineErr, kernelErr, vsockErr, nicErr, devicesErr); err != nil {
 		return explain("configure the VM", err)
 	}

@@ -11,8 +11,11 @@ const (
 	machineOptions = "microvm,acpi=on,x-option-roms=off,rtc=on"
 	// cpuModel is x86-64-v2, which current distributions require. Wider
 	// vector instructions are slower to emulate than the loops they replace.
-	// Without arat the guest cannot stop its tick, and is never idle.
-	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
+	// Without arat the guest cannot stop its tick, and is never idle. Its
+	// reserve of memory needs pdpe1gb.
+	cpuModel = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,+pdpe1gb"
+	// addressBits is fixed under emulation.
+	addressBits = 40
 )
 
 func kernelArgs() []string {

@@ -27,7 +27,10 @@ type Driver struct{}
 
 // Traits implements [vmm.Driver].
 func (Driver) Traits() vmm.Traits {
-	return vmm.Traits{OverheadMiB: codeCacheMiB + 128, Emulated: true, BootRemedy: "check the guest's kernel and initramfs, or raise boot_timeout"}
+	return vmm.Traits{
+		OverheadMiB: codeCacheMiB + 128, AddressBits: addressBits, Emulated: true,
+		BootRemedy: "check the guest's kernel and initramfs, or raise boot_timeout",
+	}
 }
 
 // Program implements [vmm.Driver]. It looks on the PATH, and where Debian installs QEMU.
@@ -38,11 +41,6 @@ func (Driver) Program() (string, error) {
 		}
 	}
 	return "", failure.WithRemedy(fmt.Errorf("%s is not installed", programName), "install the package "+packageName)
-}
-
-// OfferMemory implements [vmm.Driver].
-func (Driver) OfferMemory(context.Context, int, int64) error {
-	return errors.New("QEMU cannot add memory to a running VM")
 }
 
 // Boot implements [vmm.Driver].
