@@ -49,7 +49,6 @@ func TestAdviceFitsTheTool(t *testing.T) {
 	for want, event := range map[string]protocol.Event{
 		"use the profile c-debug for debuggers and tracers": {Detail: "ptrace"},
 		"a leak check, which needs the profile c-debug":     {Detail: "clone", Fault: &protocol.Fault{Argument: protocol.LeakCheckFlag}},
-		"a leak check needs c-debug":                        {Detail: "clone"},
 		"kernel.aslr = false":                               {Detail: "personality"},
 	} {
 		event.Kind = protocol.EventSyscall

@@ -87,7 +87,7 @@ func remedy(event protocol.Event, profile string) string {
 	case isBug(event):
 		return crashRemedy(event)
 	case isAtCeiling(event):
-		return "give the container a memory limit, which sizes its VM, or raise default_memory in config.toml"
+		return "give the container a memory limit, or raise max_memory or default_memory in config.toml"
 	case isAtContainerLimit(event):
 		return "all of the container's processes share that, so run less at once, or raise the container's limit"
 	case guards[event.Kind].advice != "" && strings.HasPrefix(event.Detail, "--"):
@@ -109,7 +109,7 @@ func remedy(event protocol.Event, profile string) string {
 	case "personality":
 		return "a debugger needs the profile c-debug, and fixed addresses need kernel.aslr = false in a file that extends it"
 	case "fork", "vfork", "clone":
-		return cloneRemedy(event)
+		return "c-run allows no child processes, so use c-build; no profile allows new namespaces"
 	case "socket", "socketpair":
 		return "c-run allows no sockets, and c-build only Unix, TCP and UDP ones"
 	case "kexec_load", "kexec_file_load", "init_module", "finit_module", "create_module", "delete_module", "perf_event_open":
@@ -118,15 +118,6 @@ func remedy(event protocol.Event, profile string) string {
 		return "the profile allows only some of its requests, so remove this one"
 	}
 	return "remove the call, or allow it in a profile file"
-}
-
-func cloneRemedy(event protocol.Event) string {
-	const usual = "c-run allows no child processes, so use c-build; no profile allows new namespaces"
-	// With no core, nothing says what the call was for.
-	if event.Fault == nil {
-		return usual + "; a leak check needs c-debug"
-	}
-	return usual
 }
 
 func isAtCeiling(event protocol.Event) bool {
