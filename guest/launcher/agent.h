@@ -23,6 +23,14 @@
 #define OWN_GROUP 0xfffffffc
 #define MAX_REQUEST 1024
 
+#define SANITIZE "/.csbx/sanitize"
+#define SANITIZER_DEFAULTS "/.csbx/sanitizers"
+#define NO_LEAK_CHECK "detect_leaks=0"
+#define NO_SYMBOLIZER "external_symbolizer_path="
+#define KEEP_CORES "disable_coredump=0"
+#define ABORT_AT_LIMIT "abort_on_error=1"
+#define FOR_AFL "symbolize=0"
+
 struct policy_header {
 	struct rlimit rlimits[16];
 	bool may_trace, may_fork;

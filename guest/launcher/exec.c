@@ -7,42 +7,45 @@ static char **find(char **env, const char *name) {
 	return env;
 }
 
-// add_option makes an option the last in a variable, where it wins. A variable that
-// would be too long is left as it is.
-static void add_option(char **env, const char *name, const char *option) {
-	static char texts[8][32 << 10];
-	static size_t used;
-	if (used == sizeof texts / sizeof *texts) return;
-	char **variable = find(env, name);
-	const char *old = *variable ? *variable : name;
-	size_t length = span(old, 0), wanted = span(option, 0);
-	bool is_last = length >= wanted && equal(old + length - wanted, option);
-	if (!is_last && join(texts[used], old, *variable ? ":" : "", option)) *variable = texts[used++];
+#define INCLUDE(file) "include_if_exists=" SANITIZER_DEFAULTS "/" file
+
+// has tells whether a part is anywhere in a text.
+static bool has(const char *text, const char *part) {
+	for (; *text; text++)
+		if (after(text, part)) return true;
+	return false;
 }
 
-// advise_sanitizers returns env with the options without which a sanitizer would be
-// killed by the policy, or would crash with no verdict.
+// add_defaults puts before a variable's options those of a list that it lacks. A variable
+// that would be too long is left as it is.
+static void add_defaults(char **env, const char *name, const char **defaults, char *text, size_t size) {
+	char **variable = find(env, name), *end = text;
+	const char *own = *variable ? after(*variable, name) : "", *separator = name;
+	for (; *defaults; defaults++) {
+		if (has(own, *defaults)) continue;
+		join_all(end, text + size - end, PARTS(separator, *defaults));
+		end += span(end, 0);
+		separator = ":";
+	}
+	if (end > text && join_all(end, text + size - end, PARTS(*own ? ":" : "", own))) *variable = text;
+}
+
+// advise_sanitizers returns env with the defaults without which a sanitizer would be killed
+// by the policy, or would crash with no verdict. guest/internal/sanitizer describes them.
 static char **advise_sanitizers(char **env) {
-	static char *list[16 << 10];
+	// AddressSanitizer reads the first after ASAN_OPTIONS, which projects tend to replace,
+	// and all sanitizers of clang but the leak check read the last.
+	static const char *const names[] = {"LSAN_OPTIONS=", "TSAN_OPTIONS=", "UBSAN_OPTIONS="};
+	enum { VARIABLES = sizeof names / sizeof *names };
+	static char *list[16 << 10], texts[VARIABLES][32 << 10];
 	for (size_t count = 0; env[count]; count++) {
-		// Two variables may be added, and then comes NULL.
-		if (count == sizeof list / sizeof *list - 3) return env;
+		if (count + VARIABLES + 1 == sizeof list / sizeof *list) return env;
 		list[count] = env[count];
 	}
-	// AddressSanitizer reads these after ASAN_OPTIONS, which projects tend to replace.
-	if (!bound->may_trace) add_option(list, "LSAN_OPTIONS=", "detect_leaks=0");
-	if (!bound->may_fork) {
-		// Those of clang would start llvm-symbolizer to write a report.
-		add_option(list, "LSAN_OPTIONS=", "external_symbolizer_path=");
-		add_option(list, "TSAN_OPTIONS=", "external_symbolizer_path=");
-	}
-	// From LLVM 19 on they set RLIMIT_CORE to 1, at which the kernel pipes no core.
-	add_option(list, "LSAN_OPTIONS=", "disable_coredump=0");
-	add_option(list, "TSAN_OPTIONS=", "disable_coredump=0");
-	struct rlimit space = {0};
-	must("read a limit", SYS_prlimit64, 0, RLIMIT_AS, NULL, &space);
-	// It cannot start, and only a signal gets that explained.
-	if (space.rlim_max != RLIM_INFINITY) add_option(list, "TSAN_OPTIONS=", "abort_on_error=1");
+	const char *defaults[6] = {INCLUDE(KEEP_CORES), INCLUDE(ABORT_AT_LIMIT), INCLUDE(FOR_AFL)}, **next = defaults + 3;
+	if (!bound->may_trace) *next++ = INCLUDE(NO_LEAK_CHECK);
+	if (!bound->may_fork) *next++ = INCLUDE(NO_SYMBOLIZER);
+	for (size_t i = 0; i < VARIABLES; i++) add_defaults(list, names[i], defaults, texts[i], sizeof texts[i]);
 	return list;
 }
 

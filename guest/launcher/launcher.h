@@ -86,7 +86,7 @@ struct options {
 	// keep_rlimits has a bit for each resource that stays as the container has it.
 	unsigned keep_rlimits;
 	// needs_agent says that there is an option which the launcher cannot obey alone.
-	bool needs_agent, limits_output, scratch;
+	bool needs_agent, limits_output, scratch, sanitize;
 	char request[MAX_REQUEST];
 	size_t request_length;
 };

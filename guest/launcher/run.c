@@ -17,7 +17,8 @@ static const char help[] = USAGE "\n\n"
 	"  --scratch          start it in an empty directory, which is its TMPDIR and the\n"
 	"                     only place where it may write, and is removed at its end\n"
 	"  --sanitize         leave its address space as wide as the container's, as\n"
-	"                     AddressSanitizer and ThreadSanitizer need\n"
+	"                     sanitizers need; under c-debug, also let it start and\n"
+	"                     trace children, as debuggers and the leak check do\n"
 	"  -h, --help         print this\n"
 	"\n"
 	"A limit can only narrow the container's. The status is the program's, 128 plus\n"
@@ -71,6 +72,7 @@ static char **parse(struct options *o, char **args) {
 			write_all(1, help, sizeof help - 1);
 			quit(0);
 		} else if (equal(word, "--sanitize")) {
+			o->sanitize = true;
 			o->keep_rlimits |= 1 << RLIMIT_AS;
 		} else if (equal(word, "--" SCRATCH_OPTION)) {
 			o->scratch = true;
@@ -130,7 +132,7 @@ void run(char **args, char **env, bool unbound) {
 	// The agent would write a core in whatever directory the program had entered.
 	if (options.scratch) must("lower a limit", SYS_prlimit64, 0, RLIMIT_CORE, &(struct rlimit){0});
 	if (unbound) impose(EXEC POLICY_SUFFIX, 0);
-	impose(RUN POLICY_SUFFIX, options.keep_rlimits);
+	impose(options.sanitize ? SANITIZE POLICY_SUFFIX : RUN POLICY_SUFFIX, options.keep_rlimits);
 
 	// From here on the time and the memory are the program's.
 	pass_gate();

@@ -34,7 +34,10 @@ func run(args []string) error {
 	if err := confine(); err != nil {
 		return fmt.Errorf("confine the helper: %w", err)
 	}
-	if args[0] == unwind.Copy {
+	switch args[0] {
+	case unwind.Locate:
+		return locate()
+	case unwind.Copy:
 		_, err := io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{os.Stdin})
 		return err
 	}
@@ -63,4 +66,16 @@ func explain() error {
 		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(trace)
+}
+
+func locate() error {
+	var printed unwind.Printed
+	if err := json.NewDecoder(os.Stdin).Decode(&printed); err != nil {
+		return err
+	}
+	files := map[string]io.ReaderAt{}
+	for i, module := range printed.Modules {
+		files[module] = os.NewFile(uintptr(unwind.FirstPrintedFD+i), "module")
+	}
+	return json.NewEncoder(os.Stdout).Encode(backtrace.Locate(printed.Stack, files))
 }

@@ -37,23 +37,32 @@ type module struct {
 
 // isSystem tells a library that came with the image from the programmer's own.
 func (m *module) isSystem() bool {
-	return isSystemLibrary(m.Path) || m.Path == unwind.VDSO || m.isSanitizer()
+	return isSystemLibrary(m.Path) || m.Path == unwind.VDSO || m.isSanitizer() || m.isValgrind()
+}
+
+// isValgrind knows its tools, such as memcheck-amd64-linux, and the libraries that they preload.
+func (m *module) isValgrind() bool {
+	return strings.HasSuffix(strings.TrimSuffix(m.Path, ".so"), "-amd64-linux")
 }
 
 func (m *module) isSanitizer() bool {
-	return slices.ContainsFunc([]string{"libasan.so", "libtsan.so", "libclang_rt.asan", "libclang_rt.tsan"}, func(prefix string) bool {
+	return slices.ContainsFunc([]string{"libasan.so", "liblsan.so", "libtsan.so", "libclang_rt.asan", "libclang_rt.tsan"}, func(prefix string) bool {
 		return strings.HasPrefix(path.Base(m.Path), prefix)
 	})
 }
 
-func (m *module) load() (err error) {
+func (m *module) load() error {
+	return m.loadWith(m.checkSize, m.findBias, m.loadRules, m.loadSymbols, m.loadSource)
+}
+
+func (m *module) loadWith(steps ...func() error) (err error) {
 	if m.elf != nil {
 		return nil
 	}
 	if m.elf, err = elf.NewFile(m.file); err != nil {
 		return err
 	}
-	for _, step := range []func() error{m.checkSize, m.findBias, m.loadRules, m.loadSymbols, m.loadSource} {
+	for _, step := range steps {
 		if err := step(); err != nil {
 			return err
 		}

@@ -21,7 +21,9 @@ func (m *module) loadSymbols() error {
 		kind := elf.ST_TYPE(s.Info)
 		return s.Section == elf.SHN_UNDEF || kind != elf.STT_FUNC && kind != elf.STT_GNU_IFUNC
 	})
-	m.hasSanitizer = m.addressOf("__asan_init") != 0 || m.addressOf("__tsan_init") != 0 || m.addressOf("__msan_init") != 0
+	m.hasSanitizer = slices.ContainsFunc([]string{"__asan_init", "__lsan_init", "__msan_init", "__tsan_init"}, func(name string) bool {
+		return m.addressOf(name) != 0
+	})
 	return nil
 }
 
@@ -72,7 +74,7 @@ func isSanitizerSymbol(name string) bool {
 	} else if strings.HasPrefix(name, "___") {
 		name = name[1:]
 	}
-	return slices.ContainsFunc([]string{"__interceptor", "__sanitizer", "__asan", "__tsan", "__msan"}, func(prefix string) bool {
+	return slices.ContainsFunc([]string{"__interceptor", "__sanitizer", "__asan", "__lsan", "__msan", "__tsan", "__ubsan"}, func(prefix string) bool {
 		rest, ok := strings.CutPrefix(name, prefix)
 		return ok && strings.IndexAny(rest, "_"+digits) == 0
 	})
@@ -82,7 +84,7 @@ func isSanitizerSymbol(name string) bool {
 // clang links into the program.
 func (m *module) isLinkedSanitizer(address uint64) bool {
 	return m.hasSanitizer && slices.ContainsFunc(m.symbols, func(s elf.Symbol) bool {
-		return address-s.Value < s.Size && isSanitizerSymbol(s.Name)
+		return address-s.Value < s.Size && (isSanitizerSymbol(s.Name) || strings.HasPrefix(s.Name, "_ZN6fuzzer"))
 	})
 }
 

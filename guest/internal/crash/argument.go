@@ -5,15 +5,20 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
-// argument names what a denied call was asked for, where a filter goes by that.
-func argument(call string, n notes) string {
-	first, second := n.arguments()
+// Argument names what a denied call was asked for, where a filter goes by that.
+func Argument(call string, first, second uint32) string {
 	switch call {
 	case "socket", "socketpair":
 		const typeMask = 0xf
 		return cmp.Or(family(first), fmt.Sprint(first)) + ", " + cmp.Or(socketType(second&typeMask), fmt.Sprint(second&typeMask))
+	case "clone":
+		if first&unix.CLONE_UNTRACED != 0 {
+			return protocol.LeakCheckFlag
+		}
 	case "prctl":
 		return cmp.Or(prctlOption(first), fmt.Sprint(first))
 	case "ioctl":

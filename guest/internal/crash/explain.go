@@ -3,6 +3,7 @@ package crash
 import (
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
@@ -23,6 +24,7 @@ const (
 // The values of si_code that matter. Those of a process's signal are below one.
 const (
 	codeKernel          = 0x80
+	codeUnmapped        = 1
 	codeIntegerDivision = 1
 	codeFloatDivision   = 3
 )
@@ -35,24 +37,41 @@ func (s *Snapshot) Explain(event protocol.Event) protocol.Event {
 		logrus.WithError(err).Debugf("process %d has no trace", event.PID)
 		trace = unwind.Trace{}
 	}
+	return s.ExplainWith(event, trace, "")
+}
+
+// ExplainWith is Explain for a program under valgrind, which has printed the stack, and
+// perhaps the address of the fault.
+func (s *Snapshot) ExplainWith(event protocol.Event, trace unwind.Trace, address string) protocol.Event {
 	for _, file := range s.files {
 		file.Close()
+	}
+	if value, err := strconv.ParseUint(address, 0, 64); err == nil && s.notes != nil {
+		// Its stack is not the one that the registers tell of.
+		s.notes.signal, s.stack = signalInfo{Code: codeUnmapped, Value: value}, mapping{}
 	}
 	return s.describe(event, trace)
 }
 
-func (s *Snapshot) describe(event protocol.Event, trace unwind.Trace) protocol.Event {
+// FaultOf returns a fault that has only a trace's place.
+func FaultOf(trace unwind.Trace) *protocol.Fault {
 	fault := &protocol.Fault{Call: trace.Call}
 	for _, frame := range trace.Frames {
 		fault.Frames = append(fault.Frames, protocol.Frame(frame))
 	}
+	return fault
+}
+
+func (s *Snapshot) describe(event protocol.Event, trace unwind.Trace) protocol.Event {
+	fault := FaultOf(trace)
 	if event.Kind == protocol.EventCrash {
 		fault.Signal, event.Detail = unix.SignalName(s.signal), s.reason(trace)
 		if address, ok := s.address(); ok {
 			fault.Address = fmt.Sprintf("%#x", address)
 		}
 	} else if s.notes != nil {
-		fault.Argument = argument(event.Detail, *s.notes)
+		first, second := s.notes.arguments()
+		fault.Argument = Argument(event.Detail, first, second)
 	}
 	event.Fault = fault.Bounded()
 	return event

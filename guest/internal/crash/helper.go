@@ -63,10 +63,14 @@ var makeCgroup = sync.OnceValue(func() error {
 })
 
 // trace has a helper walk the stack.
-func (s *Snapshot) trace() (trace unwind.Trace, err error) {
+func (s *Snapshot) trace() (unwind.Trace, error) {
 	if len(s.process.Modules) == 0 {
-		return trace, errors.New("nothing was kept of the process")
+		return unwind.Trace{}, errors.New("nothing was kept of the process")
 	}
+	return askHelper(unwind.Explain, s.process, s.files)
+}
+
+func askHelper[Q unwind.Process | unwind.Printed](subcommand string, question Q, files []*os.File) (trace unwind.Trace, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
 	select {
@@ -84,7 +88,7 @@ func (s *Snapshot) trace() (trace unwind.Trace, err error) {
 	if err := makeCgroup(); err != nil {
 		return trace, err
 	}
-	request, err := json.Marshal(s.process)
+	request, err := json.Marshal(question)
 	if err != nil {
 		return trace, err
 	}
@@ -93,7 +97,7 @@ func (s *Snapshot) trace() (trace unwind.Trace, err error) {
 		return trace, err
 	}
 	defer reader.Close()
-	wait, err := startHelper(ctx, unwind.Explain, helperCgroup, bytes.NewReader(request), writer, s.files)
+	wait, err := startHelper(ctx, subcommand, helperCgroup, bytes.NewReader(request), writer, files)
 	writer.Close()
 	if err != nil {
 		return trace, err

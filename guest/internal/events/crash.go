@@ -7,6 +7,7 @@ import (
 
 	"github.com/csbx/csbx/guest/internal/crash"
 	"github.com/csbx/csbx/guest/internal/proc"
+	"github.com/csbx/csbx/guest/internal/sanitizer"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -15,7 +16,7 @@ import (
 const dumpPatience = 10 * time.Second
 
 // denial is a denied call that waits for the core of its process, which has
-// the arguments and the caller that the audit record lacks.
+// the caller that the audit record lacks.
 type denial struct {
 	event protocol.Event
 	watch *Watch
@@ -38,7 +39,7 @@ func (w *Watcher) deny(event protocol.Event) {
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			if w.take(d) {
-				c.emit(event)
+				c.emit(c.tapped.withArgument(event))
 			}
 		})
 	}
@@ -54,7 +55,7 @@ func (w *Watcher) take(d *denial) bool {
 	return true
 }
 
-// explanation is a dump whose event has yet to be emitted.
+// explanation is a dump or a finding whose event has yet to be emitted.
 type explanation struct {
 	event protocol.Event
 	watch *Watch
@@ -65,17 +66,34 @@ func (w *Watcher) handleDump(dump *crash.Dump) {
 	if dump.Signal == unix.SIGSYS {
 		w.flushAudit()
 	}
+	// A fuzzer keeps its own record of its target's crashes, which may be thousands, and
+	// takes one that is held up for a hang.
+	if dump.IsCrash() && sanitizer.IsFuzzed(dump.PID) {
+		dump.Release()
+		return
+	}
+	w.flushTaps()
 	e, earlier := w.claim(dump)
 	if e == nil {
 		dump.Release()
 		return
 	}
 	remains := dump.Capture()
+	told, underValgrind := e.watch.tapped.sanitizers.CrashOf(dump.PID)
 	dump.Release()
-	event := remains.Explain(e.event)
+	event := e.event
+	if underValgrind {
+		event.Command = told.Command
+		event = remains.ExplainWith(event, e.watch.locate(told), told.Address)
+	} else {
+		event = remains.Explain(event)
+	}
 	// A verdict goes by the order of events.
 	await(earlier)
+	w.conclude(e, event)
+}
 
+func (w *Watcher) conclude(e *explanation, event protocol.Event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.watches[e.watch] {
@@ -121,7 +139,7 @@ func (c *Watch) finishCrashes() {
 	w.mu.Lock()
 	for _, d := range w.denials {
 		if c.contains(d.watch) && w.take(d) {
-			d.watch.emit(d.event)
+			d.watch.emit(d.watch.tapped.withArgument(d.event))
 		}
 	}
 	pending := c.explanations()

@@ -3,8 +3,8 @@
 //
 // Denied calls come from the audit log, OOM victims, the CPU-time and pids
 // limits and disk errors from the kernel's own log, a full overlay from
-// fanotify, and crashes from their cores. Each source sleeps until the kernel has
-// something to say.
+// fanotify, crashes from their cores, and findings from what sanitizers write. Each
+// source sleeps until the kernel has something to say.
 package events
 
 import (
@@ -37,8 +37,8 @@ type Target struct {
 	Overlay string
 	// Disks has the mount point of each of its block devices but the scratch disk.
 	Disks map[string]string
-	// Crashes asks for a container's crashes, and for the callers of its denied
-	// calls. The first to ask changes core_pattern for the whole guest.
+	// Crashes asks for a container's crashes and findings, and for the callers of its
+	// denied calls. The first to ask changes core_pattern for the whole guest.
 	Crashes bool
 	// Emit is called for each event, one at a time. It must not call the watcher.
 	Emit func(protocol.Event)
@@ -73,6 +73,9 @@ type Watch struct {
 	seen    map[protocol.Event]bool
 	counts  map[protocol.EventKind]int
 	disk    *disk
+	// tapped is the container's, if it has Crashes. findings has those that were taken up.
+	tapped   *tapped
+	findings map[string]bool
 }
 
 // New returns a watcher that knows only the events that it is given.
@@ -96,6 +99,7 @@ func (w *Watcher) Listen() error {
 
 // Add starts to watch a container or a run. Call it before the command runs.
 func (w *Watcher) Add(target Target) (*Watch, error) {
+	confined := target.Crashes
 	if target.Parent != nil {
 		target.Crashes = target.Parent.target.Crashes
 	} else if target.Crashes {
@@ -104,10 +108,18 @@ func (w *Watcher) Add(target Target) (*Watch, error) {
 			target.Crashes = false
 		}
 	}
-	watch := &Watch{watcher: w, target: target, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}}
+	watch := &Watch{watcher: w, target: target, seen: map[protocol.Event]bool{}, counts: map[protocol.EventKind]int{}, findings: map[string]bool{}}
+	if target.Parent != nil {
+		watch.tapped = target.Parent.tapped
+	} else if confined {
+		if err := watch.openTap(); err != nil {
+			return nil, err
+		}
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err := watch.watchDisk(); err != nil {
+		watch.closeTap()
 		return nil, fmt.Errorf("watch the cgroup %s: %w", target.Cgroup, err)
 	}
 	w.watches[watch] = true
@@ -125,6 +137,7 @@ func (w *Watcher) Flush() {
 		return
 	}
 	w.flushAudit()
+	w.flushTaps()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.kernel.drain()
@@ -140,6 +153,7 @@ func (c *Watch) Close() {
 	w := c.watcher
 	w.Flush()
 	c.finishCrashes()
+	c.closeTap()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.watches[c] {
@@ -180,7 +194,7 @@ func (c *Watch) emit(event protocol.Event) {
 	}
 	if f := event.Fault; f != nil {
 		// The address differs each time, and the place does not.
-		key.Fault, key.Detail = nil, fmt.Sprint(event.Detail, f.Signal, f.Argument, f.Call, f.Frames)
+		key.Fault, key.Detail = nil, fmt.Sprint(event.Detail, f.Signal, f.ExitStatus, f.Argument, f.Call, f.Frames)
 	}
 	if c.seen[key] || c.counts[event.Kind] >= maxEventsPerKind {
 		return

@@ -6,7 +6,10 @@ import (
 	"slices"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/csbx/csbx/guest/internal/cgroup"
+	"github.com/csbx/csbx/guest/internal/tap"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -102,12 +105,14 @@ func TestTheKernelsLogReachesARunAndThoseAroundIt(t *testing.T) {
 func TestADeniedCallWithNoCoreIsReportedAtTheEnd(t *testing.T) {
 	w, got := watchAll(t, "/box")
 	c := w.watchOf(gone)
-	c.target.Crashes = true
-	w.deny(protocol.Event{Kind: protocol.EventSyscall, PID: gone, Detail: "ptrace"})
+	c.target.Crashes, c.tapped = true, &tapped{}
+	c.handleCall(tap.Call{Number: unix.SYS_PRCTL, First: unix.PR_SET_MM, PID: gone})
+	c.handleCall(tap.Call{Number: unix.SYS_PRCTL, First: unix.PR_SET_DUMPABLE, PID: gone + 1})
+	w.deny(protocol.Event{Kind: protocol.EventSyscall, PID: gone, Detail: "prctl"})
 	if len(got[0]) > 0 {
 		t.Error("it did not wait for its core")
 	}
-	if c.Close(); len(got[0]) != 1 {
+	if c.finishCrashes(); len(got[0]) != 1 || got[0][0].Fault == nil || got[0][0].Argument != "PR_SET_MM" {
 		t.Errorf("got %v", got)
 	}
 }

@@ -4,6 +4,7 @@
 package launcher
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/sanitizer"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -41,13 +43,15 @@ func fill(program, dir string, c *protocol.Confinement) error {
 	in := func(name string) string { return filepath.Join(dir, filepath.Base(name)) }
 	// A program that its user cannot read is not dumpable from its first
 	// instruction. That does for other users what the shield does for root.
-	errs := []error{os.Chmod(dir, 0o755), os.Chmod(program, 0o111)}
-	for name, p := range map[string]protocol.Policy{Init: c.Init, Exec: c.Workload, Run: c.StepDown} {
+	errs := []error{os.Chmod(dir, 0o755), os.Chmod(program, 0o111), sanitizer.WriteDefaults(dir)}
+	for name, p := range map[string]protocol.Policy{Init: c.Init, Exec: c.Workload, Run: c.StepDown, Sanitize: *cmp.Or(c.Sanitize, &c.StepDown)} {
 		data, err := encode(p)
 		if err != nil {
 			return err
 		}
-		errs = append(errs, os.Link(program, in(name)), writeFile(in(name+Suffix), data, 0o444))
+		if errs = append(errs, writeFile(in(name+Suffix), data, 0o444)); name != Sanitize {
+			errs = append(errs, os.Link(program, in(name)))
+		}
 	}
 	return errors.Join(errs...)
 }

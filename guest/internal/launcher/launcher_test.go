@@ -13,6 +13,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/csbx/csbx/guest/internal/sanitizer"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -29,6 +30,8 @@ func TestTheLaunchersHeaderAgrees(t *testing.T) {
 	for name, want := range map[string]string{
 		"INIT": Init, "EXEC": Exec, "RUN": Run, "POLICY_SUFFIX": Suffix, "SOCKET": Socket, "NO_WAITER": NoWaiter, "SCRATCH_OPTION": ScratchOption,
 		"HOME": protocol.ConfinementDir, "SCRATCH": Scratch, "UNCONFINED": unconfined,
+		"SANITIZE": Sanitize, "SANITIZER_DEFAULTS": sanitizer.DefaultsDir, "NO_LEAK_CHECK": sanitizer.NoLeakCheck, "NO_SYMBOLIZER": sanitizer.NoSymbolizer,
+		"KEEP_CORES": sanitizer.KeepCores, "ABORT_AT_LIMIT": sanitizer.AbortAtLimit, "FOR_AFL": sanitizer.ForAFL,
 	} {
 		source += fmt.Sprintf("_Static_assert(__builtin_strcmp(%s, %q) == 0, %[1]q);\n", name, want)
 	}

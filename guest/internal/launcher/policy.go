@@ -11,6 +11,8 @@ const (
 	Exec = "/.csbx/exec"
 	// Run steps down from the profile to c-run and becomes the command.
 	Run = "/.csbx/run"
+	// Sanitize has only a policy file, which Run takes for --sanitize.
+	Sanitize = "/.csbx/sanitize"
 	// Suffix turns one of those into the name of its policy file.
 	Suffix = ".policy"
 )

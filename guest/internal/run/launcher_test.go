@@ -28,9 +28,9 @@ func TestScripts(t *testing.T) {
 		"options keep limits":  {`$r --sanitize --cpu-time=1m -- sh -c 'ulimit -t; ulimit -v'`, "600\nunlimited\n"},
 		"help":                 {`$r --help | grep -c -e --scratch -e --sanitize`, "2\n"},
 		"sanitizers are advised": {
-			`echo $LSAN_OPTIONS $TSAN_OPTIONS; LSAN_OPTIONS=mine $r sh -c 'echo $LSAN_OPTIONS $TSAN_OPTIONS'`,
-			"detect_leaks=0:disable_coredump=0 disable_coredump=0\nmine:detect_leaks=0:external_symbolizer_path=:disable_coredump=0 " +
-				"disable_coredump=0:external_symbolizer_path=:disable_coredump=0:abort_on_error=1\n",
+			`show='echo $LSAN_OPTIONS | sed s,include_if_exists=/.csbx/sanitizers/,@,g'; sh -c "$show"; LSAN_OPTIONS=$LSAN_OPTIONS:mine=1 $r sh -c "$show"`,
+			"@disable_coredump=0:@abort_on_error=1:@symbolize=0:@detect_leaks=0\n" +
+				"@external_symbolizer_path=:@disable_coredump=0:@abort_on_error=1:@symbolize=0:@detect_leaks=0:mine=1\n",
 		},
 
 		"init passes signals on": {`trap 'echo caught; exit' USR1; kill -USR1 1; while :; do :; done`, "caught\n"},

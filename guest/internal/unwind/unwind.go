@@ -15,6 +15,8 @@ const (
 	HandOver = "hand-over"
 	// Explain reads a [Process] from stdin, and writes a [Trace] to stdout.
 	Explain = "explain"
+	// Locate does the same for a [Printed].
+	Locate = "locate"
 	// Copy copies stdin to stdout.
 	Copy = "copy"
 )
@@ -44,7 +46,25 @@ type Module struct {
 // VDSO is the path of the kernel's own module, whose file is the memory.
 const VDSO = "[vdso]"
 
-// Trace is the unwinder's account of a [Process].
+// Printed is a stack that a sanitizer or valgrind has printed.
+type Printed struct {
+	Stack []PrintedFrame
+	// Modules are those whose files come with it, from [FirstPrintedFD] on.
+	Modules []string
+}
+
+// FirstPrintedFD is the first descriptor after stdio.
+const FirstPrintedFD = 3
+
+// PrintedFrame has what the tool knew. Without a symbolizer, that is only a module and
+// an offset in it.
+type PrintedFrame struct {
+	Frame
+	Module string
+	Offset uint64
+}
+
+// Trace is the unwinder's account of a [Process] or a [Printed].
 type Trace struct {
 	Frames []Frame
 	// Call is the library function that the program's innermost frame called.

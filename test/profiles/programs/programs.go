@@ -67,24 +67,6 @@ func Crashes(program string) []Case {
 	return cases
 }
 
-// Sanitizers are for c-build, with asan and tsan built from sanitized.c.
-func Sanitizers() []Case {
-	const limited = `csbx: "[at]san" crashed: SIG.* \(.* address-space limit\); .* /.csbx/run --sanitize .*`
-	return []Case{
-		{"./asan", 0, "^$"},
-		{"ASAN_OPTIONS=detect_leaks=1 ./asan", 0, "^$"},
-		{"./tsan", 0, "^$"},
-		{"/.csbx/run --sanitize ./asan", 0, "^$"},
-		{"/.csbx/run --sanitize ./asan overflow", 1, "AddressSanitizer: heap-buffer-overflow"},
-		{"/.csbx/run --sanitize ./tsan race", 66, "ThreadSanitizer: data race"},
-		{"/.csbx/run --sanitize ./asan abort", 134, `csbx: "asan" crashed: SIGABRT \(an abort\) in main at sanitized\.c:\d+`},
-		{"/.csbx/run --sanitize ./tsan abort", 134, `csbx: "tsan" crashed: SIGABRT \(an abort\) in main at sanitized\.c:\d+`},
-		{"/.csbx/run ./asan", 134, limited},
-		// Its signal differs between releases.
-		{"/.csbx/run ./tsan; test $? -gt 128", 0, limited},
-	}
-}
-
 // Check runs the cases in /programs of a running container, in a single exec.
 func Check(t *testing.T, b *fixture.Bundle, cases []Case, flags ...string) {
 	t.Helper()

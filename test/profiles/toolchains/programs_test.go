@@ -38,11 +38,9 @@ func TestPrograms(t *testing.T) {
 				t.Run(compiler, func(t *testing.T) {
 					b := b.In(t)
 					b.Output("set -e; cd /programs; cc='" + compiler + ` -w -g'
-						$cc -O2 -o pie crash.c; $cc -static -o static crash.c
-						$cc -fsanitize=address -o asan sanitized.c; $cc -fsanitize=thread -o tsan sanitized.c`)
+						$cc -O2 -o pie crash.c; $cc -static -o static crash.c`)
 					programs.Check(t, b, programs.Crashes("pie"))
 					programs.Check(t, b, programs.Crashes("static"))
-					programs.Check(t, b, programs.Sanitizers())
 				})
 			}
 		})

@@ -11,28 +11,23 @@ import (
 
 func TestMain(m *testing.M) { fixture.Main(m) }
 
-var (
-	//go:embed build.sh
-	buildScript string
-	//go:embed debug.sh
-	debugScript string
-)
+//go:embed build.sh
+var buildScript string
 
 func TestToolchains(t *testing.T) {
 	for _, release := range []string{"bookworm", "trixie"} {
 		for _, compiler := range []string{"gcc", "clang"} {
 			for _, tc := range []struct {
-				name, profile, script string
-				want                  []string
+				name string
+				want []string
 			}{
-				{"debug", "c-debug", debugScript, []string{"420 byte(s) leaked", "Breakpoint 1, lose (size=42)"}},
-				{"zlib", "c-build", buildScript, []string{"zlib test OK", "zlib shared test OK"}},
-				{"libyaml", "c-build", buildScript, []string{"PASS: test-reader", "# FAIL:  0"}},
-				{"cjson", "c-build", buildScript, []string{"100% tests passed"}},
+				{"zlib", []string{"zlib test OK", "zlib shared test OK"}},
+				{"libyaml", []string{"PASS: test-reader", "# FAIL:  0"}},
+				{"cjson", []string{"100% tests passed"}},
 			} {
 				t.Run(release+"/"+compiler+"/"+tc.name, func(t *testing.T) {
-					b := fixture.New(t, fixture.Image("tools-"+release), "sh", "-c", tc.script, "sh", compiler, tc.name)
-					b.Flags = []string{"--profile", tc.profile}
+					b := fixture.New(t, fixture.Image("tools-"+release), "sh", "-c", buildScript, "sh", compiler, tc.name)
+					b.Flags = []string{"--profile", "c-build"}
 					b.Bind(fixture.Cached("src"), "/src", "ro")
 					got := b.Run()
 					for _, want := range tc.want {
