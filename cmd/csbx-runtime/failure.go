@@ -3,12 +3,14 @@ package main
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"strings"
 
 	"github.com/sirupsen/logrus"
 
 	"github.com/csbx/csbx/pkg/container"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 // failureCodes let a program that reads the log tell failures apart. The shim
@@ -22,7 +24,8 @@ var failureCodes = map[string]error{
 // printFailure puts an error where engines look for it: containerd in the log,
 // and Podman on stderr. A JSON log on stderr stays JSON, as runc's does.
 func printFailure(err error) {
-	message := strings.ReplaceAll(err.Error(), "\n", "; ")
+	// It may hold a name that a workload or a submission chose.
+	message := protocol.Printable(strings.ReplaceAll(err.Error(), "\n", "; "), math.MaxInt)
 	entry := logrus.NewEntry(logrus.StandardLogger())
 	_, isJSON := entry.Logger.Formatter.(*logrus.JSONFormatter)
 	for code, class := range failureCodes {

@@ -235,12 +235,12 @@ func (j judge) followsNoLink(t *testing.T) {
 
 func (j judge) refusesBadLimits(t *testing.T) {
 	for flags, want := range map[string]string{
-		"--cpu-time 11m":     "--cpu-time 11m0s is wider than the container's limit of 10m0s",
-		"--memory 2g":        "--memory 2GiB is wider than the container's limit of 1GiB",
-		"--memory 64":        "--memory 64B is too small; give at least 1MiB",
-		"--wall-clock 0":     "--wall-clock 0s is too small",
-		"--output lots":      `--output: "lots" is not a size`,
-		"--report /no/where": "no such file or directory",
+		"--cpu-time 11m":       "--cpu-time 11m0s is wider than the container's limit of 10m0s",
+		"--memory 2g":          "--memory 2GiB is wider than the container's limit of 1GiB",
+		"--memory 64":          "--memory 64B is too small; give at least 1MiB",
+		"--wall-clock 0":       "--wall-clock 0s is too small",
+		"--output lots":        `--output: "lots" is not a size`,
+		"--report /no/\x1b[2J": `/no/\x1b[2J: no such file or directory`,
 	} {
 		got := j.Call(slices.Concat([]string{"exec"}, strings.Fields(flags), []string{j.ID, "echo", "ran"})...)
 		fixture.ExpectFailure(t, got, 255, want)

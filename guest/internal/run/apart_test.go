@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/console"
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/guest/internal/launcher"
@@ -61,6 +62,18 @@ func TestRunsKeepApart(t *testing.T) {
 				t.Errorf("%v is left", left)
 			}
 		})
+	}
+}
+
+func TestARunOpensNoTerminalButItsOwn(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	master, name, err := console.NewPty()
+	check(t, err)
+	defer master.Close()
+	const open = `$r --scratch sh -c "echo opened <$t" 2>/dev/null`
+	if _, output := c.exec(Request{}, "t="+name+"; "+open+"; echo .; "+open+" <>$t"); output != ".\nopened\n" {
+		t.Errorf("got %q", output)
 	}
 }
 

@@ -1,6 +1,7 @@
 package run
 
 import (
+	"math"
 	"os"
 	"slices"
 	"testing"
@@ -100,4 +101,20 @@ func TestTheClocksStopAsTheProgramDumps(t *testing.T) {
 			t.Error("a dump can take for ever")
 		}
 	})
+}
+
+func TestAProgramThatOutlivesItsDumpHasItsTimeCounted(t *testing.T) {
+	c := create(t, profile(), "")
+	defer c.run()
+	for status, stopped := range map[int]bool{0: true, 139: false} {
+		r, err := c.Begin(Request{Limits: protocol.Limits{WallClock: time.Second}})
+		check(t, err)
+		r.program.Store(math.MaxInt32)
+		r.stopClocks(math.MaxInt32, true)
+		r.started = time.Now().Add(-time.Minute)
+		if r.End(protocol.Exit{Status: status}); r.stopped != stopped {
+			t.Errorf("after the status %d, stopped is %t", status, r.stopped)
+		}
+		r.Abandon()
+	}
 }

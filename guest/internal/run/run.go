@@ -171,6 +171,11 @@ func (r *Run) End(exit protocol.Exit) {
 		r.clock.Stop()
 	}
 	r.group.setUpCPU.Delete(int(r.program.Load()))
+	// Another thread's execve can call a dump off, and the program then goes on.
+	if f := r.finish.Load(); f != nil && f.dumping && exit.Status <= 128 {
+		r.finish.Store(nil)
+		r.enforceTime()
+	}
 	r.exit = r.measure(exit)
 	if wallTime := r.exit.WallTime; r.Contained && r.cgroup.IsPopulated() {
 		r.kill()
