@@ -96,6 +96,11 @@ func openGate(r *root) (*gate, error) {
 		return nil, err
 	}
 	defer unix.Close(dir)
+	var stat unix.Stat_t
+	if err := unix.Fstat(dir, &stat); err != nil {
+		return nil, err
+	}
+	r.gated = stat.Dev
 	// From a full queue the kernel would let an open pass. Each entry has a process waiting.
 	const flags = unix.FAN_CLASS_CONTENT | unix.FAN_UNLIMITED_QUEUE | unix.FAN_CLOEXEC | unix.FAN_NONBLOCK
 	fd, err := unix.FanotifyInit(flags, unix.O_RDONLY|unix.O_CLOEXEC)
@@ -115,23 +120,20 @@ func openGate(r *root) (*gate, error) {
 	return g, nil
 }
 
+// next starts on one open, and tells whether another may be waiting. Those that have no
+// turn wait in the kernel, which forgets an open whose process is killed.
 func (g *gate) next(group int) bool {
+	g.turns <- struct{}{}
 	var event unix.FanotifyEventMetadata
 	data := make([]byte, binary.Size(event))
 	if _, err := unix.Read(group, data); err != nil {
+		<-g.turns
 		return !errors.Is(err, unix.EAGAIN) // The kernel has then failed that open.
 	}
 	_, _ = binary.Decode(data, binary.NativeEndian, &event) // There are enough bytes.
-	// A decision may be what opens the file, for an include of the user's. It must not
-	// wait for a turn behind one that waits for it.
-	if int(event.Pid) == os.Getpid() {
-		g.answer(event, false)
-		return true
-	}
 	go func() {
-		g.turns <- struct{}{}
 		defer func() { <-g.turns }()
-		name, _ := os.Readlink(ownPath(int(event.Fd))) // No name is contradicted by nothing.
+		name, _ := os.Readlink(ownPath(int(event.Fd))) // The descriptor is open.
 		g.answer(event, g.inspect(int(event.Pid)).applies(path.Base(name)))
 	}()
 	return true

@@ -72,6 +72,11 @@ func TestAWorkloadNamesOnlyFilesThatItCouldRead(t *testing.T) {
 			t.Errorf("%s opens: %t", name, !want)
 		}
 	}
+	var stat unix.Stat_t
+	unit.Check(t, unix.Stat(dir+"/public", &stat))
+	if (&root{dir: top, gated: stat.Dev}).openRegular("/public") != nil {
+		t.Error("a default opens")
+	}
 }
 
 func FuzzProgram(f *testing.F) {

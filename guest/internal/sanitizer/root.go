@@ -17,6 +17,8 @@ type root struct {
 	dir *os.File
 	// namespace keeps the mounts below dir attached.
 	namespace *os.File
+	// gated is the device of the defaults. To open one, the agent would wait for itself.
+	gated uint64
 }
 
 // user is who a process is to the file system.
@@ -76,7 +78,7 @@ func (r *root) openRegular(name string) *os.File {
 	defer unix.Close(found)
 	// The kernel's own files have no size. What they show depends on who reads.
 	var stat unix.Stat_t
-	if unix.Fstat(found, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Size == 0 {
+	if unix.Fstat(found, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Size == 0 || stat.Dev == r.gated {
 		return nil
 	}
 	return openPlain(ownPath(found))
