@@ -63,6 +63,7 @@ var cases = []testCase{
 	{name: "forwarded-socket", run: forwardedSocket, clients: dockerOnly},
 	{name: "networks", run: networks, clients: dockerLike, smoke: true},
 	{name: "several-networks", run: severalNetworks, clients: []string{"docker", "podman"}, long: true},
+	{name: "inbound", run: inbound, clients: dockerOnly, csbxOnly: true, lab: true},
 	{name: "checkpoint", run: dockerCheckpoint, clients: dockerOnly, csbxOnly: true},
 	{name: "checkpoint", run: podmanCheckpoint, clients: []string{"podman"}, csbxOnly: true},
 	{name: "refusals", run: refusals, clients: dockerLike, csbxOnly: true},
