@@ -1,6 +1,7 @@
 package engines
 
 import (
+	"fmt"
 	"strings"
 
 	"github.com/csbx/csbx/test/internal/daemon"
@@ -85,19 +86,27 @@ func systemdAsInit(s *session) {
 	s.follow([]fixture.Step{fixture.LimitedService})
 }
 
-func memoryCeiling(s *session) {
-	s.startIdle("")
+// noMemoryLimit sets max_memory only to spare this machine.
+func noMemoryLimit(s *session) {
+	mib := 6 << 10
+	if fixture.InLab() {
+		mib = 2200
+	}
+	fixture.NeedMemory(s.t, mib+1024)
+	s.host.WriteFile(s.t, "/etc/csbx/config.toml", fmt.Sprintf("%smax_memory = '%dm'\n", csbxConfig(), mib+1024))
+	defer s.host.WriteFile(s.t, "/etc/csbx/config.toml", csbxConfig())
+	s.startIdle("--tmpfs /t")
+	s.must(fmt.Sprintf("exec main dd bs=4M count=%d if=/dev/zero of=/t/held", mib/4))
 	if s.viaShim {
-		s.wantMatch("stats", s.must("stats --no-stream --format {{.MemUsage}} main"), `/ 1\.[789]\d*GiB$`)
+		s.wantMatch("stats", s.must("stats --no-stream --format {{.MemUsage}} main"), fmt.Sprintf(`/ %d[.0-9]*GiB$`, mib>>10+1))
 	}
-	killed := s.try("exec main dd bs=2200M count=1 if=/dev/zero of=/dev/null")
+	killed := s.try("exec main dd bs=1500M count=1 if=/dev/zero of=/dev/null")
 	s.want("status", killed.Status, 137)
-	s.wantMatch("the line", killed.Stderr, `^csbx: "dd" .* MiB that its VM has .* default_memory`)
-	raised := s.try("update -m 3g --memory-swap 3g main")
-	if fixture.OnFirecracker() {
-		s.want("update", raised.Status, 0)
-		s.must("exec main dd bs=2200M count=1 if=/dev/zero of=/dev/null")
-	} else {
-		s.wantMatch("update", raised.Stderr, "cannot grow: that takes Firecracker")
-	}
+	s.wantMatch("the line", killed.Stderr, `^csbx: "dd" .* MiB that its VM has .* max_memory`)
+	s.must("rm -f main")
+
+	s.startIdle("-m 512m --tmpfs /t")
+	s.must("exec main dd bs=4M count=105 if=/dev/zero of=/t/held")
+	s.must("update -m 2g --memory-swap 2g main")
+	s.must("exec main dd bs=1400M count=1 if=/dev/zero of=/dev/null")
 }

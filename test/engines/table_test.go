@@ -84,7 +84,7 @@ var cases = []testCase{
 	{name: "docker-in-docker", run: dockerInDocker, clients: dockerOnly, csbxOnly: true, long: true},
 	{name: "podman-inside", run: podmanAndBuildahInside, clients: dockerOnly, csbxOnly: true, long: true},
 	{name: "systemd", run: systemdAsInit, clients: dockerOnly, csbxOnly: true, long: true},
-	{name: "memory-ceiling", run: memoryCeiling, clients: dockerOnly, csbxOnly: true, long: true},
+	{name: "no-memory-limit", run: noMemoryLimit, clients: dockerOnly, csbxOnly: true, long: true},
 
 	{name: "task", run: task, clients: ctrOnly},
 	{name: "task-oom", run: taskOutOfMemory, clients: ctrOnly},

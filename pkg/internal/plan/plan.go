@@ -63,8 +63,6 @@ type Plan struct {
 	Egress egress.Config
 	// LoadsModules gives the VM its kernel's modules, to load on demand.
 	LoadsModules bool
-	// SpareMiB is how much memory may be added to it later.
-	SpareMiB int64
 	// Volumes are the shares that get a real file system, by index in Guest.Mounts.
 	Volumes []int
 
@@ -178,7 +176,7 @@ func (p *Plan) confine(chosen *profile.Profile, pod Pod) {
 	}
 	p.Profile, p.ProfileOrigin = chosen.Name, chosen.Origin
 	p.Disk = &vmm.Disk{Bytes: disk.Bytes, BytesPerSecond: disk.BytesPerSecond, IOPS: disk.IOPS}
-	p.LoadsModules, p.SpareMiB = false, 0
+	p.LoadsModules = false
 	p.Ceiling = new(p.Resources)
 	p.NoSetuid, p.Verdict = true, true
 }

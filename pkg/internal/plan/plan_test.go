@@ -52,7 +52,6 @@ func policiesOf(p Plan) policies {
 	p.Split, p.confining, p.Ceiling, p.Egress.Allow, p.ProfileOrigin, p.Terms = bundle.Split{}, nil, nil, nil, nil, nil
 	p.Egress.Accept = egress.Clients{}
 	p.Size = bundle.Size{MemoryMiB: p.Size.MemoryMiB, CPUs: p.Size.CPUs} // The rest has a test of its own.
-	p.SpareMiB = 0
 	brief.Plan = p
 	return brief
 }
