@@ -52,6 +52,9 @@ func (s *Supervisor) Create(ctx context.Context, request protocol.CreateRequest)
 			c.release()
 		}
 	}()
+	if err := s.aslr.Admit(c.confinement); err != nil {
+		return err
+	}
 	if s.owner() != nil {
 		if err := c.claimID(ctx); err != nil {
 			return err

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/csbx/csbx/guest/internal/aslr"
 	"github.com/csbx/csbx/guest/internal/events"
 	"github.com/csbx/csbx/guest/internal/inspect"
 	"github.com/csbx/csbx/guest/internal/memlimit"
@@ -35,6 +36,7 @@ type Supervisor struct {
 	mounts   *mounts.Sources
 	watcher  *events.Watcher
 	standIns process.StandIns
+	aslr     aslr.Setting
 	flushing sync.Mutex
 	// losses counts the flushes that a full disk has failed.
 	losses atomic.Int64

@@ -246,6 +246,9 @@ func (p *Pending) create(ctx context.Context, request protocol.CreateRequest) er
 	if p.placement.in.Checkpoint != nil {
 		return p.restore(ctx, files, request)
 	}
+	if err := request.Confinement.FitTo(p.sandbox.Revision); err != nil {
+		return err
+	}
 	root, err := p.share(ctx, files, &request)
 	if err != nil {
 		return err
