@@ -106,6 +106,7 @@ func TestSanitizeAddsOnlyWhatADebuggerNeeds(t *testing.T) {
 		{unix.SYS_PERSONALITY, fails(unix.EPERM), 0},
 		{unix.SYS_SOCKET, killed, unix.AF_INET},
 		{unix.SYS_CHOWN, killed, 0},
+		{unix.SYS_SETREUID, killed, 1},
 	} {
 		if got := run(auditArch, tc.number, tc.first); got != tc.want {
 			t.Errorf("call %d(%#x) gives %#x, want %#x", tc.number, tc.first, got, tc.want)

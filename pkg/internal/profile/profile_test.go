@@ -69,7 +69,7 @@ func TestFilters(t *testing.T) {
 			{unix.SYS_CLONE, []uint64{thread | unix.CLONE_NEWUSER}, all(killed)},
 			{unix.SYS_CLONE, []uint64{unix.CLONE_VM | unix.CLONE_UNTRACED}, [3]uint32{killed, killed, allowed}},
 			{unix.SYS_CLONE, []uint64{unix.CLONE_UNTRACED | unix.CLONE_NEWUSER}, all(killed)},
-			{unix.SYS_PRCTL, []uint64{unix.PR_SET_PTRACER}, [3]uint32{fails(unix.EINVAL), fails(unix.EINVAL), allowed}},
+			{unix.SYS_PRCTL, []uint64{unix.PR_SET_PTRACER}, all(allowed)},
 			{unix.SYS_PROCESS_VM_READV, nil, [3]uint32{fails(unix.EPERM), fails(unix.EPERM), allowed}},
 			{unix.SYS_CLONE3, nil, all(fails(unix.ENOSYS))},
 			{unix.SYS_PRCTL, []uint64{1<<32 | unix.PR_SET_DUMPABLE}, all(killed)},

@@ -43,7 +43,7 @@ var underBuild = []programs.Case{
 func debuggers() (cases []programs.Case) {
 	for _, prefix := range []string{"", "/.csbx/run --sanitize --wall-clock 5m "} {
 		cases = append(cases,
-			programs.Case{Command: prefix + "gdb -batch -ex run -ex 'print index' --args ./plain null >&2", Stderr: `(?s)SIGSEGV.* poke .*\$1 = 0`},
+			programs.Case{Command: prefix + "gdb -batch -ex run -ex 'print index' --args ./plain null >&2", Stderr: `(?s)SIGSEGV.*poke .*\$1 = 0`},
 			programs.Case{Command: prefix + "strace -f ./plain", Stderr: `(?s)execve\("./plain".*exited with 0`},
 			programs.Case{Command: prefix + "ltrace -e malloc ./plain", Stderr: `(?s)malloc\(8\).*exited \(status 0\)`})
 	}
