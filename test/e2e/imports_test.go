@@ -37,8 +37,8 @@ var (
 		"run process mounts inspect",
 		"transport hostsync netconf socketrelay",
 		"oci events launcher overlay loopdisk share",
-		"memlimit crash backtrace",
-		"cgroup modules balloon clock connlimit",
+		"memlimit crash backtrace sanitizer",
+		"cgroup modules balloon clock connlimit tap aslr",
 		"proc unwind",
 		"protocol",
 	}
