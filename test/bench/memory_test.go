@@ -3,7 +3,6 @@ package bench
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -63,9 +62,14 @@ func memoryRows(b *testing.B, bundles []*fixture.Bundle, targetMiB float64) {
 func BenchmarkReleaseMemory(b *testing.B) {
 	heading(b, "Host memory (PSS) of an idle sandbox, against the last release")
 	n := runs(4)
-	for _, flags := range [][]string{nil, {"--profile", "c-build"}} {
+	for _, kind := range []subject{
+		{"no limit", func(*fixture.Bundle) {}},
+		{"a limit of 64 MiB", func(bundle *fixture.Bundle) { bundle.WithMemory(64) }},
+		csbx("under c-build", "--profile", "c-build"),
+	} {
 		var bundles []*fixture.Bundle
-		for _, s := range []subject{csbx("", flags...), released(b, flags...)} {
+		for _, build := range []subject{csbx(""), released(b)} {
+			s := subject{kind.name, func(bundle *fixture.Bundle) { kind.apply(bundle); build.apply(bundle) }}
 			runTrue(b, s)
 			for range n {
 				bundles = append(bundles, idle(b, s))
@@ -79,7 +83,7 @@ func BenchmarkReleaseMemory(b *testing.B) {
 		for _, bundle := range bundles {
 			bundle.Must("delete", "--force", bundle.ID)
 		}
-		againstRelease(strings.Join(append([]string{"idle"}, flags...), " "), "MiB", mib[:n], mib[n:], slowdown)
+		againstRelease(kind.name, "MiB", mib[:n], mib[n:], slowdown)
 	}
 }
 

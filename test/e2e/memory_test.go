@@ -81,18 +81,23 @@ func TestPageCacheStaysOutOfTheHostsMemory(t *testing.T) {
 func TestAGuestThatHasGrownIsSavedAndGrowsOn(t *testing.T) {
 	fixture.Long(t)
 	fixture.NeedMemory(t, 3<<10)
-	// With its small limit, the guest starts with less than the job takes.
-	b := withHog(t, fixture.Shell(t, "until [ -e /t/go ]; do sleep 1; done; exec /hog hold 900")).WithMemory(64)
+	b := withHog(t, fixture.Shell(t, "until [ -s /t/go ]; do sleep 1; done; exec /hog hold $(cat /t/go)")).WithMemory(64)
 	b.Configure("max_memory = '3GiB'")
 	running := b.Start()
+	first := number(t, b.Output(printMemoryMiB))
 	b.Must("update", "--memory", "-1", b.ID)
-	b.Output("touch /t/go")
+	b.Output(fmt.Sprintf("echo %d >/t/go", first+50))
 	running.AwaitOutput("held")
+	t.Logf("the guest started with %d MiB, and has %s", first, b.Output(printMemoryMiB))
 	image := b.Checkpoint()
 	clone := b.Twin()
 	clone.Spec.Linux.Resources.Memory = nil
 	restored := clone.Restore(image)
-	expect(t, clone.Exec("/hog threads 1800"), fixture.Result{})
+	saved := number(t, clone.Output(printMemoryMiB))
+	clone.Must("update", "--memory", fmt.Sprint(saved, "m"), clone.ID)
+	if now := number(t, clone.Output("/hog threads 512 && "+printMemoryMiB)); now <= saved {
+		t.Errorf("the clone's guest went from %d MiB to %d", saved, now)
+	}
 	clone.Must("kill", clone.ID, "USR1")
 	expect(t, restored.Wait(), fixture.Result{})
 }

@@ -12,22 +12,17 @@ func TestACloneHasItsModulesAndItsAddedMemory(t *testing.T) {
 	b := newJob(t, fixture.Busybox, "sleep", "86400").WithMemory(100)
 	b.Spec.Mounts = append(b.Spec.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: "/big", Options: []string{"size=1g"}})
 	b.Start()
-	size := "20m"
-	if fixture.OnFirecracker() {
-		b.Must("update", "--memory", "250m", b.ID)
-		*b.Spec.Linux.Resources.Memory.Limit, size = 250<<20, "180m"
-	}
-	expectOutput(t, b, "head -c "+size+" /dev/zero >/big/file; echo last >>/big/file", "")
+	b.Must("update", "--memory", "1g", b.ID)
+	*b.Spec.Linux.Resources.Memory.Limit = 1 << 30
+	expectOutput(t, b, "head -c 20m /dev/zero >/big/file; echo last >>/big/file", "")
 	image, twin := b.Checkpoint(), b.Twin()
 	// The release that restores it has no modules at all.
 	fixture.WriteFile(t, twin.Dir+"/initramfs.cpio", "of a later release", 0o644)
 	twin.Configure("initramfs = '" + twin.Dir + "/initramfs.cpio'")
 	twin.Restore(image)
 	expectOutput(t, twin, "tail -c 5 /big/file; grep -cw ^dummy /proc/modules || ip link add d0 type dummy; grep -cw ^dummy /proc/modules", "last\n0\n1")
-	if fixture.OnFirecracker() {
-		twin.Must("update", "--memory", "500m", twin.ID)
-		expectOutput(t, twin, "head -c 200m /dev/zero >/big/more", "")
-	}
+	twin.Must("update", "--memory", "2g", twin.ID)
+	expectOutput(t, twin, `awk '/^MemFree/ { print ($2 > 2000000) }' /proc/meminfo`, "1")
 }
 
 func TestAFileSystemInAVolumeCannotBeSaved(t *testing.T) {
