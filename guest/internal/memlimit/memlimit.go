@@ -73,8 +73,12 @@ func New() (l *Limit, err error) {
 	if l.events, err = cgroups.OpenFile(string(Cgroup), "memory.events.local", unix.O_RDONLY); err != nil {
 		return nil, err
 	}
+	l.takeEvents()
 	return l, l.adjust(false)
 }
+
+// takeEvents makes the next poll wait for a change.
+func (l *Limit) takeEvents() { _, _ = l.events.ReadAt(make([]byte, 256), 0) }
 
 // freeOnCPULists returns the memory that the CPUs keep at hand, which the kernel
 // does not count as free. After a boot that is many MiB, and never the same.
@@ -104,13 +108,11 @@ func (l *Limit) Provide(wanted protocol.Memory) error {
 
 // watch moves the mark when the containers pass it, and while it is above its lowest.
 func (l *Limit) watch() {
-	var counters [256]byte
 	for timeout := -1; ; {
-		// A read makes the next poll wait for a change.
-		passed, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.events.Fd()), Events: unix.POLLPRI}}, timeout)
-		if _, _ = l.events.ReadAt(counters[:], 0); passed < 0 {
-			continue // A signal came.
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(l.events.Fd()), Events: unix.POLLPRI}}, timeout); errors.Is(err, unix.EINTR) {
+			continue
 		}
+		l.takeEvents()
 		l.mu.Lock()
 		before := l.set
 		err := l.adjust(true)
