@@ -20,6 +20,9 @@ func (r *relay) obey() error {
 	switch m.Op {
 	case control.Attach:
 		r.stream, r.detached = fd, false
+		for _, d := range r.devices {
+			clear(d.forecasts[:])
+		}
 		r.backlog, r.deferred = append(r.backlog, r.deferred...), nil
 		return unix.SetNonblock(fd, true)
 	case control.Mount:

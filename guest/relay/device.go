@@ -24,6 +24,8 @@ type device struct {
 	locked nodeFilter
 	// systemChanged says that the host has changed a system directory of the export.
 	systemChanged bool
+	forecasts     forecasts
+	late          unconfirmed
 }
 
 func newDevice(export fileshare.ExportID, fd int) *device {
@@ -53,6 +55,9 @@ func (d *device) deliver(f fileshare.Frame) error {
 	switch f.Kind {
 	case fileshare.KindMessage, fileshare.KindOrdered:
 		d.toKernel(f)
+	case fileshare.KindForecast:
+		forecast, _, _ := fuse.Cut[fileshare.Forecast](f.Payload)
+		d.forecasts.add(forecast)
 	case fileshare.KindSystemChanged:
 		d.systemChanged = true
 	case fileshare.KindStalled, fileshare.KindResumed:
@@ -67,7 +72,16 @@ func (d *device) deliver(f fileshare.Frame) error {
 // inode or name to invalidate is not cached.
 func (d *device) toKernel(f fileshare.Frame) {
 	header, _, _ := fuse.Cut[fuse.OutHeader](f.Payload)
-	if isReply := header.Unique != 0; f.Kind == fileshare.KindMessage || isReply && d.ordered.idle() {
+	isReply := header.Unique != 0
+	if !isReply {
+		clear(d.forecasts[:])
+	} else if d.late.node != 0 {
+		if !d.late.review(&header) {
+			return
+		}
+		fuse.Append(f.Payload[:0], header)
+	}
+	if f.Kind == fileshare.KindMessage || isReply && d.ordered.idle() {
 		_, _ = transfer(unix.SYS_WRITE, d.fd, f.Payload)
 		return
 	}

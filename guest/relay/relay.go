@@ -1,9 +1,11 @@
 package main
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -33,8 +35,8 @@ type relay struct {
 	detached bool
 	deferred []byte
 
-	// answered holds the requests that the relay has answered itself. They go along with the
-	// next frame, or when a burst of requests ends.
+	// answered holds the requests that the relay has answered itself, or that need no answer. They go
+	// along with the next frame, or when a burst of requests ends.
 	answered []byte
 
 	writeBacks uint64
@@ -132,15 +134,25 @@ func (r *relay) forward(d *device) (bool, error) {
 	if fuse.IsWriteBack(frame[fileshare.HeaderSize:]) {
 		r.writeBacks++
 	}
-	if d.answer(frame[fileshare.HeaderSize:]) {
-		fileshare.PutHeader(frame, fileshare.KindAnswered, d.export)
-		if r.answered = append(r.answered, frame...); len(r.answered) < maxAnswered {
-			return true, nil
-		}
-		return true, r.send(nil)
+	request, _ := fuse.Parse(frame[fileshare.HeaderSize:])
+	if d.answerQuery(request) {
+		return true, nil
 	}
-	fileshare.PutHeader(frame, fileshare.KindMessage, d.export)
-	return true, r.send(frame)
+	kind, mayWait := fileshare.KindMessage, request.Opcode == fuse.OpForget || request.Opcode == fuse.OpBatchForget
+	answered := d.answer(request)
+	if answered {
+		kind, mayWait = fileshare.KindAnswered, !isUrgent(request)
+	} else {
+		d.late.passOn(request)
+	}
+	if !answered || request.Opcode != fuse.OpSetattr {
+		d.forecasts.drop(request.Node)
+	}
+	if fileshare.PutHeader(frame, kind, d.export); !mayWait || len(r.answered) >= maxAnswered {
+		return true, r.send(frame)
+	}
+	r.answered = append(r.answered, frame...)
+	return true, nil
 }
 
 // send never waits, since the host may itself be waiting to send.
@@ -232,7 +244,11 @@ func (r *relay) deliver(f fileshare.Frame) error {
 	case fileshare.KindWriteBack:
 		r.tell(&r.toAgent, control.Message{Op: control.WriteBack, Export: f.Export})
 	case fileshare.KindFull:
-		r.tell(&r.toAgent, control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))})
+		m := control.Message{Op: control.Full, Export: f.Export, Value: uint64(binary.LittleEndian.Uint32(f.Payload))}
+		// The process still waits for its refusal, and may be gone when the agent looks.
+		command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.Value))
+		copy(m.Command[:], bytes.TrimSuffix(command, []byte("\n")))
+		r.tell(&r.toAgent, m)
 	case fileshare.KindPrune:
 		if i := r.find(f.Export); i >= 0 {
 			r.tell(&r.devices[i].ordered, control.Message{Op: control.Prune, Export: f.Export})

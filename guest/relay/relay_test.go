@@ -22,6 +22,7 @@ type peers struct {
 	agent, host, kernel int
 	in                  fileshare.Decoder
 	unique              uint64
+	thread              uint32
 }
 
 func (p *peers) check(err error) {
@@ -71,7 +72,7 @@ func (p *peers) read(fd int, into []byte) []byte {
 
 func (p *peers) request(op fuse.Opcode, node uint64, body []byte) []byte {
 	p.unique++
-	message := append(fuse.Append(nil, fuse.InHeader{Len: uint32(40 + len(body)), Opcode: op, Node: node, Unique: p.unique}), body...)
+	message := append(fuse.Append(nil, fuse.InHeader{Len: uint32(40 + len(body)), Opcode: op, Node: node, Unique: p.unique, PID: p.thread}), body...)
 	_, err := unix.Write(p.kernel, message)
 	p.check(err)
 	return message
@@ -128,7 +129,7 @@ func TestWhatTheRelayAnswersItself(t *testing.T) {
 		{fuse.OpReleasedir, plain, release(0), answered},
 		{fuse.OpFlush, plain, release(0), answered},
 		{fuse.OpRelease, plain, release(unix.O_RDONLY), answered},
-		{fuse.OpRelease, plain, release(unix.O_WRONLY), forwarded},
+		{fuse.OpRelease, plain, release(unix.O_WRONLY), answered},
 		{fuse.OpSetlk, plain, nil, forwarded},
 		{fuse.OpFlush, plain, release(0), forwarded},
 		{fuse.OpRelease, plain, release(unix.O_RDONLY), forwarded},

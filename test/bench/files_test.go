@@ -53,3 +53,20 @@ func BenchmarkWalk(b *testing.B) {
 	few := perFile(10_000)
 	atMost("time for a file, 100,000 / 10,000", perFile(100_000)/few, 1.3)
 }
+
+// BenchmarkUnpack has a VM, which the file server's BenchmarkJobs leaves out.
+func BenchmarkUnpack(b *testing.B) {
+	heading(b, "Unpacking the gcc image's /usr/include into a bind mount")
+	bundle := fixture.New(b, fixture.GCC, "sleep", "1d")
+	csbx("").apply(bundle)
+	dir := bundle.Volume("/w")
+	onHost(b, `tar -C "$1/usr" -cf "$2/tree.tar" include`, bundle.Rootfs, dir)
+	bundle.Start()
+	bundle.Output("cat /w/tree.tar >/dev/null")
+	unpack := func() float64 { return seconds(b, bundle.Call("exec", bundle.ID, "sh", "-c", timed("tar xf /w/tree.tar -C $(mktemp -dp /w)"))) }
+	row("csbx", "s", repeat(runs(3), unpack))
+	// The counts are of a whole machine, and only the lab host runs no other VM.
+	if fixture.InLab() {
+		exitRows(b, "csbx", unpack)
+	}
+}

@@ -40,7 +40,7 @@ type Relay struct {
 // Start runs the relay. onFull is told of requests that an export's write
 // budget refused; pid is 0 when the kernel was writing back a mapping. It must
 // not call Sync or Flush.
-func Start(relayPath string, onFull func(id fileshare.ExportID, pid int)) (*Relay, error) {
+func Start(relayPath string, onFull func(id fileshare.ExportID, pid int, command string)) (*Relay, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("start the file relay: %w", err)
@@ -73,7 +73,7 @@ func Start(relayPath string, onFull func(id fileshare.ExportID, pid int)) (*Rela
 	return r, nil
 }
 
-func (r *Relay) listen(onFull func(fileshare.ExportID, int)) {
+func (r *Relay) listen(onFull func(fileshare.ExportID, int, string)) {
 	for {
 		m, _, err := control.Receive(r.socket)
 		if err != nil {
@@ -81,7 +81,7 @@ func (r *Relay) listen(onFull func(fileshare.ExportID, int)) {
 		}
 		switch m.Op {
 		case control.Full:
-			onFull(m.Export, int(m.Value))
+			onFull(m.Export, int(m.Value), unix.ByteSliceToString(m.Command[:]))
 		case control.Prune:
 			r.prune(m.Export)
 		case control.Changed:

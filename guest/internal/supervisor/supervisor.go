@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"os"
@@ -194,11 +195,11 @@ func (s *Supervisor) NetworkNamespace() *os.File {
 
 // reportFullShare tells the containers that mount an export that the file
 // server refused a write to it.
-func (s *Supervisor) reportFullShare(id fileshare.ExportID, pid int) {
+func (s *Supervisor) reportFullShare(id fileshare.ExportID, pid int, command string) {
 	for _, c := range s.all() {
 		if destination, ok := c.mounts.Destinations[id]; ok {
 			event := events.Describe(pid)
-			event.Kind, event.Detail = protocol.EventDisk, destination
+			event.Kind, event.Detail, event.Command = protocol.EventDisk, destination, cmp.Or(event.Command, command)
 			c.runs.Watch().Emit(event)
 		}
 	}

@@ -72,7 +72,7 @@ func (d *double) await(unique uint64) ([]byte, error) {
 		frame, size, err := fileshare.ParseHeader(header)
 		payload := make([]byte, must(size, err)(d.t))
 		must(io.ReadFull(d.in, payload))(d.t)
-		if frame.Kind == fileshare.KindTime {
+		if frame.Kind == fileshare.KindTime || frame.Kind == fileshare.KindForecast {
 			continue
 		}
 		if out, body, ok := fuse.Cut[fuse.OutHeader](payload); ok && out.Unique == unique {

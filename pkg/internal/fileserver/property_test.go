@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -35,6 +37,29 @@ func randomOperation(r *rand.Rand) (name string, pathsOnly bool, apply func(*vie
 			return errors.Join(err, unix.Close(fd))
 		}
 	}
+	// As tar and cp do, so that the relay answers what it may.
+	unpack := func(v *view) error {
+		fd, err := unix.Open(v.root+p, unix.O_RDWR|unix.O_CLOEXEC|unix.O_CREAT|unix.O_EXCL, 0o600)
+		if err != nil {
+			return err
+		}
+		_, err = unix.Write(fd, data)
+		err = errors.Join(err, unix.Futimes(fd, []unix.Timeval{{Sec: offset}, {Sec: offset}}), unix.Fchown(fd, 0, 0))
+		if mode%2 == 0 {
+			err = errors.Join(err, unix.Fchmod(fd, mode))
+		}
+		var st unix.Stat_t
+		if mode%3 == 0 && (unix.Fstat(fd, &st) != nil || st.Mtim.Sec != offset || st.Size != int64(len(data))) {
+			err = fmt.Errorf("fstat gives %+v", st)
+		}
+		return errors.Join(err, unix.Close(fd))
+	}
+	// It follows a change of the directory's names, which the guest's kernel takes for a reason to ask.
+	links := func(v *view) string {
+		var st unix.Stat_t
+		_ = unix.Stat(filepath.Dir(v.root+p), &st)
+		return fmt.Sprint(st.Nlink, st.Mode)
+	}
 	rename := func(flags uint) func(*view) error {
 		return func(v *view) error { return unix.Renameat2(unix.AT_FDCWD, v.root+p, unix.AT_FDCWD, v.root+q, flags) }
 	}
@@ -45,6 +70,7 @@ func randomOperation(r *rand.Rand) (name string, pathsOnly bool, apply func(*vie
 		{"create", write(unix.O_CREAT)},
 		{"create anew", write(unix.O_CREAT | unix.O_EXCL)},
 		{"replace", write(unix.O_CREAT | unix.O_TRUNC)},
+		{"unpack", unpack},
 		{"append", write(unix.O_APPEND)},
 		{"rename", rename(0)},
 		{"rename gently", rename(unix.RENAME_NOREPLACE)},
@@ -72,7 +98,7 @@ func randomOperation(r *rand.Rand) (name string, pathsOnly bool, apply func(*vie
 		err := c.apply(v)
 		held := make([]byte, 32<<10)
 		n, _ := unix.Pread(v.held, held, 0)
-		return string(held[:max(n, 0)]), err
+		return string(held[:max(n, 0)]) + links(v), err
 	}
 }
 
@@ -96,6 +122,8 @@ func TestAgainstALocalFolder(t *testing.T) {
 	for seed := range seeds {
 		root := seed%2 == 1
 		t.Run(fmt.Sprintf("seed=%d,root=%v", seed, root), func(t *testing.T) {
+			runtime.LockOSThread() // A forecast is for one thread.
+			defer runtime.UnlockOSThread()
 			source, s := folder(t), startSandbox(t, `"CachedDescriptors":8`)
 			guest := &view{s.share(Export{Source: source, Root: root}), -1}
 			host, local := &view{source, -1}, &view{folder(t), -1}

@@ -268,7 +268,12 @@ type sandbox struct {
 
 func startSandbox(t testing.TB, limits string) *sandbox {
 	t.Helper()
-	h := startHost(t, limits)
+	return startHost(t, limits).startGuest()
+}
+
+func (h *host) startGuest() *sandbox {
+	t := h.t
+	t.Helper()
 	if _, err := os.Stat("/dev/fuse"); err != nil {
 		t.Skipf("this kernel cannot play the guest: %v", err)
 	}

@@ -55,11 +55,13 @@ const (
 	KindDetach
 	// KindWriteBack asks the guest to start writing the export's shared mappings back.
 	KindWriteBack
-	// KindAnswered is a FUSE request that the relay has answered itself: a close, or
-	// the open of a [SystemNode] for reading. The host sends no reply.
+	// KindAnswered is a FUSE request that the relay has answered itself: a close, the open of a
+	// [SystemNode] for reading, or what [AnswerTimes] allows. The host replies only if that last fails.
 	KindAnswered
 	// KindSystemChanged ends the relay's answering of the export's opens.
 	KindSystemChanged
+	// KindForecast carries a [Forecast].
+	KindForecast
 )
 
 const (

@@ -41,7 +41,7 @@ const (
 	// had issued. The echo's Value counts the page write-backs among them since
 	// the relay started.
 	Flush
-	// Full reports a request that the budget refused. Value is its pid.
+	// Full reports a request that the budget refused. Value is its pid, and Command its name.
 	Full
 	// Prune asks the agent to forget an export's unused names and inodes. The echo
 	// of a later Sync follows it.
@@ -63,9 +63,11 @@ type Message struct {
 	// Call pairs an echo with its request.
 	Call  uint64
 	Value uint64
+	// Command is padded with zeros.
+	Command [16]byte
 }
 
-const size = 24
+const size = 40
 
 // Send writes m, along with any descriptors.
 func Send(socket int, m Message, fds ...int) error {

@@ -4,10 +4,13 @@ package inotify
 
 import (
 	"bytes"
+	"errors"
 	"iter"
 	"os"
 	"runtime"
 	"slices"
+	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,15 +27,20 @@ const (
 	largestEvent = unix.SizeofInotifyEvent + unix.NAME_MAX + 1
 	// maxEventBytes holds a full queue of the kernel's default length.
 	maxEventBytes = (1<<14 + 1) * largestEvent
+	hushTime      = 2 * time.Millisecond
 )
 
 // Instance is an inotify instance. A nil one has no events.
 type Instance struct {
-	fd int
-	// file is fd in Go's poller.
-	file  *os.File
+	fd    int
 	buf   []byte
 	ready func()
+	// gate is an epoll instance, which is in Go's poller. It holds fd, but not while hushed.
+	gate   int
+	poller *os.File
+	// mu guards the rest.
+	mu             sync.Mutex
+	hushed, closed bool
 }
 
 // Open makes an instance that counts, with its watches, against user's limits. It
@@ -42,8 +50,17 @@ func Open(user int, ready func()) (*Instance, error) {
 	if err != nil {
 		return nil, err
 	}
-	in := &Instance{fd: fd, file: os.NewFile(uintptr(fd), "inotify"), buf: make([]byte, 16<<10), ready: ready}
-	conn, _ := in.file.SyscallConn() // it fails only for a nil file
+	in := &Instance{fd: fd, buf: make([]byte, 16<<10), ready: ready}
+	if in.gate, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err == nil {
+		// Go watches only a descriptor that does not block.
+		err = errors.Join(unix.SetNonblock(in.gate, true), in.control(unix.EPOLL_CTL_ADD))
+	}
+	if err != nil {
+		_, _ = unix.Close(fd), unix.Close(in.gate)
+		return nil, err
+	}
+	in.poller = os.NewFile(uintptr(in.gate), "inotify")
+	conn, _ := in.poller.SyscallConn() // it fails only for a nil file
 	go func() {
 		// Read returns when the file is closed.
 		_ = conn.Read(func(uintptr) bool {
@@ -72,8 +89,42 @@ func initAs(user int) (int, error) {
 
 // Close ends all watches.
 func (in *Instance) Close() {
-	if in != nil {
-		_ = in.file.Close()
+	if in == nil {
+		return
+	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.closed = true
+	_, _ = in.poller.Close(), unix.Close(in.fd)
+}
+
+func (in *Instance) control(op int) error {
+	return unix.EpollCtl(in.gate, op, in.fd, &unix.EpollEvent{Events: unix.EPOLLIN})
+}
+
+// Hush puts off the calls of ready for a moment. It is for a caller that is about to
+// raise events and drain them, each of which would wake a thread for nothing.
+func (in *Instance) Hush() {
+	if in == nil {
+		return
+	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if !in.hushed && !in.closed && in.control(unix.EPOLL_CTL_DEL) == nil {
+		in.hushed = true
+		time.AfterFunc(hushTime, in.listen)
+	}
+}
+
+func (in *Instance) listen() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.closed {
+		return
+	}
+	if in.hushed = in.control(unix.EPOLL_CTL_ADD) != nil; in.hushed {
+		in.ready() // The kernel is short of memory, so this polls.
+		time.AfterFunc(hushTime, in.listen)
 	}
 }
 

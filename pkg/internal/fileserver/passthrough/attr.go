@@ -142,6 +142,10 @@ func (n *node) replyAttr(st *unix.Statx_t) error {
 
 func (e *export) setattr(r *request, in fuse.SetattrIn) error {
 	n := r.node
+	// With no reply to delay, only what the rates do not count may be done.
+	if r.answered && (n.writers == 0 || !in.OnlyTimes(in.UID, in.GID)) {
+		return unix.EINVAL
+	}
 	if in.Valid&fuse.SetSize != 0 {
 		defer n.doneWriting()
 		if err := n.truncate(r, int64(in.Size)); err != nil {
@@ -158,6 +162,7 @@ func (e *export) setattr(r *request, in fuse.SetattrIn) error {
 	if err != nil {
 		return err
 	}
+	r.forecastNew(n, &st)
 	return n.replyAttr(&st)
 }
 
@@ -188,7 +193,13 @@ func (n *node) setMetadata(in *fuse.SetattrIn) error {
 		if n.kind == unix.S_IFLNK {
 			return unix.EOPNOTSUPP
 		}
-		if err := n.asMember(func() error { return unix.Chmod(path, n.export.allowedMode(n.kind, in.Mode)) }); err != nil {
+		chmod := func() error { return unix.Chmod(path, n.export.allowedMode(n.kind, in.Mode)) }
+		if in.Mode&unix.S_ISGID != 0 {
+			err = n.asMember(chmod)
+		} else {
+			err = chmod()
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -183,7 +183,7 @@ func (s *Server) admit(t *tree, id fileshare.ExportID) error {
 		if s.workers[key.dev] == nil {
 			s.workers[key.dev] = s.startWorker(s.router.NewQueue())
 		}
-		s.exports[id] = &export{worker: s.workers[key.dev], id: id, key: key, root: t.key.root, revision: saved.CurrentRevision}
+		s.exports[id] = &export{worker: s.workers[key.dev], id: id, key: key, root: t.key.root, revision: s.revision}
 		s.exports[id].replay.export = s.exports[id]
 		if t.Layer {
 			s.exports[id].layer = budget.Open(key.budget)

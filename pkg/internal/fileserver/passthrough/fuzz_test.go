@@ -67,6 +67,8 @@ func FuzzRequests(f *testing.F) {
 		{step(fuse.OpLookup, 1, []byte("top1\x00")), step(fuse.OpGetattr, 1), step(fuse.OpUnlink, 1, []byte("top1\x00"))},
 		{command(fileshare.ReplayBegin), command(fileshare.ReplayNext), command(fileshare.ReplayStep + "0"), step(fuse.OpLookup, 1, []byte("3\x00")), step(fuse.OpUnlink, 2, name)},
 		{step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpOpen, 3, encode(fuse.OpenIn{})), step(answered+fuse.OpWrite, 3, transfer, name)},
+		{step(fuse.OpCreate, 4, encode(fuse.CreateIn{Flags: unix.O_WRONLY}), name), step(answered+fuse.OpSetattr, 7, encode(fuse.SetattrIn{Valid: fuse.SetMtime}))},
+		{step(answered+fuse.OpSetattr, 3, encode(fuse.SetattrIn{Valid: fuse.SetSize})), step(fuse.OpListxattr, 3, encode(fuse.Count{}))},
 		{step(fuse.OpBatchForget, 0, encode([5]uint64{2, 3, 1, 4, 1})), step(fuse.OpStatfs, 2), prelude},
 	} {
 		f.Add(false, bytes.Join(seed, nil))

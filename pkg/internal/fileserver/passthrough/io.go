@@ -100,6 +100,7 @@ func (e *export) write(r *request, in fuse.IOIn) error {
 	}
 	n.nextWrite = in.Offset + int64(written)
 	r.pace(n.payer(), int64(written), operations)
+	r.forecastNew(n, &after)
 	return reply(e, fuse.Count{N: uint32(written)})
 }
 

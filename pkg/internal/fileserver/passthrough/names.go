@@ -251,6 +251,9 @@ func (e *export) rename(r *request) error {
 	}
 	moved.refresh()
 	e.readEvents(&own)
+	if to.dir != from.dir {
+		r.forecastDir(to.dir)
+	}
 	return nil
 }
 

@@ -86,6 +86,8 @@ type node struct {
 	handles, writers int32
 	// descriptors counts file, and those of the locks.
 	descriptors int32
+	// maker is the thread that has made the file, until it is closed or may have got capabilities.
+	maker uint32
 	// nextWrite is where the last write ended.
 	nextWrite int64
 	// runners counts the handles of programs that are being run, and tops the trees

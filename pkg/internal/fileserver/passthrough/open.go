@@ -124,6 +124,7 @@ func (e *export) closeHandle(h *handle) {
 	h.dropLocks()
 	delete(e.handles, h.id)
 	e.countHandle(h, -1)
+	n.maker = 0
 	n.doneWriting()
 	n.collect()
 }
@@ -263,6 +264,8 @@ func (e *export) replyCreated(r *request, n *node, st *unix.Statx_t, flags uint3
 	e.out = fuse.Append(e.out, n.entry(r.node, st))
 	opened := e.newHandle(n, flags)
 	e.out = fuse.Append(e.out, opened)
+	n.maker = r.PID
+	r.forecastNew(n, st)
 }
 
 func (e *export) flush(r *request, in fuse.ReleaseIn) error {

@@ -3,6 +3,7 @@ package passthrough
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -118,8 +119,8 @@ func (w *worker) handleRequest(e *export, f fileshare.Frame) {
 	if errors.Is(err, unix.ESTALE) && !r.answered {
 		w.server.retries.Expect(r.PID)
 	}
-	if errors.Is(err, errNoReply) || r.answered {
-		w.out = w.out[:start]
+	if errors.Is(err, errNoReply) || r.answered && (err == nil || r.Opcode != fuse.OpSetattr) {
+		w.out, w.forecasts = w.out[:start], w.forecasts[:0]
 		return
 	}
 	if err != nil {
@@ -133,10 +134,11 @@ func (w *worker) handleRequest(e *export, f fileshare.Frame) {
 	if r.parked {
 		e.replay.parked = append(e.replay.parked, bytes.Clone(w.out[start:]))
 		w.out = w.out[:start]
-	} else if !r.due.IsZero() || r.ordered && len(w.notices) > 0 {
+	} else if !r.answered && (!r.due.IsZero() || r.ordered && len(w.notices) > 0) {
 		w.delayed.Add(router.Reply{Due: r.due, Frame: bytes.Clone(w.out[start:]), Export: f.Export, Written: r.written})
 		w.out = w.out[:start]
 	}
+	w.out, w.forecasts = slices.Insert(w.out, start, w.forecasts...), w.forecasts[:0]
 }
 
 func (w *worker) dispatch(e *export, r *request) error {
@@ -167,7 +169,7 @@ func (w *worker) dispatch(e *export, r *request) error {
 		return unix.ENOSYS
 	}
 	switch {
-	case r.answered && r.Opcode != fuse.OpOpen && r.Opcode != fuse.OpRelease:
+	case r.answered && r.Opcode != fuse.OpOpen && r.Opcode != fuse.OpRelease && r.Opcode != fuse.OpSetattr:
 		return nil // Any other could be one to pace or to park.
 	case r.Node == fuse.RootID || r.Node&virtualBit != 0:
 		return e.virtualDir(r)
@@ -188,8 +190,15 @@ func (w *worker) dispatch(e *export, r *request) error {
 	if op.mutates && r.node.tree.readOnly {
 		return unix.EROFS
 	}
+	if op.mutates || r.Opcode == fuse.OpRelease && r.node.writers > 0 {
+		w.watcher.inotify.Hush()
+	}
 	r.pace(r.node.payer(), 0, r.operations(op))
-	return op.handle(e, r)
+	e.endForecasts(r)
+	if err = op.handle(e, r); err == nil && op.mutates && op.kind == unix.S_IFDIR {
+		r.forecastDir(r.node)
+	}
+	return err
 }
 
 // nodeOfKind returns a node that the guest has looked up. Kind 0 is any.

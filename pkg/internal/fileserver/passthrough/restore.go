@@ -38,6 +38,9 @@ func (s *Server) Expect(from io.Reader) error {
 		return errors.New("the file server is in use already")
 	}
 	s.restoring, s.lastExport = &restoration{Table: table}, table.LastExport
+	for _, e := range table.Exports {
+		s.revision = min(s.revision, e.Revision)
+	}
 	return nil
 }
 

@@ -116,6 +116,7 @@ func (n *node) invalidateIfUnsure() {
 // mode. So where it can, the server only expires the node's names at first.
 func (n *node) alter() {
 	e := n.export
+	n.maker = 0
 	n.noteChange(func(c *hostChange) { c.altered = time.Now() })
 	if n.handles > 0 || n.tops > 0 || len(n.links) == 0 || !e.seesOpens() {
 		n.invalidate(false)

@@ -18,6 +18,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/fileserver/mountpoint"
 	"github.com/csbx/csbx/pkg/internal/fileserver/retry"
 	"github.com/csbx/csbx/pkg/internal/fileserver/router"
+	"github.com/csbx/csbx/pkg/internal/fileserver/saved"
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
@@ -42,6 +43,8 @@ type Server struct {
 	accounts   map[string]*budget.Account
 	// workers are keyed by device. The one for noDevice refuses unknown exports.
 	workers map[uint64]*worker
+	// revision is the guest's, which is older if it was restored.
+	revision saved.Revision
 	// restoring is nil but between Expect and Conclude.
 	restoring *restoration
 }
@@ -57,6 +60,7 @@ func New(fdDir string, limits Limits, log func(line string)) *Server {
 	s := &Server{
 		router:   r,
 		fdDir:    fdDir,
+		revision: saved.CurrentRevision,
 		limits:   limits,
 		notes:    notes{log: log, said: map[string]bool{}},
 		exports:  map[fileshare.ExportID]*export{},

@@ -32,9 +32,11 @@ type worker struct {
 	out     []byte // frames to send
 	// notices follow the reply being built, since they may supersede it.
 	notices []byte
-	batch   noticeBatch
-	delayed router.Delayed
-	waiters filelock.Waiters
+	// forecasts precede it.
+	forecasts []byte
+	batch     noticeBatch
+	delayed   router.Delayed
+	waiters   filelock.Waiters
 	// syncJobs counts the fsync calls that run beside the loop.
 	syncJobs int
 	// absent counts the names that the guest was told do not exist.
@@ -48,6 +50,9 @@ type worker struct {
 	deferred deferredWork
 	pruneAt  int
 	prunedAt time.Time
+	// timer is set for timerAt, if that is not zero.
+	timer             *time.Timer
+	timerAt, lastTurn time.Time
 	// lastDetach is the last such barrier that the worker has reached.
 	lastDetach *router.Barrier
 }
@@ -72,6 +77,7 @@ func (s *Server) newWorker(queue *router.Queue) *worker {
 		exports:   map[fileshare.ExportID]*export{},
 		connected: map[fileshare.ExportID]*export{},
 		lastID:    firstTopID,
+		timer:     time.NewTimer(idleAfter),
 		refunds:   newRefunds(),
 		watcher:   newWatcher(),
 		deferred:  newDeferred(),
@@ -81,26 +87,15 @@ func (s *Server) newWorker(queue *router.Queue) *worker {
 // share divides a limit among the workers that have exports.
 func (w *worker) share(limit int) int { return limit / max(w.used.workers.get()-1, 1) }
 
+// run takes the turns that the router does not take itself.
 func (w *worker) run() {
-	timer := time.NewTimer(idleAfter)
-	for {
-		again, deadline, done := w.turn()
-		if done {
-			break
-		}
-		if again {
-			continue
-		}
-		if deadline.IsZero() {
-			timer.Reset(idleAfter)
-		} else {
-			timer.Reset(time.Until(deadline))
-		}
-		select {
-		case <-w.queue.Woken():
-		case <-timer.C:
-			if deadline.IsZero() {
-				w.idle()
+	for w.queue.TakeTurn(w.turn) {
+		for due := false; !due; {
+			select {
+			case <-w.queue.Woken():
+				due = true
+			case <-w.timer.C:
+				due = w.ring()
 			}
 		}
 	}
@@ -108,21 +103,41 @@ func (w *worker) run() {
 	w.used.workers.add(-1)
 }
 
-// turn does what is due and a batch of jobs, and sends what comes of them.
-func (w *worker) turn() (again bool, deadline time.Time, done bool) {
+// turn does what is due and a batch of jobs, and sends what comes of them. It reports
+// whether the worker has a future.
+func (w *worker) turn() bool {
 	w.queue.Begin()
 	w.mu.Lock()
-	w.out = router.NewBatch(w.out) // only this goroutine uses it
-	reached := w.runDue(time.Now())
-	again = w.work()
-	out, deadline, hung := w.out, w.deadline(), w.syncJobs >= maxSyncJobs
+	w.out = router.NewBatch(w.out) // Only one turn runs at a time.
+	now := time.Now()
+	reached := w.runDue(now)
+	again := w.work()
+	out, hung := w.out, w.syncJobs >= maxSyncJobs
 	idle := w.delayed.Next().IsZero() && w.syncJobs == 0
+	w.setTimer(now)
 	w.mu.Unlock()
 	if !hung {
 		w.queue.End()
 	}
 	w.queue.Send(out, reached)
-	return again, deadline, idle && w.queue.Done()
+	done := idle && w.queue.Done()
+	if again || done {
+		w.queue.Wake()
+	}
+	return !done
+}
+
+// setTimer leaves alone one that rings in time, since to set it may wake another thread.
+func (w *worker) setTimer(now time.Time) {
+	w.lastTurn = now
+	at := w.deadline()
+	if at.IsZero() {
+		at = now.Add(idleAfter)
+	}
+	if at.Before(w.timerAt) || !now.Before(w.timerAt) {
+		w.timerAt = at
+		w.timer.Reset(time.Until(at))
+	}
 }
 
 // work reports whether it stopped only to send.
@@ -179,13 +194,22 @@ func (w *worker) reach(kind fileshare.Kind, b *router.Barrier) {
 	w.delayed.Add(router.Reply{Due: due, Barrier: b})
 }
 
-// idle waits for the next job with no buffers.
-func (w *worker) idle() {
+// ring follows the timer, and reports whether a turn is needed. A worker that has been idle gives up its buffers.
+func (w *worker) ring() bool {
 	w.mu.Lock()
-	w.request, w.out, w.notices = request{}, nil, append([]byte(nil), w.notices...)
-	w.mu.Unlock()
-	w.server.shrink.Reset(tidyInterval / 10)
-	<-w.queue.Woken()
+	defer w.mu.Unlock()
+	w.timerAt = time.Time{}
+	switch idleAt := w.lastTurn.Add(idleAfter); {
+	case !w.deadline().IsZero():
+		return true
+	case time.Now().Before(idleAt):
+		w.timerAt = idleAt
+		w.timer.Reset(time.Until(idleAt))
+	default:
+		w.request, w.out, w.notices = request{}, nil, append([]byte(nil), w.notices...)
+		w.server.shrink.Reset(tidyInterval / 10)
+	}
+	return false
 }
 
 func (w *worker) sendNotices() {

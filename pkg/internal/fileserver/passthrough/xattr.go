@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/internal/fileserver/budget"
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
@@ -90,6 +91,9 @@ func (e *export) listxattr(r *request, in fuse.Count) error {
 			e.out = append(append(e.out, name...), 0)
 		}
 	}
+	if len(e.out) == start && r.node.handles > 0 {
+		r.forecast(r.node, fileshare.AnswerNoXattrs, nil) // cp asks again, and then for the ACL.
+	}
 	switch size := uint32(len(e.out) - start); {
 	case in.N == 0:
 		e.out = e.out[:start]
@@ -132,6 +136,7 @@ func (e *export) removexattr(r *request) error {
 // file system counts attributes among a file's blocks.
 func (r *request) changeXattr(path, name string, cost int64, change func() error) error {
 	n, account := r.node, r.node.payer()
+	n.maker = 0
 	var before int64
 	if account != nil {
 		before = xattrCost(path, name)

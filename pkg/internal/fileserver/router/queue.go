@@ -1,6 +1,7 @@
 package router
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -22,6 +23,12 @@ type Queue struct {
 	router   *Router
 	wake     chan struct{}
 	watchdog watchdog
+
+	// turning is held during a turn of the worker, and guards the next two. slow
+	// says that the last one was not quick.
+	turning sync.Mutex
+	turn    func() (open bool)
+	slow    bool
 
 	// The router's lock guards the rest.
 	jobs   []Job
@@ -108,22 +115,27 @@ func newPayload(size int) []byte {
 	return largePayloads.Get().(*[fileshare.MaxPayload]byte)[:size]
 }
 
-// enqueue queues a frame, and returns when there is room for another.
-func (r *Router) enqueue(f fileshare.Frame) {
+// enqueue queues a frame. Unless that is a barrier, it returns the queue, which it does not wake.
+func (r *Router) enqueue(f fileshare.Frame) (q *Queue, full bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch q := r.routes[f.Export]; {
-	case f.Kind == fileshare.KindSync || f.Kind == fileshare.KindFlush:
+	switch f.Kind {
+	case fileshare.KindSync, fileshare.KindFlush:
 		r.raise(&Barrier{frame: f})
-	case f.Kind == fileshare.KindDetach:
+	case fileshare.KindDetach:
 		b := &Barrier{frame: f, raised: time.Now(), passed: make(chan struct{})}
 		r.detach.Store(b)
 		r.raise(b)
-	case q != nil:
-		q.push(Job{Frame: f})
 	default:
-		r.queues[0].push(Job{Frame: f})
+		q = cmp.Or(r.routes[f.Export], r.queues[0])
+		q.push(Job{Frame: f})
 	}
+	return q, r.full()
+}
+
+func (r *Router) awaitRoom() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	for r.full() {
 		r.drained.Wait()
 	}
@@ -136,6 +148,7 @@ func (r *Router) raise(b *Barrier) {
 			b.waiting++
 			q.barriers = append(q.barriers, b)
 			q.push(Job{Frame: b.frame, Barrier: b})
+			q.Wake()
 		}
 	}
 }
@@ -169,7 +182,6 @@ func (q *Queue) excuses(b *Barrier) bool {
 func (q *Queue) push(j Job) {
 	q.jobs = append(q.jobs, j)
 	q.count(j, 1)
-	q.Wake()
 }
 
 func (q *Queue) count(j Job, sign int) {

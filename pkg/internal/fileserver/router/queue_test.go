@@ -2,8 +2,9 @@ package router
 
 import (
 	"bytes"
-	"os"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/csbx/csbx/pkg/protocol/fileshare"
 	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
@@ -21,18 +22,19 @@ func TestABarrierWaitsForAStalledWorkerOnlyIfDataWouldBeLost(t *testing.T) {
 		"a flush behind a mapping": {fileshare.KindFlush, writeBack, false},
 	} {
 		r, healthy := New()
-		stream, err := os.Create(t.TempDir() + "/stream")
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 		if err != nil {
 			t.Fatal(err)
 		}
-		defer stream.Close()
+		defer func() { _, _ = unix.Close(pair[0]), unix.Close(pair[1]) }()
 		expect := func(when string, want bool) {
-			sent, _ := os.ReadFile(stream.Name())
+			sent := make([]byte, 4096)
+			_, _, _ = unix.Recvfrom(pair[1], sent, unix.MSG_PEEK)
 			if bytes.Contains(sent, []byte("token")) != want {
 				t.Errorf("%s, %s: echoed is %t", name, when, !want)
 			}
 		}
-		r.attach(stream)
+		r.attach(&stream{fd: pair[0]})
 		hung := r.NewQueue()
 		r.Route(1, hung)
 		r.enqueue(fileshare.Frame{Kind: fileshare.KindMessage, Export: 1, Payload: c.queued})

@@ -4,12 +4,10 @@
 package router
 
 import (
-	"bufio"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,7 +22,7 @@ import (
 type Router struct {
 	// sendMu guards the stream. While that is nil, senders wait for attached.
 	sendMu   sync.Mutex
-	stream   *os.File
+	stream   *stream
 	attached sync.Cond
 	// detach is the barrier with which the guest has ended its stream, if it has.
 	detach atomic.Pointer[Barrier]
@@ -75,17 +73,16 @@ var ErrDetached = errors.New("the guest has detached")
 
 // Serve answers the guest until it closes the stream, breaks the framing or
 // detaches. Only after the last can it be called again.
-func (r *Router) Serve(stream int) error {
+func (r *Router) Serve(fd int) error {
 	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
-	if err := errors.Join(err, unix.SetNonblock(stream, true)); err != nil {
+	if err := errors.Join(err, unix.SetNonblock(fd, true)); err != nil {
 		return fmt.Errorf("serve the guest: %w", err)
 	}
-	file := os.NewFile(uintptr(stream), "stream")
-	r.attach(file)
-	received, hungUp := make(chan error, 1), make(chan error, 1)
-	go func() { received <- r.receive(bufio.NewReader(file)) }()
+	s := &stream{fd: fd}
+	r.attach(s)
+	received, hungUp := r.receive(s), make(chan error, 1)
 	// While the queues are full, no read would learn that the guest has gone.
-	go func() { hungUp <- awaitHangUp(stream, stop) }()
+	go func() { hungUp <- awaitHangUp(fd, stop) }()
 	select {
 	case err = <-received:
 	case err = <-hungUp:
@@ -103,9 +100,9 @@ func (r *Router) Serve(stream int) error {
 	return fmt.Errorf("serve the guest: %w", err)
 }
 
-func (r *Router) attach(stream *os.File) {
+func (r *Router) attach(s *stream) {
 	r.sendMu.Lock()
-	r.stream = stream
+	r.stream = s
 	r.attached.Broadcast()
 	r.sendMu.Unlock()
 
@@ -123,8 +120,8 @@ func (r *Router) endStream() {
 	<-b.passed
 	r.sendMu.Lock()
 	defer r.sendMu.Unlock()
-	_, _ = r.stream.Write(b.frame.Append(nil)) // A guest that is gone does not come back.
-	_ = r.stream.Close()
+	r.stream.write(b.frame.Append(nil))
+	_ = unix.Close(r.stream.fd)
 	r.stream = nil
 }
 
@@ -132,29 +129,6 @@ func awaitHangUp(fd, stop int) error {
 	for {
 		if _, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd)}, {Fd: int32(stop), Events: unix.POLLIN}}, nil, nil); err != unix.EINTR {
 			return err
-		}
-	}
-}
-
-func (r *Router) receive(in io.Reader) error {
-	header := make([]byte, fileshare.HeaderSize)
-	for {
-		if _, err := io.ReadFull(in, header); err != nil {
-			return err
-		}
-		f, size, err := fileshare.ParseHeader(header)
-		if err != nil {
-			return err
-		}
-		f.Payload = newPayload(size)
-		if _, err := io.ReadFull(in, f.Payload); err != nil {
-			return err
-		}
-		if err := checkFrame(f); err != nil {
-			return err
-		}
-		if r.enqueue(f); f.Kind == fileshare.KindDetach {
-			return ErrDetached
 		}
 	}
 }
@@ -184,7 +158,7 @@ const stampSize = fileshare.HeaderSize + 8
 func NewBatch(buffer []byte) []byte { return append(buffer[:0], make([]byte, stampSize)...) }
 
 // send writes a batch, after the host's time. No file that it describes was changed
-// later than that. A stream that fails has hung up, which Serve sees.
+// later than that.
 func (r *Router) send(frames []byte) {
 	if len(frames) == stampSize {
 		return
@@ -196,5 +170,5 @@ func (r *Router) send(frames []byte) {
 	}
 	fileshare.PutHeader(frames[:stampSize], fileshare.KindTime, 0)
 	binary.LittleEndian.PutUint64(frames[fileshare.HeaderSize:], uint64(time.Now().UnixNano()))
-	_, _ = r.stream.Write(frames)
+	r.stream.write(frames)
 }

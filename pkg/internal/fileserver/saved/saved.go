@@ -50,8 +50,12 @@ const (
 	// FirstRevision has one tree for each export, opens the files of a root without
 	// asking, and can neither raise a move's events nor be asked for a write-back.
 	FirstRevision Revision = iota
+	// SecondRevision does all of that.
+	SecondRevision
+	// ForecastRevision has a relay that takes forecasts.
+	ForecastRevision
 	// CurrentRevision is that of a new export.
-	CurrentRevision
+	CurrentRevision = ForecastRevision
 )
 
 // Export is one FUSE mount.

@@ -106,6 +106,7 @@ const (
 	SetMtime    = 1 << 5
 	SetAtimeNow = 1 << 7
 	SetMtimeNow = 1 << 8
+	SetKillPriv = 1 << 11
 )
 
 // Bits of OpenOut.Flags.

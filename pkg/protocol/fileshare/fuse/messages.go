@@ -78,6 +78,12 @@ type SetattrIn struct {
 	Mode, _, UID, GID, _    uint32
 }
 
+// OnlyTimes reports whether it changes nothing else of a file that has this owner, and no setuid bit.
+func (in SetattrIn) OnlyTimes(uid, gid uint32) bool {
+	return in.Valid&^(SetAtime|SetMtime|SetAtimeNow|SetMtimeNow|SetUID|SetGID|SetKillPriv) == 0 &&
+		(in.Valid&SetUID == 0 || in.UID == uid) && (in.Valid&SetGID == 0 || in.GID == gid)
+}
+
 // MknodIn is fuse_mknod_in.
 type MknodIn struct{ Mode, Rdev, Umask, _ uint32 }
 

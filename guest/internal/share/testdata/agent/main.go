@@ -37,7 +37,7 @@ func main() {
 	}
 	a := agent{unmounts: map[string][]func() error{}}
 	var err error
-	a.relay, err = share.Start(os.Args[1], func(id fileshare.ExportID, pid int) { a.refusals.Store(fmt.Sprint(id), pid) })
+	a.relay, err = share.Start(os.Args[1], func(id fileshare.ExportID, pid int, _ string) { a.refusals.Store(fmt.Sprint(id), pid) })
 	if err != nil {
 		log.Fatal(err)
 	}

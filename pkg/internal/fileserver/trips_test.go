@@ -1,0 +1,181 @@
+package fileserver
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"os"
+	"runtime"
+	"sync"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
+)
+
+// trips counts the requests for whose replies the guest waits.
+type trips struct {
+	mu       sync.Mutex
+	byOpcode map[fuse.Opcode]int
+}
+
+// startCountedSandbox puts the counter between relay and server, which slows them.
+func startCountedSandbox(t testing.TB) (*sandbox, *trips) {
+	h, counter := startHost(t, ""), &trips{byOpcode: map[fuse.Opcode]int{}}
+	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0))(t)
+	server, guest := h.stream, os.NewFile(uintptr(pair[0]), "counter")
+	h.stream = os.NewFile(uintptr(pair[1]), "guest")
+	go func() {
+		_, _ = io.Copy(guest, server)
+		_ = guest.Close()
+	}()
+	go func() {
+		counter.relay(server, bufio.NewReader(guest))
+		_ = server.Close()
+	}()
+	return h.startGuest(), counter
+}
+
+func (c *trips) relay(to io.Writer, from io.Reader) {
+	var in fileshare.Decoder
+	for {
+		n, err := from.Read(in.Space())
+		if err != nil {
+			return
+		}
+		in.Filled(n)
+		for f, ok, _ := in.Next(); ok; f, ok, _ = in.Next() {
+			switch r, _ := fuse.Parse(f.Payload); r.Opcode {
+			case fuse.OpForget, fuse.OpBatchForget, fuse.OpInterrupt, fuse.OpRelease:
+			default:
+				if f.Kind == fileshare.KindMessage {
+					c.mu.Lock()
+					c.byOpcode[r.Opcode]++
+					c.mu.Unlock()
+				}
+			}
+			if _, err := to.Write(f.Append(nil)); err != nil {
+				return
+			}
+		}
+	}
+}
+
+// during returns the round trips that f has made, in all and by opcode.
+func (c *trips) during(f func()) (total int, byOpcode map[fuse.Opcode]int) {
+	c.mu.Lock()
+	clear(c.byOpcode)
+	c.mu.Unlock()
+	f()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, count := range c.byOpcode {
+		total += count
+	}
+	return total, maps.Clone(c.byOpcode)
+}
+
+// unpack does what tar does as root, but for the mode and the close.
+func unpack(t *testing.T, path string) *os.File {
+	// os.OpenFile would send a request while it holds Go's poller, which the counter needs.
+	f := os.NewFile(uintptr(must(unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600))(t)), path)
+	must(f.WriteString("text"))(t)
+	check(t, errors.Join(setTimes(f, 7), f.Chown(0, 0)))
+	return f
+}
+
+// setTimes is futimens, which unlike futimes goes through no path.
+func setTimes(f *os.File, seconds int64) error {
+	times := [2]unix.Timespec{{Sec: seconds}, {Sec: seconds}}
+	if _, _, errno := unix.Syscall6(unix.SYS_UTIMENSAT, f.Fd(), 0, uintptr(unsafe.Pointer(&times)), 0, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+// onOneThread is for a test of forecasts, each of which is for one thread.
+func onOneThread(t *testing.T) {
+	runtime.LockOSThread()
+	t.Cleanup(runtime.UnlockOSThread)
+}
+
+func TestUnpackingASmallFileWaitsForFourRoundTrips(t *testing.T) {
+	onOneThread(t)
+	s, counter := startCountedSandbox(t)
+	host := folder(t)
+	check(t, os.Chown(host, 1000, 1000))
+	guest, fewest := s.share(Export{Source: host}), math.MaxInt
+	// A notice, such as a second expiry, ends the forecasts and costs a few more.
+	for i := range 20 {
+		total, _ := counter.during(func() {
+			f := unpack(t, fmt.Sprint(guest, "/", i))
+			check(t, errors.Join(f.Chmod(0o644), f.Close()))
+		})
+		st := stat(t, fmt.Sprint(host, "/", i))
+		equal(t, "on the host", [3]int64{st.Size, st.Mtim.Sec, int64(st.Mode & 0o777)}, [3]int64{4, 7, 0o644})
+		fewest = min(fewest, total)
+	}
+	equal(t, "round trips", fewest, 4)
+}
+
+func TestTimesAreOnTheHostWhenTheFileIsClosed(t *testing.T) {
+	onOneThread(t)
+	_, host, guest := shared(t)
+	for i := range rounds(50) {
+		check(t, unpack(t, fmt.Sprint(guest, "/", i)).Close())
+		equal(t, "mtime", stat(t, fmt.Sprint(host, "/", i)).Mtim.Sec, 7)
+	}
+}
+
+func TestTimesThatWereAnsweredForSurviveACheckpoint(t *testing.T) {
+	onOneThread(t)
+	s, e := startSandbox(t, ""), Export{Source: folder(t), Path: "/w", Name: "w"}
+	f := unpack(t, s.share(e)+"/f")
+	check(t, s.moveTo(must(s.save())(t), []Export{e}))
+	equal(t, "mtime", stat(t, e.Source+"/f").Mtim.Sec, 7)
+	check(t, f.Close())
+}
+
+func TestACloseReportsTimesThatTheHostRefused(t *testing.T) {
+	onOneThread(t)
+	s := startSandbox(t, "")
+	m := s.add(Export{Source: folder(t), Root: true})
+	f := must(os.OpenFile(s.mount(m)+"/f", os.O_WRONLY|os.O_CREATE, 0o600))(t)
+	check(t, s.client.Seal(t.Context(), m))
+	wantErr(t, "futimens and close", errors.Join(setTimes(f, 7), f.Close()), unix.EROFS)
+}
+
+func TestAForecastEndsWithAChangeOnEitherSide(t *testing.T) {
+	onOneThread(t)
+	s, host, guest := shared(t)
+	for _, side := range []string{host, guest} {
+		name := fmt.Sprint("/", side == host)
+		f := open(t, guest+name, os.O_RDWR|os.O_CREATE)
+		equal(t, "attributes at first", must(unix.Flistxattr(int(f.Fd()), nil))(t), 0)
+		check(t, unix.Setxattr(side+name, "user.a", []byte("x"), 0))
+		s.sync()
+		equal(t, "attributes afterwards", must(unix.Flistxattr(int(f.Fd()), nil))(t), len("user.a\x00"))
+	}
+}
+
+func TestAGuestThatDoesNotWaitGetsNoMoreDone(t *testing.T) {
+	export, _ := guarded(t)
+	d := startDouble(t, "", Export{Source: export})
+	file := d.lookup(root, "file")
+	answered := func(in fuse.SetattrIn) error {
+		frame := d.frame(fuse.OpSetattr, file, encode(in))
+		fileshare.PutHeader(frame, fileshare.KindAnswered, d.export)
+		must(d.stream.Write(frame))(t)
+		_, err := d.await(d.unique)
+		return err
+	}
+	wantErr(t, "the times of a file that is not open", answered(fuse.SetattrIn{Valid: fuse.SetMtime}), unix.EINVAL)
+	d.open(file, unix.O_WRONLY)
+	wantErr(t, "a length", answered(fuse.SetattrIn{Valid: fuse.SetSize}), unix.EINVAL)
+}
