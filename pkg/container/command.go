@@ -57,8 +57,12 @@ func (c *Container) KeepRecipe() error {
 // lacksRecipe tells whether nothing could make the container's bundle again.
 func (c *Container) lacksRecipe() bool {
 	_, err := os.Stat(c.entry.Path(checkpoint.RecipeFile))
+	return err != nil && c.isOfDo()
+}
+
+func (c *Container) isOfDo() bool {
 	// The reports are in the data directory that the container was made with.
-	return err != nil && c.entry.Bundle == hostbundle.Dir(filepath.Dir(c.entry.ReportDir))
+	return c.entry.Bundle == hostbundle.Dir(filepath.Dir(c.entry.ReportDir))
 }
 
 // KillInGuest sends SIGKILL to all of the container's processes, and does not wait. Unlike

@@ -7,14 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/moby/sys/user"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/csbx/csbx/pkg/internal/hostbundle"
 	"github.com/csbx/csbx/pkg/protocol"
 )
 
@@ -34,7 +32,7 @@ func (c *Container) LookUpUser(ctx context.Context, name string) (specs.User, er
 	if err := c.requireGuest(); err != nil {
 		return specs.User{}, err
 	}
-	if c.entry.Bundle == hostbundle.Dir(filepath.Dir(c.entry.ReportDir)) {
+	if c.isOfDo() {
 		if found, err := lookUpUser(name, os.ReadFile); err == nil {
 			found.AdditionalGids = nil
 			return found, nil
