@@ -2,6 +2,7 @@ package container
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -68,7 +69,7 @@ func (c *Container) isOfDo() bool {
 // KillInGuest sends SIGKILL to all of the container's processes, and does not wait. Unlike
 // [Container.Kill], it leaves the sandbox all the time that [Container.CopyChanges] takes.
 func (c *Container) KillInGuest(ctx context.Context) error {
-	if err := c.member.Signal(ctx, syscall.SIGKILL, true); err != nil && !c.member.Ended(ctx) {
+	if err := c.member.Signal(ctx, syscall.SIGKILL, true); err != nil && !errors.Is(err, ErrNotRunning) && !c.member.Ended(ctx) {
 		return err
 	}
 	return nil

@@ -38,6 +38,7 @@ func startChanging(t *testing.T, b *fixture.Bundle) *changing {
 // change adds a file, and turns a part of each earlier one to zeros.
 func (c *changing) change() {
 	c.steps++
+	c.t.Log("step", c.steps)
 	fixture.WriteFile(c.t, fmt.Sprint(c.data, "/", c.steps), strings.Repeat(rand.Text(), 80_000), 0o644)
 	c.sums = c.Output(fmt.Sprintf(`for file in $(find /dev/shm -type f); do dd if=/dev/zero of=$file bs=128k count=1 seek=%d conv=notrunc status=none; done
 		cp /data/%[1]d /dev/shm; `, c.steps) + sumAll)
@@ -78,6 +79,7 @@ func (c *changing) swapOut() {
 		_ = os.WriteFile(group+"/memory.reclaim", []byte("256M"), 0) // It fails when there is no more.
 		return c.vmmMiB("VmSwap") > c.vmmMiB("RssAnon")
 	})
+	c.t.Log(c.vmmMiB("VmSwap"), "MiB are swapped out")
 }
 
 // comeBack goes on in a clone.
@@ -85,8 +87,10 @@ func (c *changing) comeBack() {
 	c.swapOut()
 	image := c.Checkpoint()
 	// About 150 MiB are the booted guest's.
-	if info, err := os.Stat(filepath.Join(image, fixture.CheckpointFile)); err != nil || info.Size() > 300<<20 {
-		c.t.Errorf("the checkpoint is %v: %v", info, err)
+	info, err := os.Stat(filepath.Join(image, fixture.CheckpointFile))
+	fixture.Check(c.t, err)
+	if c.t.Log("the checkpoint has", info.Size()>>20, "MiB"); info.Size() > 300<<20 {
+		c.t.Error("that is more than the guest has touched")
 	}
 	rewire(c.t, c.Bundle, 0)
 	c.Restore(image)
@@ -109,7 +113,7 @@ func TestACheckpointLeavesNoPageOut(t *testing.T) {
 		t.Cleanup(func() { fixture.Check(t, unix.Unmount(spools, unix.MNT_DETACH)) })
 	}
 
-	t.Run("of a warm start, and of its clone", func(t *testing.T) {
+	t.Run("of a warm start and of its clone", func(t *testing.T) {
 		c := startChanging(t, fixture.Idle(t))
 		// It is far smaller than the VM.
 		mountSpools(t, `truncate -s 256M disk; mke2fs -q -t ext4 -b 4096 -m 0 -O ^has_journal disk; mount -o loop disk "$1"`)
