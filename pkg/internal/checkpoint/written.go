@@ -92,7 +92,7 @@ func ListWritten(ctx context.Context, to io.Writer, root string, since time.Time
 			return nil
 		case isUpper && file.Type&fs.ModeCharDevice != 0 && stat.Rdev == 0:
 			file.Removed = true
-		case info.IsDir() && !(isUpper && isOpaque(path)):
+		case info.IsDir() && (!isUpper || !isOpaque(path)):
 			file = written{Path: file.Path, Type: fs.ModeDir}
 		case file.Type&^(fs.ModeDir|fs.ModeSymlink) != 0:
 			return nil // Engines leave some of the special files out of an image.

@@ -25,6 +25,7 @@ type save struct {
 	first    *state.Container
 	draft    *checkpoint.Draft
 	manifest checkpoint.Manifest
+	snapshot monitor.Snapshot
 }
 
 // Checkpoint saves the sandbox of a container that is alone in it. Then the container
@@ -93,10 +94,10 @@ func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
 	if prepared.Files.Close(); err != nil {
 		return err
 	}
-	snapshot, err := s.addAllButMemory(ctx, saving)
-	defer snapshot.Close()
-	addMemory := sync.OnceValue(func() error { return s.draft.Add(ctx, checkpoint.Memory, snapshot.Memory, prepared.Base) })
-	if err == nil && (stop || !snapshot.MemoryLasts) {
+	defer func() { s.snapshot.Close() }()
+	err = s.addAllButMemory(ctx, saving)
+	addMemory := sync.OnceValue(func() error { return s.draft.Add(ctx, checkpoint.Memory, s.snapshot.Memory, prepared.Base) })
+	if err == nil && (stop || !s.snapshot.MemoryLasts) {
 		err = addMemory()
 	}
 	if err == nil && stop {
@@ -114,10 +115,10 @@ func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
 	return s.draft.Commit(s.manifest)
 }
 
-// addAllButMemory stops the VM. The caller closes the snapshot, even after a failure.
-func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (snapshot monitor.Snapshot, err error) {
+// addAllButMemory stops the VM.
+func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (err error) {
 	if err := s.add(ctx, checkpoint.Files, func(to *os.File) error { return s.saveFiles(ctx, to) }); err != nil {
-		return snapshot, err
+		return err
 	}
 	// Nothing writes to the root of `do`.
 	if s.manifest.Recipe == nil {
@@ -126,21 +127,21 @@ func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (snap
 			return err
 		})
 		if err != nil {
-			return snapshot, err
+			return err
 		}
 	}
-	if snapshot, err = saving.Snapshot(); err != nil {
-		return snapshot, fmt.Errorf("take the VM's snapshot: %w", err)
+	if s.snapshot, err = saving.Snapshot(); err != nil {
+		return fmt.Errorf("take the VM's snapshot: %w", err)
 	}
-	s.manifest.WallClock = snapshot.WallClock
-	if err = s.draft.Add(ctx, checkpoint.State, snapshot.State, nil); err == nil && snapshot.Disk != nil {
-		err = s.draft.Add(ctx, checkpoint.Disk, snapshot.Disk, nil)
+	s.manifest.WallClock = s.snapshot.WallClock
+	if err = s.draft.Add(ctx, checkpoint.State, s.snapshot.State, nil); err == nil && s.snapshot.Disk != nil {
+		err = s.draft.Add(ctx, checkpoint.Disk, s.snapshot.Disk, nil)
 	}
 	if err != nil {
-		return snapshot, err
+		return err
 	}
-	return snapshot, s.add(ctx, checkpoint.Stdio, func(to *os.File) error {
-		_, err := to.Write(snapshot.Backlog)
+	return s.add(ctx, checkpoint.Stdio, func(to *os.File) error {
+		_, err := to.Write(s.snapshot.Backlog)
 		return err
 	})
 }
