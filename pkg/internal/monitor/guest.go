@@ -117,7 +117,10 @@ func (m *monitor) makeTemplate(driver vmm.Driver, config vmm.Config, dir string)
 	defer vm.Process().Kill()
 	ctx, cancel = context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()
-	if err := vm.Snapshot(ctx, dir); err != nil || config.Disk == nil {
+	if err := vm.Snapshot(ctx, dir); err != nil {
+		return err
+	}
+	if err := vmm.DigHoles(filepath.Join(dir, vmm.MemoryFile)); err != nil || config.Disk == nil {
 		return err
 	}
 	return vmm.SaveSparse(filepath.Join(dir, vmm.DiskFile), m.disk)
