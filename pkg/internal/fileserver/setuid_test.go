@@ -109,6 +109,10 @@ func TestAPublicExportHasOnlyWhatAnyUserMayRead(t *testing.T) {
 	}
 	equal(t, "names", len(must(os.ReadDir(guest))(t)), 2)
 	equal(t, "names in a directory that may only be searched", len(must(os.ReadDir(guest+"/unlisted"))(t)), 0)
+	check(t, os.Chmod(export+"/secret", 0o644))
+	s.sync()
+	equal(t, "a file that has become public", read(guest+"/secret"), "text\n")
+	check(t, os.Chmod(export+"/secret", 0o640))
 	equal(t, "a closed source", read(s.share(Export{Source: export + "/closed", ReadOnly: true, Public: true})+"/f"), unix.ENOENT.Error())
 	equal(t, "a secret source", read(s.share(Export{Source: export + "/secret", ReadOnly: true, Public: true})), unix.EACCES.Error())
 }

@@ -123,7 +123,9 @@ func (w *worker) handleEvent(event unix.InotifyEvent, name string, own *ownChang
 			p.logChange(events|event.Mask&unix.IN_ISDIR, child)
 		default:
 			if n.export.key.public && event.Mask&unix.IN_ATTRIB != 0 {
-				w.nameChanged(p, event) // It may be hidden no longer.
+				p.expire() // It may be hidden no longer.
+				n.invalidate(true)
+				n.export.outdate()
 			}
 			if n.system {
 				n.export.distrustSystem() // The replayer must be able to hold the file's opens back.
