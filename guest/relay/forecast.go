@@ -29,10 +29,14 @@ func (fs *forecasts) drop(node uint64) {
 
 // allow returns the answers that a request may be given.
 func (fs *forecasts) allow(r fuse.Request) fileshare.Answers {
-	if f := fs.of(r.Node); f.Node == r.Node && f.Thread == r.PID {
+	switch f := fs.of(r.Node); {
+	case f.Node != r.Node:
+		return 0
+	case f.Thread != r.PID:
+		return f.Allows & fileshare.AnswerNoCapabilities
+	default:
 		return f.Allows
 	}
-	return 0
 }
 
 // answerQuery answers a request that the server need not hear of, and reports whether it has.

@@ -20,7 +20,8 @@ type Answers uint32
 const (
 	// AnswerAttr is to one GETATTR. The kernel asks that after each change of a directory's names, or a file's data.
 	AnswerAttr Answers = 1 << iota
-	// AnswerNoCapabilities is to the GETXATTR that precedes a write or a chown.
+	// AnswerNoCapabilities is to the GETXATTR that precedes a write or a chown. It is for any
+	// thread, since Node.js makes a file on one and writes it on another.
 	AnswerNoCapabilities
 	// AnswerNoXattrs is to any GETXATTR or LISTXATTR.
 	AnswerNoXattrs

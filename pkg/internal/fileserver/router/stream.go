@@ -1,6 +1,7 @@
 package router
 
 import (
+	"errors"
 	"io"
 	"time"
 
@@ -71,7 +72,7 @@ func (s *stream) poll(events int16, timeout *unix.Timespec) (ready bool, err err
 func (s *stream) write(b []byte) {
 	for len(b) > 0 {
 		n, err := unix.SendmsgN(s.fd, b, nil, nil, unix.MSG_NOSIGNAL)
-		if err == unix.EAGAIN || err == unix.EINTR {
+		if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
 			_, err = s.poll(unix.POLLOUT, nil)
 		}
 		if err != nil {

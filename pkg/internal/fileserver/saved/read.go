@@ -27,7 +27,7 @@ func Read(from io.Reader) (t Table, err error) {
 			return t, ErrDamaged
 		}
 	}
-	if !t.Account.valid() {
+	if !t.valid() {
 		return t, ErrDamaged
 	}
 	return t, nil
