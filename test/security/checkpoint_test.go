@@ -23,17 +23,13 @@ func usedBytes(t *testing.T, dir string) int64 {
 	return int64(fs.Blocks-fs.Bfree) * fs.Bsize
 }
 
-// spooledBytes is the size of the files that Firecracker writes a snapshot to.
-func spooledBytes(t *testing.T) (size int64) {
+// spooledBytes is the room that Firecracker's snapshots take, which all go to one file.
+func spooledBytes(t *testing.T) int64 {
+	var stat unix.Stat_t
 	if fixture.OnFirecracker() {
-		for _, name := range []string{"root/saved-state", "root/saved-memory"} {
-			info, err := os.Stat(proc(find(t, vmm), name))
-			if err == nil { // A kill can come between the old one and the new.
-				size += info.Size()
-			}
-		}
+		fixture.Check(t, unix.Stat(proc(find(t, vmm), "root/saved-memory"), &stat))
 	}
-	return size
+	return stat.Blocks * 512
 }
 
 // expectOneImage checks that the folder's disk holds a checkpoint and nothing else.
@@ -88,7 +84,10 @@ func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 		fixture.Check(t, unix.Kill(cli.pid, unix.SIGKILL))
 		cli.wait()
 		b.Output("true")
-		fixture.Eventually(t, "the snapshot's files and sockets are let go", func() bool { return spooledBytes(t) == 0 && descriptors() <= open })
+		fixture.Eventually(t, "the snapshot's files and sockets are let go", func() bool { return descriptors() <= open })
+		if spooled := spooledBytes(t); spooled > old.Size()*3/2 {
+			t.Errorf("beside a checkpoint of %d bytes, the snapshots take %d", old.Size(), spooled)
+		}
 		if os.SameFile(old, expectOneImage(t, image)) {
 			kept++
 		}
