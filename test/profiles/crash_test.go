@@ -69,7 +69,7 @@ func TestProgramsUnderBuild(t *testing.T) {
 		}
 	})
 	check("AFL++", []programs.Case{
-		{Command: "test -z $(cat /proc/sys/kernel/core_pattern)"},
+		{Command: "test $(cat /proc/sys/kernel/core_pattern) = core"},
 		{Command: "__AFL_SHM_ID=1 /.csbx/run ./pie null", Status: 139, Stderr: "^$"},
 		{Command: "__AFL_SHM_ID=1 ./asan overflow", Status: 134},
 	})

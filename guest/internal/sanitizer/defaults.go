@@ -50,17 +50,19 @@ const (
 	maxPrograms = 1024
 )
 
-// WriteDefaults makes the directory that a container sees as [DefaultsDir], in the one
-// that it sees as that directory's parent.
+// WriteDefaults adds [DefaultsDir] and the shown core_pattern to the directory that a
+// container sees as /.csbx.
 func WriteDefaults(parent string) error {
 	dir := filepath.Join(parent, path.Base(DefaultsDir))
-	errs := []error{os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)}
+	write := func(file, text string) error {
+		return errors.Join(os.WriteFile(file, []byte(text+"\n"), 0o444), os.Chmod(file, 0o444))
+	}
+	errs := []error{os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755), write(filepath.Join(parent, path.Base(shownCorePattern)), "core")}
 	for name, text := range map[string]string{
 		NoLeakCheck: NoLeakCheck, NoSymbolizer: NoSymbolizer, KeepCores: KeepCores, AbortAtLimit: AbortAtLimit,
 		ForAFL: aflDefaults + " include_if_exists=" + path.Join(DefaultsDir, NoLeakCheck),
 	} {
-		file := filepath.Join(dir, name)
-		errs = append(errs, os.WriteFile(file, []byte(text+"\n"), 0o444), os.Chmod(file, 0o444))
+		errs = append(errs, write(filepath.Join(dir, name), text))
 	}
 	return errors.Join(errs...)
 }

@@ -56,18 +56,29 @@ func (r *root) find(name string) (fd int, err error) {
 
 // openFor opens a regular file that a workload has named, with its user's rights, or
 // returns nil.
-func (r *root) openFor(u user, name string) *os.File {
-	opened := make(chan *os.File)
-	go func() {
-		// The thread stays locked, and so ends with the goroutine.
-		runtime.LockOSThread()
-		var file *os.File
+func (r *root) openFor(u user, name string) (file *os.File) {
+	onSpareThread(func() {
 		if errors.Join(unix.Setfsgid(u.gid), unix.Setfsuid(u.uid)) == nil {
 			file = r.openRegular(name)
 		}
-		opened <- file
+	})
+	return file
+}
+
+// onSpareThread runs work on a thread that ends with it.
+func onSpareThread(work func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		if runtime.LockOSThread(); unix.Gettid() != unix.Getpid() {
+			work()
+			return
+		}
+		// The first thread never ends, and is the one that /proc/self tells of.
+		defer runtime.UnlockOSThread()
+		onSpareThread(work)
 	}()
-	return <-opened
+	<-done
 }
 
 func (r *root) openRegular(name string) *os.File {

@@ -14,6 +14,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sirupsen/logrus"
+
 	"github.com/csbx/csbx/guest/internal/proc"
 	"github.com/csbx/csbx/guest/internal/tap"
 )
@@ -49,6 +51,9 @@ func Start(initPID int, drain func(), found func(Finding)) (w *Watch, err error)
 	if w.gate, err = openGate(w.root); err != nil {
 		w.root.close()
 		return nil, fmt.Errorf("hold the opens of %s: %w", DefaultsDir, err)
+	}
+	if err := w.root.coverCorePattern(); err != nil {
+		logrus.WithError(err).Warn("afl-fuzz will object to the guest's core_pattern")
 	}
 	return w, nil
 }

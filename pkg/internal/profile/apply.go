@@ -146,9 +146,6 @@ func (p *Profile) narrowMounts(spec *specs.Spec) error {
 func narrowKernelFiles(linux *specs.Linux) {
 	linux.ReadonlyPaths = union(linux.ReadonlyPaths, "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 	linux.MaskedPaths = union(linux.MaskedPaths, "/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware")
-	// afl-fuzz refuses to start if cores go to a program, which it expects to hold
-	// each crash up. The agent lets those of a fuzzer's target go at once.
-	linux.MaskedPaths = union(linux.MaskedPaths, "/proc/sys/kernel/core_pattern")
 }
 
 func union(list []string, more ...string) []string {
