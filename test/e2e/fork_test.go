@@ -56,7 +56,7 @@ func TestClonesOfOneCheckpoint(t *testing.T) {
 	b.Volume("/out")
 	wire(t, b, "10.0.0.1")
 	b.Start()
-	b.Output("echo set up >/state; head -c 10m /dev/zero >/out/big; rm /out/big; wget -qO- http://10.0.0.1/; true")
+	b.Output("echo set up >/state; head -c 10m /dev/zero >/out/big; wget -qO- http://10.0.0.1/; true")
 	b.Must("update", "--allow-egress", "203.0.113.1", "--pids-limit", "40", b.ID)
 	image := b.Checkpoint("--leave-running")
 
