@@ -76,7 +76,8 @@ func (c *changing) swapOut() {
 	group := "/sys/fs/cgroup" + strings.TrimSpace(strings.TrimPrefix(fixture.ReadFile(c.t, c.vmm()+"/cgroup"), "0::"))
 	fixture.WriteFile(c.t, group+"/memory.swap.max", "max", 0o644)
 	fixture.Eventually(c.t, "the guest's memory is swapped out", func() bool {
-		_ = os.WriteFile(group+"/memory.reclaim", []byte("256M"), 0) // It fails when there is no more.
+		// It fails with EAGAIN when there is no more, and Go would wait for ever to write again.
+		fixture.ShellIn(c.t, group, "echo 256M >memory.reclaim || true")
 		return c.vmmMiB("VmSwap") > c.vmmMiB("RssAnon")
 	})
 	c.t.Log(c.vmmMiB("VmSwap"), "MiB are swapped out")
