@@ -84,7 +84,7 @@ func confinements(jailed []string) []confinement {
 	return []confinement{
 		hypervisor,
 		{name: "monitor", role: monitor, capabilities: []int{unix.CAP_NET_ADMIN}, namespaces: all, root: []string{"proc"}},
-		{name: "stand-in", role: standIn, root: []string{}},
+		{name: "stand-in", role: standIn, namespaces: []string{"mnt"}, root: []string{}},
 		{
 			name: "file server", role: fileServer, asRoot: true, namespaces: all, root: []string{},
 			capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SETFCAP},

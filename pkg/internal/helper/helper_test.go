@@ -63,7 +63,7 @@ func TestEachPolicyIsInForceOnEveryThread(t *testing.T) {
 		namespaces        string
 	}{
 		"csbx-monitor":      {sandbox, 1 << unix.CAP_NET_ADMIN, "mnt pid net ipc uts"},
-		"csbx-standin":      {sandbox, 0, ""},
+		"csbx-standin":      {sandbox, 0, "mnt"},
 		"csbx-fileserver":   {0, 0x800000cb, "mnt pid net ipc uts"},
 		"csbx-egress-proxy": {sandbox, 0, "mnt pid ipc uts"},
 		"csbx-socket":       {0, 0, "mnt pid net ipc uts"},

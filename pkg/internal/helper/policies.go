@@ -17,9 +17,10 @@ var Monitor = Policy{
 	},
 }
 
-// StandIn relays stdio and signals for a guest process.
+// StandIn relays stdio and signals for a guest process. `podman cp` takes its mount namespace
+// for the container's, and entering that leads to the namespace's root, whatever the process's is.
 var StandIn = Policy{
-	Name: "csbx-standin", Files: []Role{Stream, Journal, Report}, Provisional: true,
+	Name: "csbx-standin", Namespaces: mount, Files: []Role{Stream, Journal, Report}, Provisional: true,
 	Seccomp: AllowList{Calls: "fallocate getpeername getsockname getsockopt pread64 shutdown", Ioctls: []uint64{unix.TIOCGWINSZ, unix.TCGETS}},
 }
 
