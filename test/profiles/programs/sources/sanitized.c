@@ -14,7 +14,7 @@ void *count(void *unused) { shared++; return unused; }
 void *lose(int size) { return malloc(size); }
 void poke(char *block, int index) { block[index] = 1; }
 int add(int a, int b) { return a + b; }
-int peek(char *block) { return *block ? 3 : 4; }
+int peek(char *block) { if (*block) return 3; return 4; }
 
 int main(int argc, char **argv) {
     const char *fault = argc > 1 ? argv[1] : "";
