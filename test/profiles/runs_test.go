@@ -262,6 +262,7 @@ func (j judge) runsKeepApart(t *testing.T) {
 		for way in "kill $pid" "kill $$" "tee /proc/$pid/fd/1" "renice -n 5 -p $pid" "cat $dir/file" "touch /tmp/new" "tee /tmp/own" "chmod 0 /tmp/own" "rm /judge/own"; do
 			$r --scratch $way </dev/null >/dev/null 2>&1 && echo $way
 		done
+		$r ls /.csbx/scratch 2>/dev/null
 		$r --scratch /judge/entry empty-file /judge/own; cat own /judge/own; $r --scratch touch new && $r sh -c 'echo new >own'; cat own
 		kill -KILL $waiter; while [ -d $dir ]; do :; done; rm own /judge/own ready`
 	for _, user := range []string{"0", "1000"} {

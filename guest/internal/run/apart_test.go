@@ -46,6 +46,9 @@ func TestRunsKeepApart(t *testing.T) {
 			"$u " + neighbour + `for run in "$r --scratch" "$u $r --scratch" "$u $r"; do $run /probe change $dir/file; done
 			$r --scratch ls $dir /.csbx/scratch 2>/dev/null; $u /bin/cat $dir/file`, ".\n.\nchmod times .\nsecret\n",
 		},
+		"the names of scratch directories": {
+			neighbour + `$r sh -c 'cat /.csbx/scratch/*/file || ls /.csbx/scratch || echo hidden' 2>/dev/null; cat /.csbx/scratch/*/file`, "hidden\nsecret\n",
+		},
 		"its own stdio by name": {`echo in >in; $r --scratch sh -c 'cat /dev/stdin >/dev/stdout; echo x >/dev/stdin' <in >out 2>/dev/null; cat in out`, "in\nin\n"},
 		"TMPDIR and cores":      {`TMPDIR=/tmp $r --scratch sh -c '[ $TMPDIR = $PWD ] && env | grep -c ^TMPDIR; ulimit -Hc'; $r sh -c 'echo "[$TMPDIR]"'`, "1\n0\n[]\n"},
 	} {

@@ -37,6 +37,7 @@ const (
 type Server struct {
 	listener *net.UnixListener
 	scratch  string
+	listing  listingGuard
 }
 
 // Listen adds the socket and the scratch folders to a container's /.csbx,
@@ -66,6 +67,7 @@ func Listen(launcherDir, scratch string, confinement *protocol.Confinement, spec
 
 // Close ends Serve, and removes the scratch folders.
 func (s *Server) Close() error {
+	defer s.listing.close()
 	return errors.Join(s.listener.Close(), removeScratch(filepath.Split(s.scratch)))
 }
 
@@ -118,6 +120,9 @@ func (c client) serve() error {
 	waiter, _ := os.FindProcess(int(peer.Pid)) // On Linux this cannot fail.
 	defer func() { _ = waiter.Release() }()
 
+	if err := c.server.listing.start(c.server.scratch, c.group); err != nil {
+		return err
+	}
 	var scratch string
 	if wantsScratch {
 		name, err := makeScratch(c.server.scratch, caller)
