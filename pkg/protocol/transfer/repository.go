@@ -171,7 +171,10 @@ func (r repositories) look(dir int, standing Standing) (directory, error) {
 
 // isMetadata tells whether a name in a working tree is that of metadata, or would make some.
 func (d directory) isMetadata(dir int, name string) (bool, error) {
-	if slices.ContainsFunc(metadataNames, func(known string) bool { return strings.EqualFold(known, name) }) {
+	// In lower case, the names of CVS are everyday ones.
+	if slices.ContainsFunc(metadataNames, func(known string) bool {
+		return name == known || strings.EqualFold(known, name) && !strings.HasPrefix(known, "CVS")
+	}) {
 		return true, nil
 	}
 	if file, err := inodeAt(dir, name); err != nil || file != (inode{}) {

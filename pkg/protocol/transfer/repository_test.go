@@ -44,6 +44,7 @@ func TestTheMetadataOfARepositoryThatWasThereIsSpared(t *testing.T) {
 		"a clone in a new directory": {there: ".git/", sent: "z/ z/.git/ z/.git/config", want: ".git/ z/ z/.git/ z/.git/config=new"},
 		"a first repository":         {there: "src/", sent: ".git/ .git/config src/.git", want: ".git/ .git/config=new src/ src/.git=new"},
 		"a first bare one":           {there: "b/", sent: bare + " b/config", want: "b/ b/HEAD=new b/config=new b/objects/ b/refs/"},
+		"everyday names":             {there: ".git/", sent: "CVS/ cvs/ cvs/x cvsroot", want: ".git/ cvs/ cvs/x=new cvsroot=new", spared: `"CVS"`},
 		"like names":                 {there: ".git/", sent: ".gitignore .github/ head", want: ".git/ .github/ .gitignore=new head=new"},
 	} {
 		dir, stream := t.TempDir(), ""
