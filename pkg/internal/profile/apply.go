@@ -49,7 +49,7 @@ func (p *Profile) Confinement(cache Cache) (*protocol.Confinement, error) {
 	if limit := p.limits.cpuTime; limit != unlimited && limit%time.Second != 0 {
 		c.CPUTime = limit
 	}
-	policies := map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules, &c.StepDown: stepDown.rules}
+	policies := map[*protocol.Policy]rules{&c.Init: initRules, &c.Workload: p.rules.withoutDoomedTracer(), &c.StepDown: stepDown.rules}
 	if p.rules.allows("ptrace", rule{}) {
 		c.Sanitize = &protocol.Policy{Rlimits: c.StepDown.Rlimits}
 		if policies[c.Sanitize], err = stepDown.rules.changedBy("sanitize.toml"); err != nil {

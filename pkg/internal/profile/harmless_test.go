@@ -67,6 +67,34 @@ func TestAMatchOverridesAHarmlessRule(t *testing.T) {
 	}
 }
 
+// The built-in profiles of 0.2.0 made these fail, and left them to a file's match.
+func TestAFileMayDecideCallsThatAreAllowedSince(t *testing.T) {
+	for _, name := range []string{"process_vm_readv", "landlock_add_rule", "landlock_restrict_self"} {
+		if _, err := extending(Debug, fmt.Sprintf("[[syscalls.match]]\ncall=%q\nargs=[{index=3,values=[0]}]", name)); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestNoLeakCheckStartsATracerThatWouldBeKilled(t *testing.T) {
+	for _, tc := range []struct {
+		base, text string
+		want       uint32
+	}{
+		{Run, "[[syscalls.match]]\ncall='clone'\nargs=[{index=0,mask=0x7e020000,values=[0]}]", killed},
+		{Build, "syscalls.allow=['clone']", killed},
+		{Debug, "syscalls.deny=['ptrace']", killed},
+		{Debug, "syscalls.fail.EPERM=['ptrace']", allowed},
+		{Debug, "", allowed},
+	} {
+		run := machineOf(must(must(extending(tc.base, tc.text)).Confinement("")).Workload.Filter)
+		tracer, child := run(auditArch, unix.SYS_CLONE, unix.CLONE_VM|unix.CLONE_UNTRACED), run(auditArch, unix.SYS_CLONE, uint64(unix.SIGCHLD))
+		if tracer != tc.want || child != allowed {
+			t.Errorf("%s with %q: a tracer gives %#x, and a child %#x", tc.base, tc.text, tracer, child)
+		}
+	}
+}
+
 func TestNoFileTurnsDumpingOn(t *testing.T) {
 	for _, table := range []string{"syscalls", "harmless"} {
 		for _, second := range []string{"", ",{index=1,values=[1]}", ",{index=1,mask=2,values=[0]}"} {

@@ -33,7 +33,10 @@ func must[T any](value T, err error) T {
 
 // machine returns a function that runs a compiled filter on a call.
 func machine(r rules) func(arch, number uint32, args ...uint64) uint32 {
-	program := must(r.compile())
+	return machineOf(must(r.compile()))
+}
+
+func machineOf(program []byte) func(arch, number uint32, args ...uint64) uint32 {
 	raw := make([]bpf.RawInstruction, len(program)/unix.SizeofSockFilter)
 	must(binary.Decode(program, binary.NativeEndian, raw))
 	instructions, _ := bpf.Disassemble(raw)

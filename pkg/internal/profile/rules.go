@@ -3,6 +3,7 @@ package profile
 import (
 	"fmt"
 	"io/fs"
+	"maps"
 	"math"
 	"slices"
 
@@ -80,6 +81,29 @@ func (r rules) changedBy(name string) (rules, error) {
 		changed[c] = slices.Clone(r[c])
 	}
 	return changed, changes.applySyscalls(changed)
+}
+
+// withoutDoomedTracer returns rules that kill for CLONE_UNTRACED if these kill for ptrace.
+// A file's own rule for clone may let the leak check start its tracer. Only that would
+// then be killed, and the program would wait for it for ever.
+func (r rules) withoutDoomedTracer() rules {
+	if len(r["ptrace"]) > 0 {
+		return r
+	}
+	narrowed := maps.Clone(r)
+	delete(narrowed, "clone")
+	for _, kept := range r["clone"] {
+		if flags := &kept.args[0]; kept.errno == 0 {
+			if flags.value&unix.CLONE_UNTRACED != 0 {
+				continue
+			}
+			flags.mask |= unix.CLONE_UNTRACED
+		}
+		if !slices.Contains(narrowed["clone"], kept) {
+			narrowed["clone"] = append(narrowed["clone"], kept)
+		}
+	}
+	return narrowed
 }
 
 // intersect returns the rules that act as r and other do when stacked: a kill
