@@ -26,7 +26,7 @@ var (
 		"vmm",
 		"settings network",
 		"profile helper state",
-		"bundle configedit disk report egress",
+		"bundle configedit disk mirror report egress",
 		"failure hostproc kernelfs steps stricttoml thread profiles",
 		"protocol",
 	}

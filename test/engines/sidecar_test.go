@@ -23,7 +23,7 @@ func sidecar(s *session) {
 	if s.client != "nerdctl" { // It cannot join a container that has joined another, on runc either.
 		s.runFacts("--network container:main", []fact{{fetchLocally, "served"}})
 	}
-	s.checkCopiesMissTheHost("main")
+	s.checkCopiesOfAMember("main")
 	s.must("update -m 96m --memory-swap 96m main")
 	if s.viaShim && s.client == "docker" {
 		s.wantMatch("the sidecar's limit", s.must("stats --no-stream --format {{.MemUsage}} main"), "/ 96MiB")
@@ -43,14 +43,19 @@ func sidecar(s *session) {
 	s.must("rm -f main") // Podman removes no container that another depends on.
 }
 
-// checkCopiesMissTheHost names paths that only the host has. Podman looks for them in
+// checkCopiesOfAMember also names paths that only the host has. Podman looks for them in
 // the mount namespace of the container's pid.
-func (s *session) checkCopiesMissTheHost(container string) {
+func (s *session) checkCopiesOfAMember(container string) {
 	s.write("private", "the host's")
 	s.want("cp out of a file of the host fails", s.try("cp", container+":"+s.path("private"), s.path("taken")).Status != 0, true)
 	s.try("cp", s.path("private"), container+":"+s.path("planted"))
 	_, err := os.Stat(s.path("planted"))
 	s.want("cp in wrote to the host", err == nil, false)
+
+	s.must("cp", s.path("private"), container+":/copied")
+	s.must("exec "+container+" sh -c", "echo ' and the guest' >>/copied")
+	s.must("cp", container+":/copied", s.path("back"))
+	s.want("cp in and out", s.read("back"), "the host's and the guest")
 }
 
 func sidecarRefusals(s *session) {
@@ -94,7 +99,7 @@ func podmanPod(s *session) {
 	s.t.Cleanup(func() { s.must("pod rm -f -t 0 pod") })
 	s.startServer("web", "--pod pod")
 	s.must("exec web sh -c", "echo shared >/dev/shm/note")
-	s.checkCopiesMissTheHost("web")
+	s.checkCopiesOfAMember("web")
 	s.runFacts("--pod pod", []fact{{fetchLocally, "served"}, {"cat /dev/shm/note", "shared"}, {"hostname", "pod"}})
 }
 

@@ -84,7 +84,7 @@ func (p *splitter) furnishDevices(dir string, later []specs.Mount) {
 // DiskMounts returns the shares that are to hold a file system of the guest's:
 // the writable ones at these paths, in a container that can mount overlays.
 func (p *Split) DiskMounts(paths []string) (indexes []int) {
-	if !p.may("CAP_SYS_ADMIN") {
+	if !p.MayMount() {
 		return nil
 	}
 	for i, mount := range p.Guest.Mounts {
@@ -95,3 +95,6 @@ func (p *Split) DiskMounts(paths []string) (indexes []int) {
 	}
 	return indexes
 }
+
+// MayMount tells whether the container can change its own mounts.
+func (p *Split) MayMount() bool { return p.may("CAP_SYS_ADMIN") }

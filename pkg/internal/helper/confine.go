@@ -75,7 +75,7 @@ func chroot(dir int) error {
 }
 
 // emptyRoot is read-only, also because `podman cp` and `nerdctl cp` take /proc/PID/root
-// of a stand-in for the container's, and must fail.
+// of a stand-in for the container's, and must fail unless package mirror replaces it.
 func emptyRoot() (*os.File, error) {
 	tmpfs, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
 	if err != nil {

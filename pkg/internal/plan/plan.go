@@ -69,6 +69,8 @@ type Plan struct {
 	// ReadOnlyRoot shares the root read-only from the start, under an overlay in the
 	// guest. SealRoot makes it so once the guest has made its mount points.
 	ReadOnlyRoot, SealRoot bool
+	// Mirrors gives the stand-in [Plan.Mirror] as its root.
+	Mirrors bool
 	// Sockets are those of the host that the guest may connect to.
 	Sockets []Socket
 	// NoSetuid keeps the guest from making a privileged file in a bind mount.
@@ -130,6 +132,7 @@ func New(in Input) (*Plan, error) {
 			return nil, err
 		}
 	}
+	p.Mirrors = p.mirrors(in)
 	switch {
 	case in.Checkpoint != nil:
 		return p, p.restore(in)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/csbx/csbx/pkg/internal/helper"
 	"github.com/csbx/csbx/pkg/internal/hostproc"
+	"github.com/csbx/csbx/pkg/internal/mirror"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/report"
@@ -47,6 +48,8 @@ type Pending struct {
 	process *helper.Process
 	monitor *monitor.Process
 	joiner  *standin.Pending
+	// mirror is what the stand-in is to have as its root, if anything.
+	mirror *mirror.Mirror
 	// unpacked is the directory of the checkpoint's parts, if there is one.
 	unpacked string
 }
@@ -211,7 +214,10 @@ func (p *Pending) CreateInGuest(ctx context.Context, noNewKeyring bool) error {
 		watched, stop = p.joiner.Watch(ctx)
 		defer stop()
 	}
-	err = p.create(watched, request)
+	defer p.closeMirror()
+	if err = p.create(watched, request); err == nil {
+		err = p.showMirror(watched)
+	}
 	if errors.Is(err, protocol.ErrNotRunning) || errors.Is(err, protocol.ErrNoAnswer) || err != nil && watched.Err() != nil {
 		return p.explain(ctx, err)
 	}

@@ -23,6 +23,7 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 	if request.Disks, err = p.furnishVolumes(); err != nil {
 		return root, err
 	}
+	p.prepareMirror()
 	request.Binds, request.Below = map[int]fileshare.Mount{}, map[fileshare.ExportID][]fileshare.Submount{}
 	add := func(export fileserver.Export) (fileserver.Shared, error) {
 		export.Owner = string(p.entry.ProcessID)
@@ -45,6 +46,7 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 		return root, err
 	}
 	request.Root = root.Mount
+	p.mirrorRoot(root)
 	layers := map[string]int{}
 	for _, i := range slices.Sorted(maps.Keys(wanted.Shares)) {
 		// Engines vary the order of mounts, but not of those on one path.
@@ -58,6 +60,7 @@ func (p *Pending) share(ctx context.Context, files *fileserver.Client, request *
 			return root, err
 		}
 		request.Binds[i] = bind.Mount
+		p.mirrorBind(i, bind)
 	}
 	return root, nil
 }

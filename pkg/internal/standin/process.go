@@ -49,7 +49,10 @@ var program = helper.Register(helper.StandIn, run)
 // Pending is a stand-in whose guest process is still being started. It ends by
 // itself if its creator dies before Commit, since nothing else would ever start that
 // process or end the wait for it.
-type Pending struct{ *helper.Process }
+type Pending struct {
+	*helper.Process
+	confined chan struct{}
+}
 
 // Start starts a stand-in. The caller commits it once the guest has started the
 // process, and closes it.
@@ -83,18 +86,32 @@ func Start(options helper.Options, launch Launch) (_ *Pending, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Pending{process}, nil
+	return &Pending{process, make(chan struct{})}, nil
 }
 
 // Watch returns a context that ends with [ErrEnded] when the stand-in does. Before it
-// is committed, only a failure ends one.
+// is committed, only a failure ends one. It may be called once.
 func (p *Pending) Watch(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
-		_, _ = p.Link.Read(make([]byte, 1)) // It sends nothing, and Close ends this too.
+		// It sends one byte, and Close ends this too.
+		if _, err := p.Link.Read(make([]byte, 1)); err == nil {
+			close(p.confined)
+			_, _ = p.Link.Read(make([]byte, 1))
+		}
 		cancel(ErrEnded)
 	}()
 	return ctx, func() { cancel(nil) }
+}
+
+// AwaitConfined returns once the stand-in has left the host's mounts. ctx is from [Pending.Watch].
+func (p *Pending) AwaitConfined(ctx context.Context) error {
+	select {
+	case <-p.confined:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // Close ends a stand-in that was not committed, and the process of one that has
@@ -115,6 +132,7 @@ func run(self *helper.Self, args arguments) error {
 	if err := self.Confine(helper.Identity{Sandbox: args.User}); err != nil {
 		return helper.Status(s.Conclude(protocol.Exit{}, err))
 	}
+	_, _ = self.Link.Write([]byte{0}) // The end of the creator ends the stand-in.
 	if s.config.EndsWithCaller {
 		go func() {
 			self.AwaitParentExit()
