@@ -16,6 +16,8 @@ const (
 	markStep = 64 << 20
 	// firstMark is for a guest that has yet to make its margin.
 	firstMark = 256 << 20
+	// slack lets a container meet its own limit before the one that all share.
+	slack = 32 << 20
 
 	// The margin lies between the mark and the end of the room. The kernel's sleeps
 	// grow with the part by which the mark is passed, and are longest from about a sixth.
@@ -30,6 +32,8 @@ type marks struct{ high, max int64 }
 // budget is all that the marks depend on. Amounts are in bytes.
 type budget struct {
 	wanted protocol.Memory
+	// granted is the most that the limits have added up to.
+	granted int64
 	// room is what the containers can have now, and reserve what can be added to that.
 	room, reserve int64
 	// inUse is what they have, less the cache that they could do without.
@@ -38,10 +42,23 @@ type budget struct {
 }
 
 func (b budget) ceiling() int64 {
-	if b.wanted.Most == 0 {
-		return b.room
+	switch {
+	case b.wanted.Most > 0:
+		return min(b.wanted.Most, b.room+b.reserve)
+	case b.granted > 0:
+		// The room may be more than the host allows, and a container that has ended leaves its page cache.
+		return min(b.granted+slack, b.room)
 	}
-	return min(b.wanted.Most, b.room+b.reserve)
+	return b.room
+}
+
+// want changes what is wanted, and takes nothing away that a container may still count on.
+func (b *budget) want(wanted protocol.Memory) {
+	var left int64
+	if b.wanted.Most > 0 && wanted.Most == 0 {
+		left = b.inUse // One with no limit may have filled a shared tmpfs.
+	}
+	b.wanted, b.granted = wanted, max(b.granted, wanted.Least+left)
 }
 
 // goal is where the mark belongs.

@@ -1,9 +1,12 @@
 package memlimit
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/csbx/csbx/pkg/protocol"
+	"github.com/csbx/csbx/test/unit"
 )
 
 const mib = 1 << 20
@@ -71,5 +74,37 @@ func TestIdleCache(t *testing.T) {
 		if got := idleCache(stat); got != want {
 			t.Errorf("%q: got %d, want %d", stat, got, want)
 		}
+	}
+}
+
+func TestContainersWithLimitsGetNoMoreThanThose(t *testing.T) {
+	b := budget{room: 800 * mib, reserve: 9000 * mib, inUse: 100 * mib, cpus: 2}
+	for _, step := range []struct {
+		name             string
+		least, most, max int64
+	}{
+		{"an empty pod", 0, 0, 800},
+		{"a limit", 256, 0, 288},
+		{"a lower one", 64, 0, 288},
+		{"one with none", 256, 700, 700},
+		{"after it", 256, 0, 388},
+		{"beyond the room", 900, 0, 800},
+	} {
+		b.want(protocol.Memory{Least: step.least * mib, Most: step.most * mib})
+		if got := b.marks(); got != (marks{max: step.max * mib}) {
+			t.Errorf("%s: high %d, max %d", step.name, got.high/mib, got.max/mib)
+		}
+	}
+}
+
+func TestProtected(t *testing.T) {
+	dir := t.TempDir()
+	for child, least := range map[string]string{"none": "0\n", "some": "3\n", "more": "5000\n", "all": "max\n"} {
+		unit.Check(t, os.Mkdir(filepath.Join(dir, child), 0o700),
+			os.WriteFile(filepath.Join(dir, child, "memory.min"), []byte(least), 0o600),
+			os.WriteFile(filepath.Join(dir, child, "memory.current"), []byte("100\n"), 0o600))
+	}
+	if got := protected(dir); got != 203 {
+		t.Errorf("got %d", got)
 	}
 }

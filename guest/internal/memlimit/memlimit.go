@@ -8,7 +8,9 @@ package memlimit
 
 import (
 	"errors"
+	"math"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -49,7 +51,7 @@ type Limit struct {
 	watching            sync.Once
 
 	mu     sync.Mutex // Guards the fields below.
-	wanted protocol.Memory
+	budget budget
 	// set is what the cgroup has.
 	set marks
 }
@@ -102,7 +104,8 @@ func (l *Limit) Provide(wanted protocol.Memory) error {
 		wanted.Most = max(wanted.Most, Cgroup.Amount("memory.current"))
 		l.watching.Do(func() { go l.watch() })
 	}
-	l.wanted = wanted
+	l.budget.inUse = inUse()
+	l.budget.want(wanted)
 	return l.adjust(false)
 }
 
@@ -116,7 +119,7 @@ func (l *Limit) watch() {
 		l.mu.Lock()
 		before := l.set
 		err := l.adjust(true)
-		after, grown := l.set, l.wanted.Most > 0 && inUse() > leastMark-cacheShare
+		after, grown := l.set, l.budget.wanted.Most > 0 && l.budget.inUse > leastMark-cacheShare
 		l.mu.Unlock()
 		if err != nil {
 			logrus.Warnf("give the containers memory: %v", err)
@@ -132,10 +135,10 @@ func (l *Limit) watch() {
 
 // adjust takes what is needed from the reserve. The containers get each page as it comes.
 func (l *Limit) adjust(pressed bool) error {
-	for {
+	for b := &l.budget; ; {
 		left := reservePages()
-		b := budget{wanted: l.wanted, room: l.bootRoom + (l.bootPages-left)*pageYield, reserve: left * pageYield, cpus: runtime.NumCPU()}
-		if l.wanted.Most > 0 {
+		b.room, b.reserve, b.cpus = l.bootRoom+(l.bootPages-left)*pageYield, left*pageYield, runtime.NumCPU()
+		if b.wanted.Most > 0 {
 			b.inUse = inUse()
 		}
 		ceiling.Store(b.ceiling())
@@ -171,5 +174,25 @@ func (l *Limit) write(wanted marks) error {
 
 func inUse() int64 {
 	stat, _ := cgroups.ReadFile(string(Cgroup), "memory.stat") // Without it, all counts as in use.
-	return Cgroup.Amount("memory.current") - idleCache(stat)
+	return Cgroup.Amount("memory.current") - max(0, idleCache(stat)-protected(string(Cgroup)))
+}
+
+// protected returns what memory.min keeps for the cgroups in dir. The kernel does not
+// drop that cache, so a mark that counted on it would hold their jobs for ever.
+func protected(dir string) (sum int64) {
+	read := func(child, file string) int64 {
+		text, _ := os.ReadFile(filepath.Join(dir, child, file)) // One that is gone has nothing.
+		amount, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+		if string(text) == "max\n" {
+			return math.MaxInt64
+		}
+		return amount
+	}
+	children, _ := os.ReadDir(dir)
+	for _, child := range children {
+		if child.IsDir() {
+			sum += min(read(child.Name(), "memory.min"), read(child.Name(), "memory.current"))
+		}
+	}
+	return sum
 }

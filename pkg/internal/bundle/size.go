@@ -64,6 +64,9 @@ func (s Size) NeededMiB(limit int64) int64 {
 // more than [Size.NeededMiB] reckons with, which has to hold for every guest.
 func UsableMiB(mib int64) int64 { return mib - mib/56 - 112 }
 
+// UsableUnder returns what the containers can use of a limit on their whole sandbox.
+func UsableUnder(limit, vmmMiB int64) int64 { return UsableMiB(limit>>20-vmmMiB-helpersMiB) << 20 }
+
 // roundUp rounds to a power of two, or one and a half times one, so that few
 // snapshots serve all limits. Memory that is never touched costs nothing.
 func roundUp(mib int64) int64 {

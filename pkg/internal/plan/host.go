@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runc/libcontainer/configs"
@@ -23,6 +24,8 @@ type Host struct {
 	CPUs   int
 	// AddressBits are those of a physical address, or zero if the CPU does not tell.
 	AddressBits int
+	// LacksHugePages says that the CPU has no pages of 1 GiB, as some virtual ones do not.
+	LacksHugePages bool
 	// StrictOvercommit says that vm.overcommit_memory is 2.
 	StrictOvercommit bool
 	// CPU is [checkpoint.LocalCPU].
@@ -48,28 +51,32 @@ func LocalHost() (Host, error) {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info)                                        // It fails only on a bad pointer.
 	overcommit, _ := os.ReadFile("/proc/sys/vm/overcommit_memory") // A host that hides it has the default.
+	bits, lacksHugePages := localPaging()
 	return Host{
 		Host: bundle.LocalHost(), CPU: checkpoint.LocalCPU, SelectProfile: profile.Select, RealPath: filepath.EvalSymlinks, Glob: filepath.Glob,
 		Memory: int64(info.Totalram) * int64(info.Unit), CPUs: cpus.Count(),
-		AddressBits: localAddressBits(), StrictOvercommit: strings.TrimSpace(string(overcommit)) == "2",
+		AddressBits: bits, LacksHugePages: lacksHugePages, StrictOvercommit: strings.TrimSpace(string(overcommit)) == "2",
 	}, nil
 }
 
-func localAddressBits() int {
+func localPaging() (addressBits int, lacksHugePages bool) {
 	file, err := os.Open("/proc/cpuinfo")
 	if err != nil {
-		return 0
+		return 0, false
 	}
 	defer file.Close()
-	return addressBits(file)
+	return paging(file)
 }
 
-// addressBits reads /proc/cpuinfo no further than its first CPU. All of it is slow on a large host.
-func addressBits(cpuinfo io.Reader) (bits int) {
+// paging reads /proc/cpuinfo no further than its first CPU. All of it is slow on a large host.
+func paging(cpuinfo io.Reader) (addressBits int, lacksHugePages bool) {
 	for lines := bufio.NewScanner(cpuinfo); lines.Scan() && lines.Text() != ""; {
-		if _, err := fmt.Sscanf(lines.Text(), "address sizes : %d bits physical", &bits); err == nil {
-			return bits
+		switch name, value, _ := strings.Cut(lines.Text(), ":"); strings.TrimSpace(name) {
+		case "flags":
+			lacksHugePages = !slices.Contains(strings.Fields(value), "pdpe1gb")
+		case "address sizes":
+			_, _ = fmt.Sscanf(value, "%d bits physical", &addressBits) // Otherwise the CPU does not tell.
 		}
 	}
-	return 0
+	return addressBits, lacksHugePages
 }

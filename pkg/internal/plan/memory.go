@@ -45,7 +45,9 @@ func (p *Plan) planSize(in Input) (err error) {
 	size, isLimited := &p.Size, bundle.MemoryLimit(resources) > 0
 	size.MemoryMiB = min(size.MemoryMiB, traits.MostMiB(bits))
 	size.UnlimitedMiB, size.TotalMiB = unlimited>>20, size.MemoryMiB
-	if !strict {
+	// A guest that cannot park its reserve writes a map of it, which a pod's overhead does not cover.
+	tooCostly := in.Host.LacksHugePages && !traits.Emulated && in.Pod.Resources != nil && isLimited
+	if !strict && !tooCostly {
 		mostMiB := max(headroomMiB, headroomFactor*size.MemoryMiB)
 		if p.confining != nil {
 			mostMiB = max(confinedHeadroomMiB, headroomFactor*size.MemoryMiB)

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -39,6 +40,7 @@ func TestTheVMOnEachKindOfHost(t *testing.T) {
 	var (
 		strict     change = func(in *Input) { in.Host.StrictOvercommit = true }
 		qemu       change = func(in *Input) { in.Settings.VMM = settings.QEMU }
+		smallPages change = func(in *Input) { in.Host.LacksHugePages = true }
 		manyCPUs   change = func(in *Input) { in.Host.CPUs = 192 }
 		confined   change = func(in *Input) { in.Settings.Profile = profile.Build }
 		pod        change = func(in *Input) { in.Pod.Resources = limits(0, 0) }
@@ -56,6 +58,9 @@ func TestTheVMOnEachKindOfHost(t *testing.T) {
 		"16 GiB":                     {nil, 2 * gib, 16 * gib, 16 * gib, true},
 		"a pod":                      {[]change{pod}, 2 * gib, 16 * gib, 16 * gib, true},
 		"a pod with limits":          {[]change{limitedPod}, 416, 416 + 16*gib, 16 * gib, true},
+		"no 1 GiB pages":             {[]change{smallPages}, 2 * gib, 16 * gib, 16 * gib, true},
+		"none for a pod with limits": {[]change{smallPages, limitedPod}, 416, 416, 16 * gib, false},
+		"QEMU emulates them":         {[]change{smallPages, limitedPod, qemu}, 416, 416 + 16*gib, 16 * gib, true},
 		"a profile":                  {[]change{confined}, 1536, 1536 + 7*gib, 16 * gib, false},
 		"1 GiB":                      {[]change{onHost(1, 39)}, 1186, 1186, gib, true},
 		"128 GiB, 39 bits":           {[]change{onHost(128, 39)}, 2 * gib, 128 * gib, 128 * gib, true},
@@ -119,13 +124,14 @@ func TestACheckpointMustHaveAddressesOnThisCPU(t *testing.T) {
 	}
 }
 
-func TestAddressBits(t *testing.T) {
-	for cpuinfo, want := range map[string]int{
-		"processor\t: 0\naddress sizes\t: 46 bits physical, 57 bits virtual\n": 46,
-		"processor\t: 0\n\naddress sizes\t: 46 bits physical\n":                0,
+func TestPaging(t *testing.T) {
+	for cpuinfo, want := range map[string]string{
+		"flags\t\t: pse pdpe1gb lm\nvmx flags\t: ept\naddress sizes\t: 46 bits physical, 57 bits virtual\n": "46 false",
+		"flags\t\t: pse lm\naddress sizes\t: 39 bits physical\n":                                            "39 true",
+		"processor\t: 0\n\naddress sizes\t: 46 bits physical\n":                                             "0 false",
 	} {
-		if got := addressBits(strings.NewReader(cpuinfo)); got != want {
-			t.Errorf("%q: got %d", cpuinfo, got)
+		if got := fmt.Sprint(paging(strings.NewReader(cpuinfo))); got != want {
+			t.Errorf("%q: got %s", cpuinfo, got)
 		}
 	}
 }

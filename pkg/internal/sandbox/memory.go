@@ -5,7 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -53,7 +58,26 @@ func (s *Sandbox) wantedMemory(id string, limits []int64) (wanted protocol.Memor
 	if unlimited {
 		wanted.Most = wanted.Least + s.Size.UnlimitedMiB<<20
 	}
+	// Beyond the cap the host would end the whole pod. An ephemeral container has no
+	// limit, and where only the pod has one, each container is given all of it.
+	if limit := memoryOf(s.Resources); s.Pod && limit > 0 {
+		most := max(limit, bundle.UsableUnder(parentLimit(s.Cgroup), s.OverheadMiB))
+		wanted.Least, wanted.Most = min(wanted.Least, most), min(wanted.Most, most)
+	}
 	return wanted
+}
+
+// parentLimit returns the memory limit of the cgroup above, where a kubelet caps a pod.
+func parentLimit(c state.Cgroup) int64 {
+	for controller, file := range map[string]string{"": "memory.max", "memory": "memory.limit_in_bytes"} {
+		if dir := c.Dirs[controller]; dir != "" {
+			text, _ := os.ReadFile(filepath.Join(filepath.Dir(dir), file)) // The root has no such file.
+			if limit, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64); err == nil {
+				return limit
+			}
+		}
+	}
+	return math.MaxInt64
 }
 
 // showCeiling gives a container with no limit one that is just above what it shares
