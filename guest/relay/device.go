@@ -26,6 +26,8 @@ type device struct {
 	systemChanged bool
 	forecasts     forecasts
 	late          unconfirmed
+	// released has the file that was last closed, for each place among the forecasts.
+	released [len(forecasts{})]uint64
 }
 
 func newDevice(export fileshare.ExportID, fd int) *device {
@@ -57,7 +59,7 @@ func (d *device) deliver(f fileshare.Frame) error {
 		d.toKernel(f)
 	case fileshare.KindForecast:
 		forecast, _, _ := fuse.Cut[fileshare.Forecast](f.Payload)
-		d.forecasts.add(forecast)
+		d.addForecast(forecast)
 	case fileshare.KindSystemChanged:
 		d.systemChanged = true
 	case fileshare.KindStalled, fileshare.KindResumed:

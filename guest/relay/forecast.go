@@ -39,6 +39,16 @@ func (fs *forecasts) allow(r fuse.Request) fileshare.Answers {
 	}
 }
 
+func (d *device) lastReleased(node uint64) *uint64 { return &d.released[node%uint64(len(d.released))] }
+
+// addForecast allows for a close that has passed the forecast on its way. No other would confirm the times.
+func (d *device) addForecast(f fileshare.Forecast) {
+	if *d.lastReleased(f.Node) == f.Node {
+		f.Allows &^= fileshare.AnswerTimes
+	}
+	d.forecasts.add(f)
+}
+
 // answerQuery answers a request that the server need not hear of, and reports whether it has.
 func (d *device) answerQuery(r fuse.Request) bool {
 	allows := d.forecasts.allow(r)

@@ -84,3 +84,14 @@ func TestACloseWaitsForTimesUnlessALaterReplyHasConfirmedThem(t *testing.T) {
 		p.atKernel(p.unique, c.failure)
 	}
 }
+
+func TestTimesWaitForTheHostIfACloseHasPassedTheirForecast(t *testing.T) {
+	p := start(t)
+	p.settle()
+	p.request(fuse.OpRelease, node, fuse.Append(nil, fuse.ReleaseIn{Flags: unix.O_WRONLY}))
+	p.atKernel(p.unique, 0)
+	p.atHost(fileshare.KindAnswered)
+	p.forecast(node, fileshare.AnswerTimes)
+	p.request(fuse.OpSetattr, node, fuse.Append(nil, fuse.SetattrIn{Valid: fuse.SetMtime}))
+	p.atHost(fileshare.KindMessage)
+}

@@ -148,6 +148,9 @@ func (r *relay) forward(d *device) (bool, error) {
 	if !answered || request.Opcode != fuse.OpSetattr {
 		d.forecasts.drop(request.Node)
 	}
+	if request.Opcode == fuse.OpRelease {
+		*d.lastReleased(request.Node) = request.Node
+	}
 	if fileshare.PutHeader(frame, kind, d.export); !mayWait || len(r.answered) >= maxAnswered {
 		return true, r.send(frame)
 	}

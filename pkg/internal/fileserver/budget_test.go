@@ -145,6 +145,15 @@ func TestTheFilesOfOthersGiveNoRoom(t *testing.T) {
 	}
 }
 
+func TestRoomThatIsSetAsideFarPastTheEndCounts(t *testing.T) {
+	host := tmpfs(t)
+	f := open(t, startSandbox(t, "").share(Export{Source: host, Budget: oneMiB})+"/f", os.O_CREATE|os.O_RDWR)
+	for _, offset := range []int64{1 << 40, 1<<61 - 4096, 1 << 62} {
+		wantErr(t, fmt.Sprint("at ", offset), unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, offset, 2*budgetSize), unix.ENOSPC)
+	}
+	equal(t, "blocks on the host", stat(t, host+"/f").Blocks, 0)
+}
+
 func TestCopyUpsCount(t *testing.T) {
 	lower := folder(t)
 	check(t, as(0, 0, nil, lower, "mkdir -p a/b; head -c 600K /dev/zero | tee a/b/f >g; ln g h; ln g i"))
@@ -251,13 +260,21 @@ func TestAMappingThatIsKeptReachesTheHostAndIsPaidForOnce(t *testing.T) {
 }
 
 func TestRate(t *testing.T) {
-	s := startSandbox(t, "")
-	guest := s.share(Export{Source: folder(t), Budget: &Budget{BytesPerSecond: 1 << 20}})
-	start := time.Now()
-	put(t, guest+"/f", strings.Repeat("x", 1<<19))
-	// A lower bound, which a slow machine cannot break.
-	if took := time.Since(start); took < 390*time.Millisecond {
-		t.Errorf("half a second's worth took %v", took)
+	const step = 2000
+	guest := startSandbox(t, "").share(Export{Source: folder(t), Budget: &Budget{BytesPerSecond: 20 * step}})
+	f := open(t, guest+"/f", os.O_CREATE|os.O_RDWR)
+	for name, write := range map[string]func([]byte) error{
+		"data":               func(b []byte) error { _, err := f.Write(b); return err },
+		"the same attribute": func(b []byte) error { return unix.Fsetxattr(int(f.Fd()), "user.a", b, 0) },
+	} {
+		start := time.Now()
+		for range 10 {
+			check(t, write(make([]byte, step)))
+		}
+		// A lower bound, which a slow machine cannot break.
+		if took := time.Since(start); took < 390*time.Millisecond {
+			t.Errorf("%s: half a second's worth took %v", name, took)
+		}
 	}
 }
 

@@ -25,6 +25,8 @@ type double struct {
 	pid    uint32
 	// passedOver counts the frames that were not the reply awaited.
 	passedOver int
+	// forecast is the latest.
+	forecast fileshare.Forecast
 }
 
 // root is the exported folder or file, the one entry of the FUSE mount's root.
@@ -72,6 +74,9 @@ func (d *double) await(unique uint64) ([]byte, error) {
 		frame, size, err := fileshare.ParseHeader(header)
 		payload := make([]byte, must(size, err)(d.t))
 		must(io.ReadFull(d.in, payload))(d.t)
+		if frame.Kind == fileshare.KindForecast {
+			d.forecast, _, _ = fuse.Cut[fileshare.Forecast](payload)
+		}
 		if frame.Kind == fileshare.KindTime || frame.Kind == fileshare.KindForecast {
 			continue
 		}

@@ -90,6 +90,16 @@ func TestALayerKeepsSetuidBitsUnlessAMountOverlapsIt(t *testing.T) {
 	}
 }
 
+// The server finds no file under that name, so it could not disarm one that left it.
+func TestNoFileIsMovedByWayOfTheReservedName(t *testing.T) {
+	layer := folder(t)
+	check(t, as(0, 0, nil, layer, "mkdir sub; touch su .csbx; chmod 4755 su .csbx"))
+	d := startDouble(t, "", layerOn(layer))
+	d.add(Export{Source: layer + "/sub", Budget: oneMiB, NoSetuid: true})
+	wantErr(t, "to it", d.try(fuse.OpRename, root, encode(uint64(root)), cstring("su"), cstring(".csbx")), unix.EBUSY)
+	wantErr(t, "from it", d.try(fuse.OpRename, root, encode(d.lookup(root, "sub")), cstring(".csbx"), cstring("su")), unix.EBUSY)
+}
+
 func TestAPublicExportHasOnlyWhatAnyUserMayRead(t *testing.T) {
 	export := folder(t)
 	check(t, as(0, 0, nil, export, `mkdir -m 700 closed; mkdir -m 711 unlisted

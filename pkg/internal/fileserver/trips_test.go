@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -164,18 +165,33 @@ func TestAForecastEndsWithAChangeOnEitherSide(t *testing.T) {
 	}
 }
 
-func TestAGuestThatDoesNotWaitGetsNoMoreDone(t *testing.T) {
+func TestAWriteBackEndsAForecastThatItHasPassed(t *testing.T) {
+	d := startDouble(t, "", Export{Source: folder(t)})
+	d.pid = 7
+	entry, rest, _ := fuse.Cut[fuse.EntryOut](d.ok(fuse.OpCreate, root, encode(fuse.CreateIn{Flags: unix.O_RDWR, Mode: 0o600}), cstring("f")))
+	check(t, d.write(entry.Node, leadingID(rest), "x"))
+	equal(t, "the node of the maker's forecast", d.forecast.Node, entry.Node)
+	d.pid = 0
+	check(t, d.write(entry.Node, leadingID(rest), "y"))
+	equal(t, "the forecast afterwards", d.forecast, fileshare.Forecast{})
+}
+
+// The file is not open, as when another thread's close has passed the forecast.
+func TestTimesThatWereAnsweredForAreSetAndPaced(t *testing.T) {
+	const mayBeAhead, more = 1024, 400
 	export, _ := guarded(t)
-	d := startDouble(t, "", Export{Source: export})
-	file := d.lookup(root, "file")
-	answered := func(in fuse.SetattrIn) error {
-		frame := d.frame(fuse.OpSetattr, file, encode(in))
+	d := startDouble(t, "", Export{Source: export, Budget: &Budget{IOPS: 1000}})
+	file, start := d.lookup(root, "file"), time.Now()
+	var frames []byte
+	for range mayBeAhead + more {
+		frame := d.frame(fuse.OpSetattr, file, encode(fuse.SetattrIn{Valid: fuse.SetMtime, Mtime: 7}))
 		fileshare.PutHeader(frame, fileshare.KindAnswered, d.export)
-		must(d.stream.Write(frame))(t)
-		_, err := d.await(d.unique)
-		return err
+		frames = append(frames, frame...)
 	}
-	wantErr(t, "the times of a file that is not open", answered(fuse.SetattrIn{Valid: fuse.SetMtime}), unix.EINVAL)
-	d.open(file, unix.O_WRONLY)
-	wantErr(t, "a length", answered(fuse.SetattrIn{Valid: fuse.SetSize}), unix.EINVAL)
+	must(d.stream.Write(frames))(t)
+	d.ok(fuse.OpGetattr, file)
+	if took := time.Since(start); took < 290*time.Millisecond {
+		t.Errorf("0.4 seconds' worth took %v", took)
+	}
+	equal(t, "mtime", stat(t, export+"/file").Mtim.Sec, 7)
 }

@@ -142,10 +142,6 @@ func (n *node) replyAttr(st *unix.Statx_t) error {
 
 func (e *export) setattr(r *request, in fuse.SetattrIn) error {
 	n := r.node
-	// With no reply to delay, only what the rates do not count may be done.
-	if r.answered && (n.writers == 0 || !in.OnlyTimes(in.UID, in.GID)) {
-		return unix.EINVAL
-	}
 	if in.Valid&fuse.SetSize != 0 {
 		defer n.doneWriting()
 		if err := n.truncate(r, int64(in.Size)); err != nil {

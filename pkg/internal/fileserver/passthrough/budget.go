@@ -86,7 +86,8 @@ func filling(fd int, offset, end int64, lengthens bool) estimate {
 		if offset == int64(st.Size) && st.Blocks > 0 {
 			offset = budget.Round(offset) // The last block has room.
 		}
-		growth.Blocks = max(budget.Round(end)-offset&^(budget.BlockSize-1), 0)
+		// Round has a ceiling, which an offset can be far above.
+		growth.Blocks = budget.Round(max(end-offset&^(budget.BlockSize-1), 0))
 		return growth
 	}
 }

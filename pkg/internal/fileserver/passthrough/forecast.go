@@ -38,6 +38,10 @@ func (e *export) endForecasts(r *request) {
 	switch r.Opcode {
 	case fuse.OpLink, fuse.OpUnlink, fuse.OpRmdir, fuse.OpRename, fuse.OpRename2, fuse.OpSetxattr, fuse.OpRemovexattr:
 		e.addForecast(fileshare.Forecast{})
+	case fuse.OpWrite:
+		if r.PID == 0 && r.node.maker != 0 { // The kernel is writing a mapping back.
+			e.addForecast(fileshare.Forecast{})
+		}
 	}
 }
 

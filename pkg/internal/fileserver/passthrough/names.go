@@ -272,8 +272,11 @@ func (p place) moveIn(n *node) {
 }
 
 // checkNotMounted fails with EBUSY if something is mounted on p: a cover in the
-// export's own tree, or a mount of the host's that the tree leaves out.
+// export's own tree, a mount of the host's that the tree leaves out, or the guest's own.
 func (p place) checkNotMounted() error {
+	if p.isReserved() {
+		return unix.EBUSY
+	}
 	e := p.dir.export
 	dir, err := p.dir.descriptor(pathOnly)
 	if err != nil {

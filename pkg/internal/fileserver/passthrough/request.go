@@ -119,6 +119,10 @@ func (w *worker) handleRequest(e *export, f fileshare.Frame) {
 	if errors.Is(err, unix.ESTALE) && !r.answered {
 		w.server.retries.Expect(r.PID)
 	}
+	if r.answered && !r.due.IsZero() {
+		// A blank stands in for the reply, so that the guest gets no further ahead of the rates.
+		w.delayed.Add(router.Reply{Due: r.due, Export: f.Export, Written: r.written})
+	}
 	if errors.Is(err, errNoReply) || r.answered && (err == nil || r.Opcode != fuse.OpSetattr) {
 		w.out, w.forecasts = w.out[:start], w.forecasts[:0]
 		return
@@ -170,7 +174,7 @@ func (w *worker) dispatch(e *export, r *request) error {
 	}
 	switch {
 	case r.answered && r.Opcode != fuse.OpOpen && r.Opcode != fuse.OpRelease && r.Opcode != fuse.OpSetattr:
-		return nil // Any other could be one to pace or to park.
+		return nil // Any other could be one to park.
 	case r.Node == fuse.RootID || r.Node&virtualBit != 0:
 		return e.virtualDir(r)
 	case r.Node&placeholderBit != 0:

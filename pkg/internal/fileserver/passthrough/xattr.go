@@ -156,8 +156,8 @@ func (r *request) changeXattr(path, name string, cost int64, change func() error
 	if account != nil {
 		if grown := xattrCost(path, name) - before; grown > 0 || account.Holds(n.billed()) {
 			account.Add(n.billed(), budget.Usage{Other: grown})
-			r.pace(account, max(grown, 0), 0)
 		}
+		r.pace(account, cost, 0)
 	}
 	_, err = n.settle(false)
 	return err
