@@ -21,7 +21,7 @@ func rootWrites(s *session) { s.checkRootWrites("") }
 func rootWritesUnderCBuild(s *session) { s.checkRootWrites(s.underCBuild()) }
 
 func (s *session) checkRootWrites(flags string) {
-	s.startIdle(flags + " --tmpfs /scratch -v " + s.dir + ":/w -v " + s.dir + ":/ro:ro")
+	s.startIdle(flags + " --tmpfs /above/tmp -v " + s.dir + ":/w -v " + s.dir + ":/ro:ro")
 	s.sh("echo foo >/foo; chmod 4755 /foo; rm /bin/yes; test ! -e /copied; echo al:x:1000:1000::/:/bin/sh >>/etc/passwd")
 	s.want("it has a profile", s.try("exec main /.csbx/run true").Status == 0, flags != "")
 	s.want("a new user", s.must("exec --user al main id -un"), "al")
@@ -53,7 +53,7 @@ func (s *session) checkRootWrites(flags string) {
 }
 
 func (s *session) checkCopiesThroughMounts() {
-	s.sh("mkdir -p /usr/d; echo linked >/usr/d/f; ln -s /usr/d /link; echo guest >/scratch/f")
+	s.sh("mkdir -p /usr/d; echo linked >/usr/d/f; ln -s /usr/d /link; echo guest >/above/tmp/f")
 	s.must("cp main:/link/f", s.path("linked"))
 	s.want("cp out through a link", s.read("linked"), "linked")
 	s.must("cp", s.path("copied"), "main:/link/")
@@ -63,7 +63,8 @@ func (s *session) checkCopiesThroughMounts() {
 	s.want("cp into a bind mount", s.sh("cat /w/bound"), "copied")
 	s.want("cp into a read-only mount fails", s.try("cp", s.path("copied"), "main:/ro/refused").Status != 0, true)
 	if s.csbx && s.client != "docker" { // Docker sees no tmpfs on runc either, and copies what lies under it.
-		s.want("cp out of a tmpfs fails", s.try("cp main:/scratch", s.path("scratch")).Status != 0, true)
-		s.want("cp into a tmpfs fails", s.try("cp", s.path("copied"), "main:/scratch/").Status != 0, true)
+		s.want("cp out of a tmpfs fails", s.try("cp main:/above/tmp", s.path("tmp")).Status != 0, true)
+		s.want("cp of the directory above it fails", s.try("cp main:/above", s.path("above")).Status != 0, true)
+		s.want("cp into a tmpfs fails", s.try("cp", s.path("copied"), "main:/above/tmp/").Status != 0, true)
 	}
 }
