@@ -26,6 +26,9 @@ func (p *Plan) confineRoot(in Input, disk profile.Disk) error {
 	case direct && in.Pod.OlderGuest:
 		direct, p.Notes = false, append(p.Notes, "its sandbox is of an older csbx, so "+unseen)
 	}
+	if in.Pod.OlderGuest {
+		p.Notes = append(p.Notes, "its sandbox is of an older csbx, whose profiles let a file in a mount become setuid; restart the sandbox")
+	}
 	if direct {
 		checkpoint.Set(p.Terms, termLayer, true)
 	} else {

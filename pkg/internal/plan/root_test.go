@@ -54,8 +54,8 @@ func TestOnlyAnEnginesLayerIsWrittenUnderAProfile(t *testing.T) {
 		if err != nil {
 			got = err.Error()
 		}
-		if !strings.HasPrefix(got, c.want) {
-			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		if !strings.HasPrefix(got, c.want) || strings.Contains(fmt.Sprint(p.Notes), "setuid") != in.Pod.OlderGuest {
+			t.Errorf("%s: got %q with the notes %q, want %q", name, got, p.Notes, c.want)
 		}
 	}
 }
