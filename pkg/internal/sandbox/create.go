@@ -93,7 +93,7 @@ func (p *Pending) join(ctx context.Context) (err error) {
 		launch.Beside = s.Monitor
 	}
 	// From here on a checkpoint sees this member, and refuses.
-	if err := s.locked(ctx, func() error { return s.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)) }); err != nil {
+	if err := p.makeRoom(ctx); err != nil {
 		return err
 	}
 	if p.joiner, err = standin.Start(p.helperOptions(p.standIn.Start, p.adopt), launch); err == nil {
@@ -231,16 +231,22 @@ func (p *Pending) awaitGuest(ctx context.Context) error {
 	}
 	return p.sandbox.Locked(ctx, func() error {
 		p.sandbox.Revision = revision
-		if err := p.sandbox.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)); err != nil {
-			return err
-		}
 		return p.sandbox.Save()
 	})
+}
+
+func (p *Pending) makeRoom(ctx context.Context) error {
+	return p.sandbox.locked(ctx, func() error { return p.sandbox.makeRoom(ctx, p.entry.ID, memoryOf(p.entry.Resources)) })
 }
 
 func (p *Pending) create(ctx context.Context, request protocol.CreateRequest) error {
 	ctx, cancel := context.WithTimeout(ctx, callPatience)
 	defer cancel()
+	if p.isFirst() {
+		if err := p.makeRoom(ctx); err != nil {
+			return err
+		}
+	}
 	if err := p.raiseKernelLimits(ctx); err != nil {
 		return err
 	}
