@@ -123,9 +123,10 @@ func TestACheckpointLeavesNoPageOut(t *testing.T) {
 		c.Checkpoint("--leave-running")
 
 		c.change()
-		fixture.ShellIn(t, spools, `fallocate -l $(($(stat -f -c %a .) * 4096 - 262144)) filler`)
+		// csbx would remove a stray file at the top.
+		fixture.ShellIn(t, spools, `mkdir full; fallocate -l $(($(stat -f -c %a .) * 4096 - 262144)) full/filler`)
 		expectRefusal(t, c.Call("checkpoint", "--image-path", t.TempDir(), c.ID), "No space left on device")
-		fixture.Check(t, os.Remove(spools+"/filler"))
+		fixture.Check(t, os.Remove(spools+"/full/filler"))
 
 		c.change()
 		expectRefusal(t, c.Call("checkpoint", "--image-path", fixture.Mount(t, t.TempDir(), "tmpfs", "size=4m"), c.ID), "no space left on device")
