@@ -102,7 +102,7 @@ func (command Command) layout() (c layout, err error) {
 		if err != nil {
 			return c, err
 		}
-		if _, err := os.Stat(volume.Source); err != nil {
+		if volume.Source, err = filepath.EvalSymlinks(volume.Source); err != nil {
 			return c, fmt.Errorf("the volume %q: %w", text, err)
 		}
 		c.Volumes = append(c.Volumes, volume)

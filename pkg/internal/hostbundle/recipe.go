@@ -89,7 +89,12 @@ func (r *recipe) replaceVolumes(others []specs.Mount) error {
 		r.Volumes[i] = other
 	}
 	for _, volume := range r.Volumes {
-		if _, err := os.Stat(volume.Source); err != nil {
+		real, err := filepath.EvalSymlinks(volume.Source)
+		if err == nil && real != volume.Source {
+			// A sandbox that could write above it may have made the link.
+			err = fmt.Errorf("%s now leads to %s", volume.Source, protocol.Printable(real, 200))
+		}
+		if err != nil {
 			return fmt.Errorf("the saved sandbox's volume on %s: %w; give it another source with -v", volume.Destination, err)
 		}
 	}

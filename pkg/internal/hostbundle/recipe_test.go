@@ -40,6 +40,8 @@ func TestAForkCanOnlyNarrow(t *testing.T) {
 		{usual, Command{Volumes: []string{other + ":/more"}}, "no rw volume on /more"},
 		{usual, Command{Volumes: []string{other + ":/out:ro"}}, "no ro volume on /out"},
 		{saved(dir, dir+"/gone", false), Command{}, "give it another source"},
+		{saved(dir, other+"/link", false), Command{}, "now leads to " + dir},
+		{usual, Command{Volumes: []string{other + "/link:/out"}}, "[A=1] " + dir},
 		{saved(dir+"/gone", dir, false), Command{}, "is gone"},
 		{saved(other+"/link", dir, false), Command{}, "is gone"},
 		{saved(dir, dir, true), Command{}, "has a terminal"},

@@ -45,7 +45,12 @@ func (p *Plan) restore(in Input) error {
 	if err != nil {
 		return err
 	}
-	return p.clone(&in.Checkpoint.Manifest, *in.Spec.Linux.Resources)
+	err = p.clone(&in.Checkpoint.Manifest, *in.Spec.Linux.Resources)
+	// This is the operator's bound, and no default.
+	if most := int64(in.Settings.MaxMemory) >> 20; most > 0 {
+		p.Size.UnlimitedMiB = min(p.Size.UnlimitedMiB, most)
+	}
+	return err
 }
 
 // clone gives the plan the saved VM, and of each limit the tighter one. own are the

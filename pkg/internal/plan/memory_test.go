@@ -12,8 +12,10 @@ import (
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/profile"
 	"github.com/csbx/csbx/pkg/internal/settings"
+	"github.com/csbx/csbx/pkg/internal/stricttoml"
 	"github.com/csbx/csbx/pkg/internal/vmm"
 	"github.com/csbx/csbx/pkg/internal/vmm/drivers"
+	"github.com/csbx/csbx/pkg/protocol"
 )
 
 type change func(*Input)
@@ -132,6 +134,21 @@ func TestPaging(t *testing.T) {
 	} {
 		if got := fmt.Sprint(paging(strings.NewReader(cpuinfo))); got != want {
 			t.Errorf("%q: got %s", cpuinfo, got)
+		}
+	}
+}
+
+func TestMaxMemoryBoundsAClone(t *testing.T) {
+	for most, want := range map[stricttoml.Size]int64{0: 9000, 4 << 30: 4096, 12 << 30: 9000} {
+		in := changed(func(in *Input) {
+			in.Settings.MaxMemory = most
+			in.Host.CPU = func() (cpu checkpoint.CPU, _ error) { return cpu, nil }
+		})
+		saved := &checkpoint.Image{}
+		saved.Protocol, saved.VMM, saved.Terms, saved.Size.UnlimitedMiB = protocol.Version, in.Settings.VMM, mustPlan(t, in).Terms, 9000
+		in.Checkpoint = saved
+		if got := mustPlan(t, in).Size.UnlimitedMiB; got != want {
+			t.Errorf("with max_memory of %d, it may use %d MiB", most, got)
 		}
 	}
 }
