@@ -260,3 +260,27 @@ func TestATerminatedExecLeavesNothingAsUnderRunc(t *testing.T) {
 		})
 	}
 }
+
+// An exec that was frozen as it started would keep the guest from being saved.
+func TestAPauseLeavesNoExecHalfStarted(t *testing.T) {
+	b := shell(t, idle)
+	b.Start()
+	promptly(t, b, "exec", b.ID, "true") // The first is slower.
+	began := time.Now()
+	promptly(t, b, "exec", b.ID, "true")
+	took := time.Since(began)
+	for _, delay := range []time.Duration{took / 4, took / 2} {
+		call := startPiped(t, b, "exec", b.ID, "true")
+		time.Sleep(delay)
+		promptly(t, b, "pause", b.ID)
+		call.signal(unix.SIGKILL)
+		saving := startPiped(t, b, "checkpoint", "--leave-running", "--image-path", t.TempDir(), b.ID)
+		saving.awaitExit()
+		// An exec that has started outlives its caller.
+		if saving.awaitRelease(); saving.status != 0 && !strings.Contains(string(saving.output), "an exec or a sidecar is running") {
+			t.Fatalf("checkpoint: %s", saving.output)
+		}
+		promptly(t, b, "resume", b.ID)
+		call.awaitRelease()
+	}
+}

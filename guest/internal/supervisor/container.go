@@ -50,7 +50,7 @@ type container struct {
 	started  bool // Guarded by changing.
 
 	// mu guards the fields below. It is held for reading while an exec is
-	// launched, so that none starts after stopping is set.
+	// launched, so that none starts after stopping is set, or is frozen halfway.
 	mu       sync.RWMutex
 	stopping bool
 	keeper   *inspect.Keeper

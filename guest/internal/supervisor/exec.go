@@ -45,8 +45,12 @@ func (s *Supervisor) Exec(ctx context.Context, request protocol.ExecRequest) err
 	if err != nil {
 		return err
 	}
-	if err := c.awaitThaw(ctx); err != nil {
+	if err := c.holdThawed(ctx); err != nil {
 		return err
+	}
+	defer c.mu.RUnlock()
+	if c.stopping {
+		return protocol.ErrNotRunning
 	}
 	if err := s.Files.Sync(ctx); err != nil {
 		return err
@@ -59,11 +63,6 @@ func (s *Supervisor) Exec(ctx context.Context, request protocol.ExecRequest) err
 	}
 	if c.confinement != nil {
 		launcher.Wrap(request.Process, false)
-	}
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	if c.stopping {
-		return protocol.ErrNotRunning
 	}
 	r, err := c.beginExec(command, request)
 	if err != nil {
@@ -91,11 +90,13 @@ func (s *Supervisor) Exec(ctx context.Context, request protocol.ExecRequest) err
 	return nil
 }
 
-// awaitThaw keeps an exec out of a frozen cgroup. There it could not be called off,
-// and would hold the container's lock for a caller that may have been killed.
-func (c *container) awaitThaw(ctx context.Context) error {
+// holdThawed takes the container's lock for reading, which keeps it from being paused. In
+// a frozen cgroup an exec could not be called off, and would hold that lock for a caller
+// that may have been killed.
+func (c *container) holdThawed(ctx context.Context) error {
 	const interval = 50 * time.Millisecond
-	for c.oci.Cgroup().IsFrozen() {
+	for c.mu.RLock(); c.oci.Cgroup().IsFrozen(); c.mu.RLock() {
+		c.mu.RUnlock()
 		select {
 		case <-time.After(interval):
 		case <-c.ended:

@@ -73,7 +73,11 @@ func (s *Supervisor) Start(ctx context.Context, id protocol.ContainerID) error {
 
 // Pause freezes a container, with all that it wrote on the host.
 func (s *Supervisor) Pause(ctx context.Context, id protocol.ContainerID) error {
-	return s.change(ctx, id, (*container).pause)
+	return s.change(ctx, id, func(c *container, ctx context.Context) error {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.pause(ctx)
+	})
 }
 
 // Resume undoes Pause.
