@@ -3,7 +3,6 @@ package hostbundle
 import (
 	"cmp"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -31,10 +30,13 @@ type recipe struct {
 
 func (r *recipe) enter(dataDir string) (*Bundle, error) {
 	b := &Bundle{Dir: Dir(dataDir), ID: "do-" + strings.ToLower(rand.Text()[:10]), Profile: r.Profile, Egress: r.Egress, Limits: r.Limits}
-	if err := r.layout.enter(b.Dir); err != nil {
+	text, err := keyringOf(dataDir).seal(r)
+	if err == nil {
+		err = r.layout.enter(b.Dir)
+	}
+	if err != nil {
 		return b, err
 	}
-	text, _ := json.Marshal(r) // It has only plain data.
 	return b, os.WriteFile(filepath.Join(b.Dir, checkpoint.RecipeFile), text, 0o600)
 }
 
@@ -50,7 +52,7 @@ type Fork struct {
 
 // EnterFork is [Enter] for the bundle that a checkpoint's clone needs.
 func EnterFork(fork Fork, saved *checkpoint.Manifest, dataDir string) (*Bundle, error) {
-	r, err := fork.recipe(saved)
+	r, err := fork.recipe(saved, keyringOf(dataDir))
 	if err != nil {
 		return nil, err
 	}
@@ -58,12 +60,12 @@ func EnterFork(fork Fork, saved *checkpoint.Manifest, dataDir string) (*Bundle, 
 }
 
 // recipe returns the saved one with the fork's changes, none of which may widen it.
-func (f Fork) recipe(saved *checkpoint.Manifest) (r recipe, err error) {
+func (f Fork) recipe(saved *checkpoint.Manifest, keys keyring) (r recipe, err error) {
 	if saved.Recipe == nil {
 		return r, errors.New("the checkpoint is of a container that has a bundle, and not of `do`; use the subcommand restore")
 	}
 	own, err := f.layout()
-	if err := cmp.Or(err, json.Unmarshal(saved.Recipe, &r), f.Limits.Within(r.Limits, "the saved command's")); err != nil {
+	if err := cmp.Or(err, keys.open(saved.Recipe, &r), f.Limits.Within(r.Limits, "the saved command's")); err != nil {
 		return r, err
 	}
 	if r.Terminal && !f.Foreground {

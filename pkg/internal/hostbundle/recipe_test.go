@@ -1,6 +1,7 @@
 package hostbundle
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -22,8 +23,16 @@ const stored = `{"env":["A=1"],"dir":%q,"volumes":[{"destination":"/out","type":
 func TestAForkCanOnlyNarrow(t *testing.T) {
 	dir, other := t.TempDir(), t.TempDir()
 	unit.Check(t, os.Symlink(dir, other+"/link"))
+	keys := keyringOf(t.TempDir())
+	sealedBy := func(keys keyring, work, volume string, terminal bool) json.RawMessage {
+		var r recipe
+		unit.Check(t, json.Unmarshal(fmt.Appendf(nil, stored, work, volume, terminal), &r))
+		text, err := keys.seal(&r)
+		unit.Check(t, err)
+		return text
+	}
 	saved := func(work, volume string, terminal bool) json.RawMessage {
-		return fmt.Appendf(nil, stored, work, volume, terminal)
+		return sealedBy(keys, work, volume, terminal)
 	}
 	usual := saved(dir, dir, false)
 	for _, c := range []struct {
@@ -45,10 +54,12 @@ func TestAForkCanOnlyNarrow(t *testing.T) {
 		{saved(dir+"/gone", dir, false), Command{}, "is gone"},
 		{saved(other+"/link", dir, false), Command{}, "is gone"},
 		{saved(dir, dir, true), Command{}, "has a terminal"},
+		{bytes.ReplaceAll(usual, []byte(dir), []byte("/")), Command{}, "was not made here"},
+		{sealedBy(keyringOf(t.TempDir()), dir, dir, false), Command{}, "was not made here"},
 		{nil, Command{}, "use the subcommand restore"},
 	} {
 		// An update had narrowed the list.
-		r, err := Fork{Command: c.fork}.recipe(&checkpoint.Manifest{Recipe: c.recipe, Egress: &[]string{"a.test"}})
+		r, err := Fork{Command: c.fork}.recipe(&checkpoint.Manifest{Recipe: c.recipe, Egress: &[]string{"a.test"}}, keys)
 		got := fmt.Sprint(err)
 		if err == nil {
 			got = fmt.Sprintf("%v %s %d %v %v", r.Env, r.Volumes[0].Source, r.User.UID, r.Egress, r.annotations)
