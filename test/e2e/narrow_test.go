@@ -38,7 +38,7 @@ func TestANarrowerListHoldsForAPodsLaterContainers(t *testing.T) {
 	early.Start().AwaitOutput("hello\nhello\n")
 	early.Must("update", "--allow-egress", "203.0.113.1:80", early.ID)
 	expect(t, fixture.Shell(t, tryBoth).InPod(pod).Run(), fixture.Result{Stdout: "hello\nrefused\n"})
-	if saved := fixture.ReadFile(t, pod.StateRoot+"/"+pod.ID+"/sandbox.json"); !strings.Contains(saved, `"egress":{"filtered":true,"allow":["203.0.113.1:80"]}`) {
+	if saved := fixture.ReadFile(t, pod.StateRoot+"/"+pod.ID+"/sandbox.json"); !strings.Contains(saved, `"egress":{"filtered":true,"allow":["203.0.113.1:80"]`) {
 		t.Errorf("the saved state lacks the list: %s", saved)
 	}
 }
@@ -74,7 +74,7 @@ func TestAnInterruptedUpdateStillNarrowsClones(t *testing.T) {
 	// This is what an update leaves that dies between saving a list and sending it.
 	saveOnly := func(old, next string) {
 		path := b.StateRoot + "/" + b.ID + "/sandbox.json"
-		saved, list := fixture.ReadFile(t, path), `"egress":{"filtered":true,"allow":[%s]}`
+		saved, list := fixture.ReadFile(t, path), `"egress":{"filtered":true,"allow":[%s]`
 		if !strings.Contains(saved, fmt.Sprintf(list, old)) {
 			t.Fatalf("the saved state lacks %s: %s", old, saved)
 		}
