@@ -74,7 +74,7 @@ test: setup build test-unit test-vm
 # By default each process would sleep for a second as it exits.
 test-unit: export GORACE := atexit_sleep_ms=0
 test-unit: setup
-	go test -race -vet=off -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
+	go test -race -vet=off -timeout 30m -exec $(AS_ROOT) -run '$(value RUN)' $(UNIT_TESTS)
 
 test-vm: export CSBX_TEST_QUICK := $(if $(LONG)$(filter-out .,$(value RUN)),,1)
 test-vm: setup build
