@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"os/exec"
 	"path"
@@ -57,7 +58,7 @@ func encodeCore(n notes) []byte {
 
 // deniedCalls are those at which a traced program counts as killed by its filter.
 var deniedCalls = map[string]map[uint64]string{
-	"system": {unix.SYS_CLONE: "clone", unix.SYS_CLONE3: "clone"},
+	"system": {unix.SYS_CLONE: "clone"},
 	"fork":   {unix.SYS_CLONE: "clone"},
 	"socket": {unix.SYS_SOCKET: "socket"},
 }
@@ -84,6 +85,10 @@ func runToCrash(t *testing.T, program, how string) (*Snapshot, protocol.Event) {
 		}
 		n, signal := notes{process: processInfo{PID: uint32(pid)}}, status.StopSignal()
 		check(t, unix.PtraceGetRegs(thread, &n.status.Registers))
+		if registers := &n.status.Registers; signal == atCall && registers.Orig_rax == unix.SYS_CLONE3 {
+			registers.Orig_rax = math.MaxUint64 // It fails with ENOSYS, as under a profile.
+			check(t, unix.PtraceSetRegs(thread, registers))
+		}
 		event := protocol.Event{Kind: protocol.EventCrash}
 		if call := deniedCalls[how][n.status.Registers.Orig_rax]; signal == atCall && call != "" {
 			event, signal = protocol.Event{Detail: call}, unix.SIGSYS
