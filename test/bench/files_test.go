@@ -63,7 +63,9 @@ func BenchmarkUnpack(b *testing.B) {
 	onHost(b, `tar -C "$1/usr" -cf "$2/tree.tar" include`, bundle.Rootfs, dir)
 	bundle.Start()
 	bundle.Output("cat /w/tree.tar >/dev/null")
-	unpack := func() float64 { return seconds(b, bundle.Call("exec", bundle.ID, "sh", "-c", timed("tar xf /w/tree.tar -C $(mktemp -dp /w)"))) }
+	unpack := func() float64 {
+		return seconds(b, bundle.Call("exec", bundle.ID, "sh", "-c", timed("tar xf /w/tree.tar -C $(mktemp -dp /w)")))
+	}
 	row("csbx", "s", repeat(runs(3), unpack))
 	// The counts are of a whole machine, and only the lab host runs no other VM.
 	if fixture.InLab() {
