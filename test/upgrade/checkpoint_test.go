@@ -100,7 +100,7 @@ func TestTheReleasesDo(t *testing.T) {
 	_, err = output.Read(make([]byte, 1))
 	fixture.Check(t, err)
 	csbx.upgrade(t)
-	fixture.ExpectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by `do`")
+	fixture.ExpectRefusal(t, b.Call("checkpoint", "--image-path", t.TempDir(), b.ID), "it was started by the `do` of an older csbx")
 	b.Must("update", "--pids-limit", "50", b.ID)
 	b.Exec("touch /tmp/go")
 	fixture.Expect(t, "its end", fmt.Sprint(do.Wait()), "exit status 7")
