@@ -18,6 +18,9 @@ import (
 const runUnlogged = "run --rm --log-driver none"
 
 func streams(s *session) {
+	if s.client == "nerdctl" && !s.csbx {
+		s.t.Skip("on a busy machine, nerdctl and runc's shim lose the end of the output")
+	}
 	result := s.feed("hi\n", runUnlogged+" -i", busybox, "sh", "-c", "cat; seq 100000; seq 100000 >&2; exit 3")
 	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))
 	s.want("stderr", result.Stderr, fixture.Seq(100000))

@@ -76,12 +76,14 @@ func (r *Run) enforceTime() time.Duration {
 		}
 	}
 	if limit := r.Limits.CPUTime; limit > 0 {
-		left := limit - r.cpu.count(r.readClocks())
-		if left <= 0 {
-			r.timeOut(protocol.EventCPUTime, protocol.LimitCPUTime)
+		spent := r.cpu.count(r.readClocks())
+		if spent >= limit {
+			if r.timeOut(protocol.EventCPUTime, protocol.LimitCPUTime); r.stopped {
+				r.spentAtStop = spent
+			}
 			return 0
 		}
-		next = min(next, soonestUseOf(left))
+		next = min(next, soonestUseOf(limit-spent))
 	}
 	if r.processCPUTime > 0 {
 		next = min(next, max(soonestUseOf(r.limitProcesses()), schedulerTick))

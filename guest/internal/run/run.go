@@ -47,6 +47,9 @@ type Run struct {
 	clock          *time.Timer
 	ended, stopped bool
 	exit           protocol.Exit
+	// spentAtStop is the CPU time for which it was stopped. A later count can be
+	// lower, since stolen time is an estimate, and must not contradict the verdict.
+	spentAtStop time.Duration
 	// processes are those that processCPUTime was last checked for, at lastLook.
 	processes map[int]*process
 	lastLook  reading
@@ -210,7 +213,7 @@ func (r *Run) measure(exit protocol.Exit) protocol.Exit {
 		exit.PeakMemory = uint64(r.cgroup.Amount("memory.peak"))
 	}
 	if exit.CPUTime = 0; !r.started.IsZero() {
-		exit.CPUTime, exit.WallTime = r.cpu.count(now), now.at.Sub(r.started)
+		exit.CPUTime, exit.WallTime = max(r.cpu.count(now), r.spentAtStop), now.at.Sub(r.started)
 	}
 	return exit
 }
