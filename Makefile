@@ -1,4 +1,4 @@
-# docs/development.md describes the targets.
+# docs/internals/development.md describes the targets.
 
 SHELL := /bin/bash
 .SHELLFLAGS := -euo pipefail -c

@@ -1,4 +1,4 @@
-# docs/performance.md describes the measures. BENCH narrows them, and LAB=1 runs
+# docs/reference/performance.md describes the measures. BENCH narrows them, and LAB=1 runs
 # them on Firecracker in the lab host. The file server's own need no VM: BENCH=Jobs/small/tar is one.
 
 BENCH ?= .

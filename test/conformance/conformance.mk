@@ -1,4 +1,4 @@
-# The OCI validation suite, on runc and on csbx. docs/conformance.md has the results.
+# The OCI validation suite, on runc and on csbx. docs/internals/conformance.md has the results.
 
 RUNTIME_TOOLS := v0.9.1-0.20221107090550-2e043c6bd626
 

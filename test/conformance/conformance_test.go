@@ -12,7 +12,7 @@ import (
 )
 
 // exceptions are the programs that look at the container's namespaces or
-// cgroups from the host, where there are only the VM's. docs/conformance.md
+// cgroups from the host, where there are only the VM's. docs/internals/conformance.md
 // lists the same.
 var exceptions = known.List{
 	"it reads pids.max on the host, where that bounds the VMM's threads": {"delete_resources", "linux_cgroups_pids", "linux_cgroups_relative_pids"},

@@ -196,7 +196,7 @@ func TestTheManualsThreePatches(t *testing.T) {
 		for try in 'a n * n' 'b n + n' 'c n + 2'; do
 			sed "s/n;/${try#? };/" twice.c | diff -u --label a/twice.c --label b/twice.c twice.c - >${try%% *}.patch || true
 		done`)
-	script := fixture.CodeBlocks(t, "../../docs/checkpoints.md", "sh")[0]
+	script := fixture.CodeBlocks(t, "../../docs/reference/checkpoints.md", "sh")[0]
 	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `sudo() { shift; "$RUNTIME" --root "$STATE" "$@"; }; trap 'sudo - delete --force base' EXIT; `+script)
 	cmd.Dir, cmd.Env = b.Dir+"/project", append(os.Environ(), "RUNTIME="+b.Program, "STATE="+b.StateRoot, "SUDO_UID=")
 	output, err := cmd.CombinedOutput()

@@ -87,7 +87,7 @@ func imports(t *testing.T) map[string][]string {
 }
 
 func TestEveryPackageKeepsToItsLayer(t *testing.T) {
-	manual, found := fixture.ReadFile(t, "../../docs/architecture.md")+fixture.ReadFile(t, "../../docs/guest.md"), map[string]bool{}
+	manual, found := fixture.ReadFile(t, "../../docs/internals/architecture.md")+fixture.ReadFile(t, "../../docs/internals/guest.md"), map[string]bool{}
 	for dir, imported := range imports(t) {
 		layers, inGuest := hostLayers, strings.HasPrefix(dir, "guest/")
 		if inGuest {

@@ -32,7 +32,7 @@ func (s *session) awaitDrawn(log func() string) (drawn string) {
 
 // forkRecipe returns the manual's commands for an engine's client.
 func (s *session) forkRecipe() string {
-	blocks := fixture.CodeBlocks(s.t, "../../docs/checkpoints.md", "sh")
+	blocks := fixture.CodeBlocks(s.t, "../../docs/reference/checkpoints.md", "sh")
 	return blocks[slices.IndexFunc(blocks, func(block string) bool { return strings.HasPrefix(block, s.client+" ") })]
 }
 

@@ -28,7 +28,7 @@ server.socket = context.wrap_socket(server.socket, server_side=True)
 server.serve_forever()`
 
 func TestTheManualsProfileWithOneHost(t *testing.T) {
-	const page = "../../docs/networking.md"
+	const page = "../../docs/reference/networking.md"
 	if os.Getenv("CSBX_TEST_ENGINES") != "all" {
 		t.Skip("it starts a Docker of its own: run make test-engines")
 	}

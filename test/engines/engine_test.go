@@ -131,7 +131,7 @@ platform = "linux/%s"
 snapshotter = %q`, runtime.GOARCH, e.driver)
 }
 
-// startDocker configures Docker as docs/engines.md says.
+// startDocker configures Docker as docs/reference/engines.md says.
 func (i *installation) startDocker(t *testing.T) {
 	t.Helper()
 	runtime := daemon.Bin(t, "csbx-runtime")

@@ -43,7 +43,7 @@ func TestInstallDefault(t *testing.T) {
 	encoded, err := x509.MarshalPKCS8PrivateKey(key)
 	s.check(err)
 	s.write("key", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: encoded})))
-	forward := fixture.CodeBlocks(t, "../../docs/engines.md", "toml")[0]
+	forward := fixture.CodeBlocks(t, "../../docs/reference/engines.md", "toml")[0]
 	h.WriteFile(t, "/etc/csbx/config.toml", forward+h.Must(t, "cat", "/etc/csbx/config.toml"))
 	i.load(t, saveBusybox(t, fixture.Compile(t, "probe", probeSource, "-lsqlite3", "-lm")))
 	s.write("Dockerfile", "FROM "+busybox+` AS step

@@ -47,7 +47,7 @@ func TestTheJudgePage(t *testing.T) {
 	if fixture.InLab() {
 		t.Skip("the page's time limits are too short for nested emulation")
 	}
-	const page = "../../docs/judge.md"
+	const page = "../../docs/guides/judge.md"
 	blocks := fixture.CodeBlocks(t, page, "sh")
 	if len(blocks) != 3 {
 		t.Fatalf("the page has %d shell blocks, and this test knows 3", len(blocks))

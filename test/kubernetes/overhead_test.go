@@ -11,7 +11,7 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// TestOverhead measures a pod on the host, and holds it to the RuntimeClass of docs/kubernetes.md.
+// TestOverhead measures a pod on the host, and holds it to the RuntimeClass of docs/guides/kubernetes.md.
 func TestOverhead(t *testing.T) {
 	longForm(t)
 	const limitMiB = 256

@@ -248,7 +248,7 @@ func (c container) memoryUsage(t testing.TB) int64 {
 	return reply.Stats[0].Memory.UsageBytes.Value
 }
 
-// TestJob runs what a kubelet makes of the Job in docs/kubernetes.md.
+// TestJob runs what a kubelet makes of the Job in docs/guides/kubernetes.md.
 func TestJob(t *testing.T) {
 	longForm(t)
 	const gcc = "images.test/gcc:1"

@@ -1,4 +1,4 @@
-# Other people's suites, on runc and on csbx. docs/conformance.md has the results.
+# Other people's suites, on runc and on csbx. docs/internals/conformance.md has the results.
 
 OUTSIDE := $(CACHE)/outside
 OUTSIDE_SUITES := $(addprefix $(OUTSIDE)/,pjdfstest@0.2.2 fsx@0.3.2 runc@v1.5.3)

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	enginesPage  = "docs/engines.md"
-	profilesPage = "docs/profiles.md"
+	enginesPage  = "docs/reference/engines.md"
+	profilesPage = "docs/reference/profiles.md"
 	installTar   = "sudo tar -xf dist/csbx-*.tar.gz --strip-components=1 -C /usr/local"
 )
 
@@ -80,12 +80,12 @@ func TestManual(t *testing.T) {
 	t.Run("networking", func(t *testing.T) {
 		m.Must(t, "cp", "-a", daemon.Cached(t, "roots/busybox"), "project/rootfs")
 		m.shell(t, `csbx-runtime spec; sed -i 's/"terminal": true/"terminal": false/; s/"sh"/"sh", "-c", "nslookup example.net || true"/' config.json`)
-		m.shell(t, m.block(t, "docs/networking.md", "sh", 0))
+		m.shell(t, m.block(t, "docs/reference/networking.md", "sh", 0))
 		wantIn(t, m.shell(t, "sudo csbx-runtime report job"), "denied-name", "example.net")
 	})
 	t.Run("reports", func(t *testing.T) { followReports(t, m) })
 	t.Run("configuration", func(t *testing.T) {
-		const page = "docs/configuration.md"
+		const page = "docs/reference/configuration.md"
 		wantIn(t, m.follow(t, page, "docker run --rm --runtime csbx --annotation io.csbx.profile=c-build gcc gcc --version"), "Free Software")
 		m.WriteFile(t, "/etc/csbx/config.toml", m.block(t, page, "toml", 0)+m.Must(t, "cat", "/etc/csbx/config.toml"))
 		m.follow(t, page, "sudo csbx-runtime check")
@@ -106,7 +106,7 @@ func followProfiles(t *testing.T, m *machine, hello string) {
 }
 
 func followReports(t *testing.T, m *machine) {
-	const page = "docs/reports.md"
+	const page = "docs/reference/reports.md"
 	// The example works in /tmp, which the host shares with the machine around it.
 	m.Must(t, "sh", "-ec", `mount -t tmpfs tmp /mnt; mkdir /mnt/$0; mount --rbind . /mnt/$0; mount --rbind /mnt /tmp`, filepath.Base(m.Dir))
 	attempts := m.try(t, m.block(t, page, "sh", 0)+"echo next attempt\n"+m.block(t, page, "sh", 1)+"echo left: *")
@@ -123,6 +123,6 @@ func TestManualOnPodman(t *testing.T) {
 	m.Must(t, "podman", "load", "-i", kernelImage.Save(t))
 	wantIn(t, m.follow(t, enginesPage, "sudo podman --runtime csbx run IMAGE", "IMAGE", kernelImage.Name), m.guestKernel(t, "csbx-runtime"))
 	m.shell(t, "sudo podman --runtime csbx run -d --name job "+kernelImage.Name+" sleep 1d")
-	wantIn(t, m.follow(t, "docs/runc.md", "podman top ID -ef", "podman", "sudo podman", "ID", "job"), "sleep 1d")
+	wantIn(t, m.follow(t, "docs/reference/runc.md", "podman top ID -ef", "podman", "sudo podman", "ID", "job"), "sleep 1d")
 	m.Must(t, "podman", "rm", "--force", "--time", "0", "job")
 }

@@ -1,4 +1,4 @@
-# Installation and packages; docs/install.md describes them.
+# Installation and packages; docs/guides/install.md describes them.
 
 PREFIX ?= /usr/local
 DIST ?= $(CURDIR)/dist

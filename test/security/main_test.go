@@ -1,4 +1,4 @@
-// Package security tests the rules of docs/threat-model.md: against a guest
+// Package security tests the rules of docs/internals/threat-model.md: against a guest
 // that misbehaves, on the live helpers, under faults and under load.
 //
 // The tests take every process below their own for their container's, so they

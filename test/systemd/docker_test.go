@@ -11,7 +11,7 @@ import (
 func TestDocker(t *testing.T) {
 	h := newHost(t)
 	h.WriteFile(t, "/etc/containerd/config.toml", "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n")
-	h.WriteFile(t, "/etc/systemd/system/docker.service.d/csbx.conf", fixture.CodeBlocks(t, "../../docs/engines.md", "ini")[0])
+	h.WriteFile(t, "/etc/systemd/system/docker.service.d/csbx.conf", fixture.CodeBlocks(t, "../../docs/reference/engines.md", "ini")[0])
 	h.Must(t, "sh", "-c", "systemctl daemon-reload && systemctl start docker")
 	fixture.Expect(t, "Docker's cgroup driver", h.Must(t, "docker", "info", "--format", "{{.CgroupDriver}}"), "systemd")
 	h.Must(t, "docker", "load", "--input", daemon.Image{Name: busybox, Root: "busybox"}.Save(t))

@@ -92,7 +92,7 @@ func TestKubelet(t *testing.T) {
 		}
 	})
 
-	for _, manifest := range fixture.CodeBlocks(t, "../../docs/kubernetes.md", "yaml") {
+	for _, manifest := range fixture.CodeBlocks(t, "../../docs/guides/kubernetes.md", "yaml") {
 		h.apply(t, manifest)
 	}
 	h.Must(t, "kubectl", "wait", "job/hello", "--for", "jsonpath={.status.conditions[0].type}", "--timeout", "15m")

@@ -1,4 +1,4 @@
-# The last release, built from the git history. docs/upgrading.md says what must outlive it.
+# The last release, built from the git history. docs/reference/upgrading.md says what must outlive it.
 
 RELEASED := 3563cb619dc45a13e357f301a29e19155930f881
 # It is empty where the history lacks that commit, and the tests then skip.

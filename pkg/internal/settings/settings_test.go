@@ -182,13 +182,13 @@ func TestConfiguredGuestFiles(t *testing.T) {
 }
 
 func TestEveryKeyIsDocumented(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/configuration.md")
+	page, err := os.ReadFile("../../../docs/reference/configuration.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	for field := range reflect.TypeFor[Settings]().Fields() {
 		if key := field.Tag.Get("toml"); field.IsExported() && key != "-" && !strings.Contains(string(page), "| `"+key+"` |") {
-			t.Errorf("docs/configuration.md has no row for %s", key)
+			t.Errorf("docs/reference/configuration.md has no row for %s", key)
 		}
 	}
 }

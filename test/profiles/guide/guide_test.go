@@ -1,4 +1,4 @@
-// Package guide follows docs/finding-bugs.md on Docker.
+// Package guide follows docs/guides/finding-bugs.md on Docker.
 package guide
 
 import (
@@ -36,7 +36,7 @@ func TestTheGuideToFindingBugs(t *testing.T) {
 	}}.Save(t))
 	h.Must(t, "cp", "-RT", daemon.Cached(t, "src/zlib"), "zlib")
 
-	steps := step.FindAllStringSubmatch(fixture.ReadFile(t, "../../../docs/finding-bugs.md"), -1)
+	steps := step.FindAllStringSubmatch(fixture.ReadFile(t, "../../../docs/guides/finding-bugs.md"), -1)
 	if len(steps) != 6 {
 		t.Fatalf("the page has %d steps, and this test knows 6", len(steps))
 	}
