@@ -14,7 +14,7 @@ func (s *session) stateRoot() string {
 	return s.host.Must(s.t, "find", "/run", s.host.Dir, "-maxdepth", "4", "-path", "*/runtime-runc/moby")
 }
 
-// guestView goes by the id that Docker gives, as docs/reference/looking-in.md does.
+// guestView goes by the id that Docker gives, as docs/reference/inspecting.md does.
 func guestView(s *session) {
 	csbx := func(args ...string) string {
 		return s.host.Must(s.t, slices.Concat([]string{"csbx-runtime", "--root", s.stateRoot()}, args)...)

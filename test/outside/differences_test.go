@@ -77,7 +77,7 @@ var batsDifferences = known.List{
 		"mounts_sshfs: runc run [bind mount {no,rel,strict}atime semantics]",
 	},
 
-	// It needs what docs/reference/runc.md refuses.
+	// It needs what docs/reference/runc-differences.md refuses.
 	"it needs an id-mapped mount": {
 		"idmap: *",
 		"mounts: runc run [mount order, container idmap source]",

@@ -123,6 +123,6 @@ func TestManualOnPodman(t *testing.T) {
 	m.Must(t, "podman", "load", "-i", kernelImage.Save(t))
 	wantIn(t, m.follow(t, enginesPage, "sudo podman --runtime csbx run IMAGE", "IMAGE", kernelImage.Name), m.guestKernel(t, "csbx-runtime"))
 	m.shell(t, "sudo podman --runtime csbx run -d --name job "+kernelImage.Name+" sleep 1d")
-	wantIn(t, m.follow(t, "docs/reference/runc.md", "podman top ID -ef", "podman", "sudo podman", "ID", "job"), "sleep 1d")
+	wantIn(t, m.follow(t, "docs/reference/runc-differences.md", "podman top ID -ef", "podman", "sudo podman", "ID", "job"), "sleep 1d")
 	m.Must(t, "podman", "rm", "--force", "--time", "0", "job")
 }

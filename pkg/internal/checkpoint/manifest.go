@@ -1,6 +1,6 @@
 // Package checkpoint is a saved sandbox as stored data: its file, the terms on
 // which it can be restored, and the unpacked copies that clones run from.
-// docs/reference/checkpoints.md describes the format.
+// docs/internals/snapshots.md describes the format.
 package checkpoint
 
 import (

@@ -167,7 +167,7 @@ func TestConcurrentHostWriteIsNotMissed(t *testing.T) {
 				path = s.share(Export{Source: host + "/f"})
 			}
 			inside, outside := open(t, path, os.O_RDWR), open(t, host+"/f", os.O_RDWR)
-			// The server must have seen one write of the host's: see docs/reference/file-sharing.md.
+			// The server must have seen one write of the host's: see docs/internals/file-server.md.
 			must(outside.WriteString("host"))(t)
 			s.sync()
 			got := make([]byte, 4)

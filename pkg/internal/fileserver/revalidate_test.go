@@ -126,7 +126,7 @@ func TestAnOpenSeesNewPermissions(t *testing.T) {
 	eachKind(t, "", func(t *testing.T, _ *sandbox, host, guest string) {
 		check(t, as(0, 0, nil, host, "mkdir d; printf text >d/f"))
 		// The server does not learn that a refused call is over until the thread's next open,
-		// which is why that one is an exception in docs/reference/file-sharing.md. Here it is an allowed one.
+		// which is why that one is an exception in docs/reference/volumes.md. Here it is an allowed one.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		readAsNobody := func() string {

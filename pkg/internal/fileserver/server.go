@@ -1,5 +1,5 @@
 // Package fileserver runs the confined process that shares host files with one
-// sandbox, and talks to it. docs/reference/file-sharing.md describes the whole.
+// sandbox, and talks to it. docs/internals/file-server.md describes the whole.
 package fileserver
 
 import (
