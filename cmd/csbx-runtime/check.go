@@ -10,7 +10,7 @@ import (
 
 var checkCommand = &cli.Command{
 	Name:  "check",
-	Usage: "tell whether this host can run csbx, by a real boot, and what to do if not",
+	Usage: "test whether this host can run csbx by booting a guest, and say what to fix",
 	Description: "The exit status is 1 if a check fails. A warning leaves it at 0.\n" +
 		"Example: csbx-runtime check --json",
 	Flags: []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print the results as JSON"}},

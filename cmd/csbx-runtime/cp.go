@@ -16,13 +16,13 @@ import (
 
 var cpCommand = &cli.Command{
 	Name:      "cp",
-	Usage:     "copy files out of a container or into it, as its own processes see them",
+	Usage:     "copy files into or out of a container, including those that only its guest has",
 	ArgsUsage: "ID:PATH DEST | SRC ID:PATH",
-	Description: "The rules are those of `docker cp`. End a folder's path with /. to copy only what it holds.\n" +
+	Description: "The rules are those of `docker cp`. End a directory's path with /. to copy only its contents.\n" +
 		"Example: csbx-runtime cp job1:/work/build ./build",
 	Flags: []cli.Flag{
-		&cli.BoolFlag{Name: "follow-link", Aliases: []string{"L"}, Usage: "if the source is a link, copy what it leads to"},
-		&cli.StringFlag{Name: "max-size", Usage: "write at most `SIZE` on the host (default: half of the room on that disk)"},
+		&cli.BoolFlag{Name: "follow-link", Aliases: []string{"L"}, Usage: "if the source is a link, copy its target"},
+		&cli.StringFlag{Name: "max-size", Usage: "write at most `SIZE` on the host (default: half of the free space on that disk)"},
 	},
 	Action: func(c *cli.Context) error {
 		if c.NArg() != 2 {
@@ -55,9 +55,9 @@ func parseCopy(source, dest string) (copyOrder, error) {
 	case (from == "") == (to == ""):
 		return copyOrder{}, errors.New("exactly one of the two paths must be ID:PATH; begin a path of the host that has a colon with ./")
 	case source == "" || dest == "":
-		return copyOrder{}, errors.New("a path is empty; write / for a container's root, or . for the current folder")
+		return copyOrder{}, errors.New("a path is empty; write / for a container's root, or . for the current directory")
 	case from == "" && source == "-" || to == "" && dest == "-":
-		return copyOrder{}, errors.New("cp does not read or write a tar stream; name a file or a folder, or write ./- for one of that name")
+		return copyOrder{}, errors.New("cp does not read or write a tar stream; name a file or a directory, or write ./- for one of that name")
 	}
 	return copyOrder{id: from + to, source: source, dest: dest, inward: to != ""}, nil
 }

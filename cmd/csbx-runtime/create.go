@@ -12,7 +12,7 @@ import (
 
 var createCommand = &cli.Command{
 	Name:        "create",
-	Usage:       "create a container, whose program waits for start",
+	Usage:       "create a container, but do not start its program",
 	ArgsUsage:   "ID",
 	Description: "Example: csbx-runtime create --bundle ./bundle job1",
 	Flags:       createFlags(),
@@ -28,7 +28,7 @@ var createCommand = &cli.Command{
 func createFlags(more ...cli.Flag) []cli.Flag {
 	return processFlags(append([]cli.Flag{
 		&cli.StringFlag{Name: "bundle", Aliases: []string{"b"}, Value: ".", Usage: "the `DIR` that holds config.json"},
-		&cli.BoolFlag{Name: "no-pivot", Usage: "accepted for runc's sake; the guest always uses pivot_root"},
+		&cli.BoolFlag{Name: "no-pivot", Usage: "accepted for compatibility with runc; the guest always uses pivot_root"},
 		&cli.BoolFlag{Name: "no-new-keyring", Usage: "do not give the container a session keyring of its own"},
 	}, more...)...)
 }

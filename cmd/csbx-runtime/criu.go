@@ -18,7 +18,7 @@ var (
 
 // imageFlags are those that checkpoint and restore share.
 func imageFlags(more ...cli.Flag) []cli.Flag {
-	const accepted = "accepted for runc's sake"
+	const accepted = "accepted for compatibility with runc"
 	flags := append([]cli.Flag{
 		&cli.StringFlag{Name: "image-path", Value: "checkpoint", Usage: "the `DIR` that holds the checkpoint"},
 	}, more...)

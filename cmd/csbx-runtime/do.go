@@ -14,20 +14,20 @@ import (
 
 var doCommand = &cli.Command{
 	Name:      "do",
-	Usage:     "run one command under c-build, on the host's toolchain and a throw-away view of the current directory",
+	Usage:     "run one command under c-build, with the host's toolchain and a disposable view of the current directory",
 	ArgsUsage: "-- COMMAND [ARGUMENT...]",
-	Description: "What it writes is thrown away, but for --keep and volumes. With --from, COMMAND may be left out.\n" +
+	Description: "What the command writes is discarded, except with --keep or in a volume. With --from, COMMAND may be left out.\n" +
 		"Example: csbx-runtime do --keep out -- sh -c 'gcc -o x x.c && /.csbx/run ./x'",
 	Flags: append([]cli.Flag{
 		&cli.StringSliceFlag{Name: "volume", Aliases: []string{"v"}, KeepSpace: true, Usage: "mount `HOST:GUEST[:ro]`; repeat it for more"},
 		&cli.StringSliceFlag{Name: "env", Aliases: []string{"e"}, KeepSpace: true, Usage: "set the variable `NAME=VALUE`; repeat it for more"},
 		&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "let it connect to `HOST[:PORT]`, from this host's network; repeat it for more"},
 		&cli.StringFlag{Name: "name", Usage: "call the container `ID`, for exec and report (default: a random one)"},
-		&cli.StringFlag{Name: "profile", Usage: "confine it by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
-		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: who called sudo)"},
+		&cli.StringFlag{Name: "profile", Usage: "confine it by `NAME` (c-build, c-run, c-debug) or by a profile file"},
+		&cli.StringFlag{Name: "user", Aliases: []string{"u"}, Usage: "run it as `USER[:GROUP]`, by number or by the host's name (default: the user who called sudo)"},
 		&cli.StringFlag{Name: "keep", Usage: "copy what it made or changed in /work to `DIR`"},
-		&cli.StringFlag{Name: "from", Usage: "fork the checkpoint in `DIR`, and run the command there; with none, the saved one goes on"},
-		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "print the id once it runs, and leave it, with no stdio, for exec and delete"},
+		&cli.StringFlag{Name: "from", Usage: "fork the checkpoint in `DIR`, and run the command there; without a command, resume the saved one"},
+		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "print the id and return; the sandbox stays, with no stdio, until delete --force"},
 	}, runFlags()...),
 	Action: func(c *cli.Context) error {
 		job, err := readJob(c)
@@ -61,9 +61,9 @@ func readJob(c *cli.Context) (job oneshot.Job, err error) {
 	case c.NArg() == 0 && !c.IsSet("from"):
 		return job, errUsage(c)
 	case pinned != "" && pinned != job.Options.Profile:
-		return job, fmt.Errorf("--profile is %s before the verb and %s after it; give one", pinned, job.Options.Profile)
+		return job, fmt.Errorf("--profile is %s before the subcommand and %s after it; give one", pinned, job.Options.Profile)
 	case job.Detach && (c.IsSet("keep") || c.IsSet("report")):
-		return job, errors.New("--keep and --report wait for the command's end, and --detach does not; use a volume, or the verb report")
+		return job, errors.New("--keep and --report wait for the command's end, and --detach does not; use a volume, or the subcommand report")
 	}
 	for _, name := range []string{"profile", "user", "keep", "from"} {
 		// As from a variable that a script forgot to set.
@@ -75,7 +75,7 @@ func readJob(c *cli.Context) (job oneshot.Job, err error) {
 		return job, err
 	}
 	if c.NArg() == 0 && (job.Limits != container.Limits{} || job.User != "" || len(job.Env) > 0 && !job.Detach) {
-		return job, errors.New("limits, --user and --env are for a command, and the saved one goes on as it was; give a command, or leave them out")
+		return job, errors.New("limits, --user and --env are for a command, and the saved one resumes unchanged; give a command, or leave them out")
 	}
 	return job, nil
 }

@@ -1,6 +1,9 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"testing"
 
@@ -30,5 +33,34 @@ func TestRepeatedFlagsKeepTheirValuesWhole(t *testing.T) {
 	}
 	if tried == 0 {
 		t.Error("no flag was tried")
+	}
+}
+
+func TestTheReferenceNamesEverySubcommandAndFlag(t *testing.T) {
+	pages, err := filepath.Glob("../../docs/reference/*.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var reference []byte
+	for _, page := range pages {
+		text, err := os.ReadFile(page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		reference = append(reference, text...)
+	}
+	want := func(name string) {
+		if !regexp.MustCompile("`" + name + "[` =]").Match(reference) {
+			t.Errorf("no page in docs/reference names %s", name)
+		}
+	}
+	app := newApp()
+	flags := app.VisibleFlags()
+	for _, command := range app.VisibleCommands() {
+		want(command.Name)
+		flags = append(flags, command.VisibleFlags()...)
+	}
+	for _, flag := range flags {
+		want("--" + flag.Names()[0])
 	}
 }

@@ -85,10 +85,10 @@ var globalFlags = []cli.Flag{
 	&cli.StringFlag{Name: "log-format", Value: "text", Usage: "write the log as `text` or json"},
 	&cli.BoolFlag{Name: "debug", Usage: "log more, and keep the guest's console and the VMM's log"},
 	&cli.BoolFlag{Name: "systemd-cgroup", Usage: "let systemd make cgroups, whose paths are then slice:prefix:name"},
-	&cli.StringFlag{Name: "rootless", Value: "auto", Usage: "accepted for runc's sake; `true` is refused"},
+	&cli.StringFlag{Name: "rootless", Value: "auto", Usage: "accepted for compatibility with runc; `true` is refused"},
 	&cli.StringFlag{Name: "config", Usage: "read settings from `FILE` (default: $CSBX_CONFIG, or /etc/csbx/config.toml)"},
 	&cli.StringFlag{Name: "vmm", Usage: "run VMs on `NAME`: firecracker, or qemu for emulation (default: $CSBX_VMM, or firecracker)"},
-	&cli.StringFlag{Name: "profile", Usage: "confine containers by `NAME` (c-build, c-run, c-debug) or by a profile's file"},
+	&cli.StringFlag{Name: "profile", Usage: "confine containers by `NAME` (c-build, c-run, c-debug) or by a profile file"},
 	&cli.StringSliceFlag{Name: "allow-egress", KeepSpace: true, Usage: "let the guest reach only `HOST[:PORT]`; repeat it for more"},
 	&cli.BoolFlag{Name: "warm-start", Value: true, Usage: "restore a snapshot instead of booting"},
 	// Engines need a pid before they start a task, so the shim restores at create.
@@ -122,7 +122,7 @@ func unknownVerb(c *cli.Context) error {
 	case "", "help":
 		return cli.ShowAppHelp(c)
 	default:
-		return fmt.Errorf("unknown verb %q; did you mean %s? See csbx-runtime --help", verb, strings.TrimSuffix(
+		return fmt.Errorf("unknown subcommand %q; did you mean %s? See csbx-runtime --help", verb, strings.TrimSuffix(
 			strings.TrimPrefix(cli.SuggestCommand(c.App.Commands, verb), "Did you mean "), "?"))
 	}
 }

@@ -17,9 +17,9 @@ import (
 func processFlags(more ...cli.Flag) []cli.Flag {
 	return append([]cli.Flag{
 		&cli.StringFlag{Name: "console-socket", Usage: "send the terminal's master to the Unix socket at `PATH`"},
-		&cli.StringFlag{Name: "pidfd-socket", Usage: "send a pidfd of the process's stand-in to the Unix socket at `PATH`"},
-		&cli.StringFlag{Name: "pid-file", Usage: "write the pid of the process's stand-in to `FILE`"},
-		&cli.IntFlag{Name: "preserve-fds", Usage: "accepted for runc's sake; any `N` but 0 is refused"},
+		&cli.StringFlag{Name: "pidfd-socket", Usage: "send a pidfd of its process on the host to the Unix socket at `PATH`"},
+		&cli.StringFlag{Name: "pid-file", Usage: "write the pid of its process on the host to `FILE`"},
+		&cli.IntFlag{Name: "preserve-fds", Usage: "accepted for compatibility with runc; any `N` but 0 is refused"},
 	}, more...)
 }
 

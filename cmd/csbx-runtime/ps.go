@@ -18,7 +18,7 @@ import (
 
 var psCommand = &cli.Command{
 	Name:        "ps",
-	Usage:       "list a container's processes on the host: its stand-ins, VMM and helpers; or with --guest, those in the VM",
+	Usage:       "list a container's processes on the host, such as its VMM; with --guest, list those in the VM",
 	ArgsUsage:   "ID [PS OPTIONS]",
 	Description: "Example: csbx-runtime ps job1 -eo pid,user,args",
 	Flags: []cli.Flag{

@@ -4,7 +4,7 @@ import "github.com/urfave/cli/v2"
 
 var reportCommand = &cli.Command{
 	Name:        "report",
-	Usage:       "print why a container stopped as JSON, also after its deletion",
+	Usage:       "print a JSON report of why a container stopped, even after it is deleted",
 	ArgsUsage:   "ID",
 	Description: "Example: csbx-runtime report job1",
 	Action: func(c *cli.Context) error {

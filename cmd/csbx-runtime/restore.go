@@ -4,7 +4,7 @@ import "github.com/urfave/cli/v2"
 
 var restoreCommand = &cli.Command{
 	Name:        "restore",
-	Usage:       "make a running container from a checkpoint, as often as you like",
+	Usage:       "start a new container from a checkpoint",
 	ArgsUsage:   "ID",
 	Description: "Example: csbx-runtime --profile c-build restore --detach --bundle ./bundle --image-path ./ready try1",
 	Flags:       startFlags(imageFlags()...),

@@ -19,7 +19,7 @@ func startFlags(more ...cli.Flag) []cli.Flag {
 	return createFlags(append([]cli.Flag{
 		&cli.BoolFlag{Name: "detach", Aliases: []string{"d"}, Usage: "return once the container runs"},
 		&cli.BoolFlag{Name: "keep", Usage: "do not delete the container when it has stopped"},
-		&cli.BoolFlag{Name: "no-subreaper", Usage: "accepted for runc's sake; the guest reaps its own orphans"},
+		&cli.BoolFlag{Name: "no-subreaper", Usage: "accepted for compatibility with runc; the guest reaps its own orphans"},
 	}, more...)...)
 }
 

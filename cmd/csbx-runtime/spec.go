@@ -16,11 +16,11 @@ import (
 
 var specCommand = &cli.Command{
 	Name:        "spec",
-	Usage:       "write a config.json that runs a shell in the folder rootfs",
+	Usage:       "write a config.json that runs a shell in the directory rootfs",
 	Description: "Example: csbx-runtime spec --bundle ./bundle",
 	Flags: []cli.Flag{
 		&cli.StringFlag{Name: "bundle", Aliases: []string{"b"}, Value: ".", Usage: "the `DIR` to write it in"},
-		&cli.BoolFlag{Name: "rootless", Usage: "accepted for runc's sake, and refused"},
+		&cli.BoolFlag{Name: "rootless", Usage: "accepted for compatibility with runc, and refused"},
 	},
 	Action: func(c *cli.Context) error {
 		if c.Bool("rootless") {

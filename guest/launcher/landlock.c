@@ -68,7 +68,7 @@ static void allow_entries(const char *dir, uint64_t rights) {
 void plan_domain(bool has_waiter, bool scratch) {
 	static const struct ruleset_attr handled = {.files = EVERYTHING, .scopes = SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS};
 	if ((ruleset = call(SYS_landlock_create_ruleset, &handled, sizeof handled)) < 0)
-		die(STATUS_FAILED, "cannot keep the run apart from others: ", describe(ruleset),
+		die(STATUS_FAILED, "cannot isolate the run from others: ", describe(ruleset),
 			"; that takes a guest kernel with the Landlock of Linux 6.12, and a seccomp filter and a profile that allow the landlock calls");
 	ruleset = above_stdio(ruleset);
 	// No narrower rule covers a file that it may yet make in /.

@@ -7,7 +7,7 @@
 static const char help[] = USAGE "\n\n"
 	"Runs PROGRAM with the system calls and per-process limits of the profile c-run:\n"
 	"threads, files and signals, but no child processes and no sockets. It cannot\n"
-	"signal or look into any other process.\n"
+	"signal or inspect any other process.\n"
 	"\n"
 	"  --cpu-time TIME    stop it after that much CPU time, such as 500ms or 2s\n"
 	"  --wall-clock TIME  stop it after that long\n"

@@ -118,7 +118,7 @@ func (c *Container) CopyOut(ctx context.Context, source, dest string, options Co
 	owner := hostbundle.InvokingUser()
 	rules := transfer.Rules{Fidelity: transfer.Faithful, UID: int(owner.UID), GID: int(owner.GID), Limit: options.MaxBytes, LimitOrigin: "--max-size"}
 	if options.MaxBytes == 0 {
-		rules.LimitOrigin = "half of the room on that disk; set another with --max-size"
+		rules.LimitOrigin = "half of the free space on that disk; set another with --max-size"
 	}
 	return c.member.CopyOut(ctx, source, dest, options.FollowLink, rules)
 }
@@ -141,7 +141,7 @@ func (c *Container) CopyChanges(ctx context.Context, source string, open func() 
 // requireGuest passes a container that is created, running or paused.
 func (c *Container) requireGuest() error {
 	if status := c.entry.CurrentStatus(); status == specs.StateStopped || status == specs.StateCreating {
-		return fmt.Errorf("%w: it is %s, and has no guest to look into", ErrNotRunning, status)
+		return fmt.Errorf("%w: it is %s, and has no guest to inspect", ErrNotRunning, status)
 	}
 	return nil
 }

@@ -144,7 +144,7 @@ func checkHost(s *settings.Settings) (results []Result) {
 	return results
 }
 
-const notTried = "it is not tried until the failures above are mended"
+const notTried = "it is not tried until the failures above are fixed"
 
 func checkBoot(ctx context.Context, t trial, ready bool) Result {
 	name := "boot"

@@ -75,7 +75,7 @@ func (i *installer) offerDownload(ctx context.Context, dir string, s *settings.S
 		if err := i.release.Install(ctx, dir, i.progress()); err != nil {
 			return err
 		}
-		i.say("firecracker", "installed %s in %s; its SHA-256 is the pinned one", i.release.Tag, dir)
+		i.say("firecracker", "installed %s in %s; its SHA-256 is the expected one", i.release.Tag, dir)
 		for _, name := range release.Programs {
 			if path, err := firecracker.Find(s.FirecrackerDir, name); err == nil && filepath.Dir(path) != filepath.Clean(dir) {
 				i.say("firecracker", "remove %s, or set firecracker_dir to %q, so that the new one is found", path, dir)

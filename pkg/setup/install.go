@@ -124,7 +124,7 @@ func (i *installer) configure(e engine.Engine, profile string) (reload string, e
 		i.say(e.Name(), "%s", note)
 	}
 	if plan.RunsBuilds && profile != "" {
-		i.say(e.Name(), "the profile %s in %s holds for build steps too, and discards what they write; pin it by a runtime name instead", profile, settings.DefaultFile)
+		i.say(e.Name(), "the profile %s in %s holds for build steps too, and discards what they write; choose it with a runtime name instead", profile, settings.DefaultFile)
 	}
 	for _, change := range plan.Changes {
 		// A file that undoing would remove is all csbx's. With a backup it would stay.

@@ -181,7 +181,7 @@ func TestForksOfDo(t *testing.T) {
 	fixture.WriteFile(t, project+"/held", "new\n", 0o644)
 	expectRefusal(t, fork("true"), `"/work/held" has changed since the checkpoint`)
 	fixture.Check(t, os.Chmod(filepath.Join(image, fixture.CheckpointFile), 0o666))
-	expectRefusal(t, fork("true"), "others than root")
+	expectRefusal(t, fork("true"), "other than root")
 	expectNothingLeft(t, b)
 	left, _ := filepath.Glob(filepath.Join(fixture.DataDir(), "[ur]*", "*", "memory"))
 	fixture.Expect(t, "the copies of its memory", len(left), 0)

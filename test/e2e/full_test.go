@@ -56,7 +56,7 @@ func TestADataFolderThatFills(t *testing.T) {
 	b.Env, b.Flags = []string{"CSBX_DATA_DIR=" + data}, []string{"--profile", "c-build", "--debug", "--log", log}
 	running := b.Start()
 	if text := fixture.ReadFile(t, log); !slices.ContainsFunc(strings.Split(text, "\n"), func(line string) bool {
-		return strings.Contains(line, "level=warning") && strings.Contains(line, "afresh") &&
+		return strings.Contains(line, "level=warning") && strings.Contains(line, "from scratch") &&
 			strings.Contains(line, data) && strings.Contains(line, "no space left on device")
 	}) {
 		t.Errorf("the log does not say why there is no template: %s", text)

@@ -20,7 +20,7 @@ func TestNarrowingASandboxWithNoList(t *testing.T) {
 	w.world.serveNames("10.0.0.1:53", testHosts)
 	first := b.Start()
 	expect(t, b.Exec("until netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done; "+tryBoth), fixture.Result{Stdout: "hello\nhello\n"})
-	for list, want := range map[string]string{"web.test": "cannot check names", "http://web.test": "not a URL"} {
+	for list, want := range map[string]string{"web.test": "cannot filter by SNI and Host", "http://web.test": "not a URL"} {
 		fixture.ExpectFailure(t, b.Call("update", "--allow-egress", list, b.ID), 1, want)
 	}
 	b.Must("update", "--allow-egress", "203.0.113.1", "--allow-egress", "web6.test:81", "--pids-limit", "77", b.ID)

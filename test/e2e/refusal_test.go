@@ -56,7 +56,7 @@ func TestAFailedCreateSaysWhyAndLeavesNothing(t *testing.T) {
 		"oversized config": {config: strings.Repeat(" ", 3<<20), words: []string{"limit of 2 MiB"}},
 		"missing root": {
 			change: func(_ *testing.T, b *fixture.Bundle) { b.Spec.Root.Path = "absent" },
-			words:  []string{"root folder", "/absent is missing", "create it"},
+			words:  []string{"root directory", "/absent is missing", "create it"},
 		},
 		"missing mount source": {
 			change: func(_ *testing.T, b *fixture.Bundle) { b.Bind(b.Dir+"/absent", "/w") },
@@ -82,7 +82,7 @@ func TestAFailedCreateSaysWhyAndLeavesNothing(t *testing.T) {
 		},
 		"missing kernel": {change: withSettings(`kernel = "/absent/vmlinux"`), words: []string{"kernel /absent/vmlinux is missing"}},
 		"kernel that does not boot": {
-			change: withSettings(`kernel = "/etc/passwd"`), words: []string{"did not boot", "last words"},
+			change: withSettings(`kernel = "/etc/passwd"`), words: []string{"did not boot", "last output"},
 		},
 		"guest that does not boot in time": {
 			change: func(_ *testing.T, b *fixture.Bundle) {

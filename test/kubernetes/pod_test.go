@@ -56,7 +56,7 @@ func (n node) testRefusals(t *testing.T) {
 		fixture.ExpectRefusal(t, result, name)
 	}
 	_, result := n.tryPod(t, podSpec{handler: "csbx-c-build", annotations: map[string]string{"io.csbx.profile": "c-debug"}})
-	fixture.ExpectRefusal(t, result, "would widen the pinned profile c-build")
+	fixture.ExpectRefusal(t, result, "would widen the operator's profile c-build")
 }
 
 func (n node) testHostIPC(t *testing.T) {

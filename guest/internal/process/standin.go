@@ -45,7 +45,7 @@ type StandIns struct {
 	ended []protocol.ProcessID
 }
 
-var errStandInEnded = errors.New("the process's stand-in on the host has ended")
+var errStandInEnded = errors.New("the host process for this container or exec has ended")
 
 // get returns nil for a stand-in that has ended. It must be called with mu held.
 func (t *StandIns) get(id protocol.ProcessID) *StandIn {

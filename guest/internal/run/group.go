@@ -179,7 +179,7 @@ func (g *Group) place(r *Run) error {
 	depth := 1
 	for outer := r.outer; outer != g.whole; outer = outer.outer {
 		if depth++; depth > maxDepth {
-			return fmt.Errorf("at most %d runs may lie inside one another", maxDepth)
+			return fmt.Errorf("at most %d runs may be nested", maxDepth)
 		}
 		if err := r.Limits.Within(outer.Limits, "the enclosing run's"); err != nil {
 			return err

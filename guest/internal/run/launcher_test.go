@@ -127,7 +127,7 @@ func TestWhatTheKernelCannotEnforceIsRefused(t *testing.T) {
 		p := profile()
 		p.Workload.Filter = filter(unix.SECCOMP_RET_ALLOW, unix.SECCOMP_RET_ERRNO|uint32(unix.ENOSYS), unix.SYS_LANDLOCK_CREATE_RULESET)
 		c := create(t, p, `$r echo ran; echo $?`)
-		if c.run(); !regexp.MustCompile(`^csbx: cannot keep the run apart .*Landlock.*\n125\n$`).MatchString(c.output.String()) {
+		if c.run(); !regexp.MustCompile(`^csbx: cannot isolate the run .*Landlock.*\n125\n$`).MatchString(c.output.String()) {
 			t.Errorf("got %q", &c.output)
 		}
 	})

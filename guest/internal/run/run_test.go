@@ -53,7 +53,7 @@ func TestRunsInsideOneAnother(t *testing.T) {
 	c := create(t, nestable(), `$r --output 1k $r --output 2k true; `+strings.Repeat("$r ", maxDepth)+`echo deep; `+strings.Repeat("$r ", maxDepth+1)+`echo deeper`)
 	c.run()
 	const want = "csbx: --output 2KiB is wider than the enclosing run's limit of 1KiB; a run can only narrow it\n" +
-		"deep\ncsbx: at most 8 runs may lie inside one another\n"
+		"deep\ncsbx: at most 8 runs may be nested\n"
 	if c.output.String() != want {
 		t.Errorf("got %q", &c.output)
 	}

@@ -16,7 +16,7 @@ func makeScratch(dir string, user *unix.Ucred) (string, error) {
 	name := rand.Text()
 	path := filepath.Join(dir, name)
 	if err := os.Mkdir(path, 0o700); err != nil {
-		return "", fmt.Errorf("make the scratch folder: %w", errors.Unwrap(err))
+		return "", fmt.Errorf("make the scratch directory: %w", errors.Unwrap(err))
 	}
 	// The container's root may have put a symlink there by now.
 	return name, os.Lchown(path, int(user.Uid), int(user.Gid))

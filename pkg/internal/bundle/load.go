@@ -43,7 +43,7 @@ func Read(name string, r io.Reader) (*specs.Spec, error) {
 	case err != nil:
 		return nil, err
 	case spec.Root == nil || spec.Root.Path == "":
-		return nil, fmt.Errorf("%s has no root.path; name the container's root folder there", name)
+		return nil, fmt.Errorf("%s has no root.path; name the container's root directory there", name)
 	case spec.Linux == nil:
 		return nil, fmt.Errorf("%s has no linux section; csbx runs Linux containers only", name)
 	}
@@ -104,7 +104,7 @@ func CheckProcess(process *specs.Process) error {
 		return fmt.Errorf("process.cwd %q is not an absolute path; use one such as /", process.Cwd)
 	case isDescriptorPath(process.Cwd):
 		// libcontainer also checks where it ends up (CVE-2024-21626).
-		return fmt.Errorf("process.cwd %q leads through a file descriptor; use a folder of the container", process.Cwd)
+		return fmt.Errorf("process.cwd %q leads through a file descriptor; use a directory of the container", process.Cwd)
 	}
 	return nil
 }

@@ -47,12 +47,12 @@ func (p *splitter) inspect(role, path string) (string, Source, error) {
 }
 
 func (p *splitter) splitRoot() error {
-	path, source, err := p.inspect("the root folder", p.Guest.Root.Path)
+	path, source, err := p.inspect("the root directory", p.Guest.Root.Path)
 	if err != nil {
 		return err
 	}
 	if source.Type != unix.S_IFDIR {
-		return fmt.Errorf("the root %s is not a folder; unpack the image, and name that folder", path)
+		return fmt.Errorf("the root %s must be a directory; unpack the image, and name that directory", path)
 	}
 	p.Root, p.RootFlags, p.Guest.Root.Path = path, rootFlags(source), ""
 	return nil
@@ -60,7 +60,7 @@ func (p *splitter) splitRoot() error {
 
 func (p *splitter) splitMounts() error {
 	if count := len(p.Guest.Mounts); count > MaxMounts {
-		return fmt.Errorf("%d mounts are over the limit of %d; mount a folder that holds several of them", count, MaxMounts)
+		return fmt.Errorf("%d mounts are over the limit of %d; mount a directory that holds several of them", count, MaxMounts)
 	}
 	for i := range p.Guest.Mounts {
 		mount := &p.Guest.Mounts[i]
@@ -75,7 +75,7 @@ func (p *splitter) splitMounts() error {
 		case isBind(mount):
 			err = p.splitBind(i, mount)
 		case !slices.Contains(guestFileSystems, mount.Type):
-			err = refuse(fmt.Sprintf("the %q mount on %s", mount.Type, mount.Destination), "mount it on the host, and bind that folder")
+			err = refuse(fmt.Sprintf("the %q mount on %s", mount.Type, mount.Destination), "mount it on the host, and bind that directory")
 		}
 		if err != nil {
 			return err

@@ -103,11 +103,11 @@ func (s Size) Check(resources specs.LinuxResources) error {
 // CheckUpdate is Check for the limits that differ from before. A container may
 // have been created with one that is larger than the host.
 func (s Size) CheckUpdate(before, after specs.LinuxResources) error {
-	const instead = "a VM cannot get more, so create the container anew"
+	const instead = "a VM cannot get more, so create a new container"
 	total := cmp.Or(s.TotalMiB, s.MemoryMiB)
 	if limit := MemoryLimit(after); limit != MemoryLimit(before) && limit > 0 && s.NeededMiB(limit) > total && !s.FillsHost {
 		return fmt.Errorf("a memory limit of %d MiB does not fit this sandbox's VM, which can reach %d MiB; "+
-			"set a lower one, or create the first container or the pod anew with a higher one", limit>>20, total)
+			"set a lower one, or recreate the first container or the pod with a higher one", limit>>20, total)
 	}
 	if cpus := CPULimit(after); cpus != CPULimit(before) && cpus > s.CPUs {
 		return fmt.Errorf("a quota of %d CPUs does not fit this container's VM of %d; %s", cpus, s.CPUs, instead)

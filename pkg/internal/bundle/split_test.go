@@ -91,7 +91,7 @@ func TestWhatCannotCrossIsRefusedByName(t *testing.T) {
 		{"intelRdt", func(s *specs.Spec) { s.Linux.IntelRdt = &specs.LinuxIntelRdt{} }},
 		{"netDevices", func(s *specs.Spec) { s.Linux.NetDevices = map[string]specs.LinuxNetDevice{"eth1": {}} }},
 		{"limit of 512", func(s *specs.Spec) { s.Mounts = make([]specs.Mount, MaxMounts+1) }},
-		{"not a folder", func(s *specs.Spec) { s.Root.Path = "/host/file" }},
+		{"must be a directory", func(s *specs.Spec) { s.Root.Path = "/host/file" }},
 	} {
 		if _, err := plan(c.change); err == nil || !strings.Contains(err.Error(), c.name) || !strings.Contains(err.Error(), "; ") {
 			t.Errorf("want a refusal that names %s and a remedy, got %v", c.name, err)

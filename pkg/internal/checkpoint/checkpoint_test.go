@@ -276,7 +276,7 @@ func TestOnlyRootsOwnFileMayNamePaths(t *testing.T) {
 	image, err := Open(dir)
 	check(t, err, image.CheckOwner(), image.file.Chmod(0o620))
 	defer image.Close()
-	wantError(t, "a group's file", image.CheckOwner(), "others than root")
+	wantError(t, "a group's file", image.CheckOwner(), "other than root")
 	check(t, image.file.Chmod(0o600), image.file.Chown(1, 0))
-	wantError(t, "a user's file", image.CheckOwner(), "others than root")
+	wantError(t, "a user's file", image.CheckOwner(), "other than root")
 }

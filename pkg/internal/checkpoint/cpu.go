@@ -44,11 +44,11 @@ func parseCPU(info io.Reader) (cpu CPU) {
 // fits refuses a host on which a guest that has seen c could not go on.
 func (c CPU) fits(host CPU) error {
 	if c.Model != host.Model {
-		return fmt.Errorf("it was made on the CPU %q, and this host has %q; restore it on a like host", c.Model, host.Model)
+		return fmt.Errorf("it was made on the CPU %q, and this host has %q; restore it on a host with the same CPU model", c.Model, host.Model)
 	}
 	for _, name := range c.Instructions {
 		if !slices.Contains(host.Instructions, name) {
-			return fmt.Errorf("it was made on a CPU with %q, which this host's lacks; restore it on a like host", name)
+			return fmt.Errorf("it was made on a CPU with %q, which this host's lacks; restore it on a host with the same CPU model", name)
 		}
 	}
 	return nil

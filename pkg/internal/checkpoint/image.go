@@ -45,7 +45,7 @@ func Open(dir string) (*Image, error) {
 	}
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("there is no checkpoint in %s; name the folder that holds %s", dir, FileName)
+		return nil, fmt.Errorf("there is no checkpoint in %s; name the directory that holds %s", dir, FileName)
 	}
 	if err != nil {
 		return nil, err
@@ -74,7 +74,7 @@ func (i *Image) CheckOwner() error {
 		return i.refuse(err)
 	}
 	if stat.Uid != 0 || stat.Mode&0o022 != 0 {
-		return i.refuse(errors.New("it names what to share of this host, and others than root can write to it; if you trust it, make it root's alone"))
+		return i.refuse(errors.New("it names host paths to share, and users other than root can write to it; if you trust it, make it root's alone"))
 	}
 	return nil
 }

@@ -60,7 +60,7 @@ func (i *Image) Unpack(ctx context.Context, store string, monitor hostproc.Proce
 	if err == nil || ctx.Err() != nil || errors.Is(err, errDamaged) || errors.Is(err, errCutShort) {
 		return dir, err
 	}
-	logrus.Debugf("this clone gets a copy of its own of the checkpoint: %v", err)
+	logrus.Debugf("this container gets its own copy of the checkpoint: %v", err)
 	for _, name := range i.partNames() {
 		// Writing through a link would change the shared copy.
 		if err := os.RemoveAll(filepath.Join(dir, name)); err != nil {

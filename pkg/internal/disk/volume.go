@@ -27,7 +27,7 @@ var ErrUnsuitable = errors.New("it is shared as it is, and cannot hold overlays"
 func Furnish(volume string) error {
 	dir, err := os.OpenFile(volume, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if errors.Is(err, unix.ENOTDIR) {
-		return fmt.Errorf("it is not a folder, so %w", ErrUnsuitable)
+		return fmt.Errorf("it is not a directory, so %w", ErrUnsuitable)
 	} else if err != nil {
 		return err
 	}

@@ -99,7 +99,7 @@ func (p *Policy) Strings() []string {
 }
 
 // ErrNoProxy refuses a list that needs a proxy to a sandbox that has none.
-var ErrNoProxy = errors.New("a sandbox that was created with no egress list cannot check names; " +
+var ErrNoProxy = errors.New("a sandbox that was created with no egress list cannot filter by SNI and Host; " +
 	"narrow it to addresses or to nothing, or create it with --allow-egress")
 
 // NeedsProxy reports whether a name is allowed at one of [CheckedPorts].

@@ -174,7 +174,7 @@ func Dispatch() {
 // the program's own main function, as root.
 func Check() error {
 	if !dispatched.Load() {
-		return errors.New("this program cannot act as a stand-in; begin its main function with container.RunHelper()")
+		return errors.New("this program cannot start csbx's helper processes; begin its main function with container.RunHelper()")
 	}
 	return nil
 }

@@ -69,7 +69,7 @@ func (f Fork) recipe(saved *checkpoint.Manifest, keys keyring) (r recipe, err er
 		return r, err
 	}
 	if r.Terminal && !f.Foreground {
-		return r, errors.New("the saved command has a terminal, so it can only go on in the foreground; for other forks, save a sandbox of `do --detach`")
+		return r, errors.New("the saved command has a terminal, so it can only resume in the foreground; for other forks, save a sandbox of `do --detach`")
 	}
 	if real, err := filepath.EvalSymlinks(r.Dir); r.Dir != "" && (err != nil || real != r.Dir) {
 		return r, fmt.Errorf("the directory %s, which the saved sandbox has on %s, is gone; put it back, or make the checkpoint again", r.Dir, WorkDir)

@@ -71,7 +71,7 @@ func (k keyring) seal(r *recipe) ([]byte, error) {
 func (k keyring) open(stored []byte, into *recipe) error {
 	var s sealed
 	if json.Unmarshal(stored, &s) != nil || !slices.ContainsFunc(k.keys(), func(key []byte) bool { return hmac.Equal(s.MAC, macOf(key, s.Recipe)) }) {
-		return fmt.Errorf("the checkpoint names what to share of this host, and was not made here; if you trust the host that made it, copy that one's keys to %s", k)
+		return fmt.Errorf("the checkpoint names host paths to share, and was not made here; if you trust the host that made it, copy that one's keys to %s", k)
 	}
 	return json.Unmarshal(s.Recipe, into)
 }

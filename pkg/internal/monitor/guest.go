@@ -34,7 +34,7 @@ func (m *monitor) startGuest(config vmm.Config) error {
 		if err == nil || errors.Is(err, protocol.ErrNoBoot) || errors.Is(err, protocol.ErrVersion) {
 			return err
 		}
-		logrus.Warnf("booting %s afresh, because its warm start failed: %v", m.config.Container, err)
+		logrus.Warnf("booting %s from scratch, because its warm start failed: %v", m.config.Container, err)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.BootTimeout)
 	defer cancel()

@@ -278,7 +278,7 @@ func TestNarrowingASandboxWithNoList(t *testing.T) {
 	}
 	s := newSites(t, nil, false)
 	kept, cut := s.connect("203.0.113.2:22"), []net.Conn{s.connect("203.0.113.1:22"), s.connect("[2001:db8::1]:22")}
-	if err := s.narrow("one.test:443"); err == nil || !strings.Contains(err.Error(), "cannot check names") {
+	if err := s.narrow("one.test:443"); err == nil || !strings.Contains(err.Error(), "cannot filter by SNI and Host") {
 		t.Fatalf("a name gave %v", err)
 	}
 	echoes(t, cut[0], 10)

@@ -20,7 +20,7 @@ func Update(saved, update specs.LinuxResources, ceiling *specs.LinuxResources, p
 	}
 	most, err := bundle.Fold(*ceiling)
 	if limit := bundle.Exceeds(after, most); limit != "" {
-		err = fmt.Errorf("under the profile %s, an update cannot loosen the %s; create the container anew", profile, limit)
+		err = fmt.Errorf("under the profile %s, an update cannot loosen the %s; create a new container", profile, limit)
 	}
 	return before, after, err
 }

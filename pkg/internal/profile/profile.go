@@ -116,7 +116,7 @@ func Select(pinned, annotation string) (*Profile, error) {
 	case ceiling == nil:
 		return asked, nil
 	case slices.Index(Names(), annotation) > slices.Index(Names(), ceiling.builtin):
-		return nil, fmt.Errorf("annotation %s: %s would widen the pinned profile %s; remove the annotation, or use a runtime that pins %[2]s",
+		return nil, fmt.Errorf("annotation %s: %s would widen the operator's profile %s; remove the annotation, or use a runtime that has %[2]s",
 			Annotation, annotation, ceiling.Name)
 	}
 	return asked.within(ceiling), nil

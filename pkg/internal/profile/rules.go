@@ -56,7 +56,7 @@ func (r rules) add(c call, next rule) error {
 		case earlier == next:
 			return nil
 		case earlier.args == [maxArgs]condition{}, earlier.errno != next.errno && earlier.overlaps(next):
-			return fmt.Errorf("another rule already decides %s with these arguments; put it under deny to start afresh", c)
+			return fmt.Errorf("another rule already decides %s with these arguments; put it under deny to drop the inherited rules", c)
 		}
 	}
 	if firm >= maxRulesPerCall {

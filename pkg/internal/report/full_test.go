@@ -35,7 +35,7 @@ func TestAFullDiskLeavesRoomForTheEnd(t *testing.T) {
 	recorder.Event(protocol.Event{Kind: protocol.EventOOM, Command: strings.Repeat("x", maxCommand), Detail: strings.Repeat("x", 100)})
 	recorder.Exit(protocol.Exit{Status: 137})
 	r := read(t, dir, "c")
-	if r.Outcome != Stopped || r.Cause != protocol.EventOOM || !r.Truncated || !strings.Contains(fmt.Sprint(r.Events), "data folder "+data) {
+	if r.Outcome != Stopped || r.Cause != protocol.EventOOM || !r.Truncated || !strings.Contains(fmt.Sprint(r.Events), "data directory "+data) {
 		t.Errorf("got %+v", r)
 	}
 	if _, err := Create(keyOf(dir, "next"), ""); !errors.Is(err, unix.ENOSPC) {

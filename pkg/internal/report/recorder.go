@@ -56,7 +56,7 @@ func NewRecorder(f *os.File) *Recorder {
 		logrus.WithError(err).Warn("cannot read the header of the container's report")
 	}
 	r.history.add(first)
-	r.dataFull = protocol.Event{Kind: protocol.EventDiskFull, Detail: "the data folder"}
+	r.dataFull = protocol.Event{Kind: protocol.EventDiskFull, Detail: "the data directory"}
 	if first.Header != nil {
 		r.size, _ = f.Seek(0, io.SeekEnd) // It was just read.
 		r.room = blockSize

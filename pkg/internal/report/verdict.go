@@ -97,7 +97,7 @@ func remedy(event protocol.Event, profile string) string {
 	case profile == "":
 		return "the container's own seccomp profile forbids it"
 	case strings.Contains(event.Detail, "("):
-		return "build for x86-64, the only numbering that is allowed"
+		return "build for x86-64, the only system call ABI that is allowed"
 	case faultOf(event).Argument == protocol.LeakCheckFlag:
 		return "that starts a leak check, which needs the profile c-debug, and --sanitize in /.csbx/run; or do without it, by detect_leaks=0 in LSAN_OPTIONS"
 	case isForSymbolizer(event):

@@ -182,7 +182,7 @@ func (s *Settings) check() error {
 	case s.MaxCPUs < 0 || s.BootTimeout < 0:
 		return errors.New("max_cpus and boot_timeout cannot be negative")
 	case s.DataDir == "":
-		return errors.New("data_dir is empty; remove the key, or name a folder")
+		return errors.New("data_dir is empty; remove the key, or name a directory")
 	}
 	if i := slices.IndexFunc(s.DiskPaths, func(path string) bool { return !filepath.IsAbs(path) }); i >= 0 {
 		return fmt.Errorf("disk_paths has %q; name a mount point in the container by its absolute path", s.DiskPaths[i])

@@ -17,7 +17,7 @@ import (
 )
 
 // ErrEnded is for a stand-in that ended while its guest process was being started.
-var ErrEnded = errors.New("the process's stand-in on the host has ended")
+var ErrEnded = errors.New("the host process for this container or exec has ended")
 
 // Files are those that some stand-ins have beside their streams.
 type Files struct {

@@ -133,7 +133,7 @@ func (p *Process) quote(err error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if words := lastWords(string(p.tail)); words != "" {
-		return fmt.Errorf("%w; its last words: %s", err, words)
+		return fmt.Errorf("%w; its last output: %s", err, words)
 	}
 	return err
 }

@@ -17,7 +17,7 @@ func TestAbandonSaysWhetherTheVMMHadDied(t *testing.T) {
 	dead := start("echo farewell; kill -KILL $$")
 	<-dead.Done()
 	for p, want := range map[*Process]string{
-		dead:                        "it ended (signal: killed); its last words: farewell (refused)",
+		dead:                        "it ended (signal: killed); its last output: farewell (refused)",
 		start("exec /bin/sleep 1d"): "refused",
 	} {
 		if err := p.Abandon(errors.New("refused")); err.Error() != want {

@@ -29,8 +29,8 @@ const (
 
 var (
 	errCutShort = errors.New("the sender ended before it had sent all, as when a file shrinks or the sandbox stops")
-	errNoFolder = errors.New("its folder is missing, or is a link or a mount")
-	errBadName  = errors.New("that is not a name in the folder")
+	errNoFolder = errors.New("its directory is missing, or is a link or a mount")
+	errBadName  = errors.New("that is not a name in the directory")
 )
 
 // Fidelity says how much of what a sender asks for is made.
@@ -324,7 +324,7 @@ func (r *Receiver) makeFolder(parent int, path string, change protocol.Change) e
 	mkdirErr := unix.Mkdirat(parent, name, firstMode(change.Mode)|0o700)
 	folder, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return fmt.Errorf("make the folder: %w", cmp.Or(mkdirErr, err))
+		return fmt.Errorf("make the directory: %w", cmp.Or(mkdirErr, err))
 	}
 	if mkdirErr == nil {
 		err = unix.Fchown(folder, r.rules.UID, r.rules.GID)

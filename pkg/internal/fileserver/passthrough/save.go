@@ -144,7 +144,7 @@ func (n *node) save(work *saving) (saved.Node, error) {
 		}
 		return record, err
 	case len(n.links) == 0 && n.tops == 0 && n.handles > 0:
-		return record, errors.New("it has a file open whose name the host has taken away; close that file")
+		return record, errors.New("it has a file open that the host has removed or renamed; close that file")
 	case (n.dataCached || n.handles > 0) && state.Size <= maxSummedFile && work.summed+state.Size <= maxSummedBytes:
 		record.Sum, work.summed = n.sum(), work.summed+state.Size
 	}

@@ -61,7 +61,7 @@ func (r *Router) DetachedAt() (time.Time, error) {
 	case b == nil:
 		return time.Time{}, errors.New("the guest has not detached")
 	case b.Unanswered.Load():
-		return time.Time{}, errors.New("a shared file system has yet to answer it; try again")
+		return time.Time{}, errors.New("a request to a shared file system is still unanswered; try again")
 	default:
 		return b.raised, nil
 	}
