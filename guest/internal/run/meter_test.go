@@ -90,7 +90,9 @@ func TestTheClocksStopAsTheProgramDumps(t *testing.T) {
 	if inner.stopClocks(8, true); outer.finish.Load() != nil {
 		t.Fatal("a child's dump has stopped the clocks")
 	}
-	inner.stopClocks(7, true)
+	if inner.stopClocks(7, true); outer.finish.Load() == nil {
+		t.Fatal("the program's dump has not stopped the clocks")
+	}
 	outer.unlessEnded(func() {
 		outer.started = outer.finish.Load().at.Add(-limit)
 		if outer.checkTime(); outer.stopped || outer.measure(protocol.Exit{}).WallTime != limit {
