@@ -28,6 +28,14 @@ type save struct {
 	snapshot monitor.Snapshot
 }
 
+// spoolDir is that of a sandbox's [checkpoint.Spool], or empty if it can have none.
+func spoolDir(s *state.Sandbox) string {
+	if s.SpoolPath == "" {
+		return ""
+	}
+	return s.SpoolPath + ".d"
+}
+
 // Checkpoint saves the sandbox of a container that is alone in it. Then the container
 // goes on as it was, or with stop ends, unless that has failed. The caller holds its
 // lock. A container that comes to join meanwhile waits for the sandbox's.
