@@ -6,7 +6,7 @@ BENCH_FLAGS = -test.run '^$$' -test.bench '$(value BENCH)' -test.benchtime 1x -t
 
 .PHONY: bench
 bench: setup build $(CACHE)/src/libyaml
-	@test/setup/packages runsc git npm python3-pip
+	@test/setup/packages runsc git python3-pip $$([ -x /usr/bin/npm ] || echo npm)
 	@go test -c -o $(STAGE)/files.test ./pkg/internal/fileserver
 	@$(if $(LAB),:,cd pkg/internal/fileserver && $(AS_ROOT) env RUNS='$(RUNS)' $(STAGE)/files.test $(BENCH_FLAGS))
 	@go test -c -o $(STAGE)/bench.test ./test/bench
