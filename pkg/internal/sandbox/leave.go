@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"time"
 
@@ -81,8 +80,8 @@ func (m *Member) destroySandbox() error {
 	if err := s.Salvage(); err != nil {
 		return err
 	}
-	for _, path := range []string{s.DiskPath, s.SpoolPath} {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	for _, path := range []string{s.DiskPath, s.SpoolPath, spoolDir(&s.Sandbox)} {
+		if err := os.RemoveAll(path); err != nil {
 			return err
 		}
 	}
