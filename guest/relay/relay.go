@@ -39,6 +39,10 @@ type relay struct {
 	// along with the next frame, or when a burst of requests ends.
 	answered []byte
 
+	// replyDue says that a request has just gone to the host.
+	replyDue bool
+	spinner  fileshare.Spinner
+
 	writeBacks uint64
 	// toAgent holds messages, since sending one may block.
 	toAgent queue
@@ -69,7 +73,7 @@ func (r *relay) run() error {
 				}
 			}
 		}
-		ready, err := hold(fds, runningQueues.Load() == 0)
+		ready, err := r.hold(fds)
 		switch {
 		case ready || err != nil:
 		case len(r.answered) > 0:
@@ -144,6 +148,7 @@ func (r *relay) forward(d *device) (bool, error) {
 		kind, mayWait = fileshare.KindAnswered, !isUrgent(request)
 	} else {
 		d.late.passOn(request)
+		r.replyDue = r.replyDue || !mayWait
 	}
 	if !answered || request.Opcode != fuse.OpSetattr {
 		d.forecasts.drop(request.Node)

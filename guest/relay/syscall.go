@@ -39,6 +39,15 @@ func poll(fds []unix.PollFd, limit time.Duration) (bool, error) {
 	}
 }
 
+// pollOrYield reports whether any of fds is ready, and otherwise lets another process run.
+func pollOrYield(fds []unix.PollFd) bool {
+	ready, _ := poll(fds, 0)
+	if !ready {
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	return ready
+}
+
 // epollControl adds or removes each of fds that is not negative.
 func epollControl(epoll, op uintptr, fds []unix.PollFd) error {
 	for _, fd := range fds {

@@ -32,14 +32,19 @@ func newWaiter() (*waiter, error) {
 	return &waiter{epoll: uintptr(fd), conn: conn}, err
 }
 
-// hold reports whether one of fds has become ready. If the caller is alone, with no
-// other goroutine that needs to run, it keeps the processor for up to holdTime.
-func hold(fds []unix.PollFd, alone bool) (ready bool, err error) {
-	if alone {
-		return poll(fds, holdTime)
+// hold reports whether one of fds has become ready. If no other goroutine needs to run,
+// it keeps the processor for up to holdTime.
+func (r *relay) hold(fds []unix.PollFd) (ready bool, err error) {
+	due := r.replyDue
+	if r.replyDue = false; runningQueues.Load() > 0 {
+		runtime.Gosched() // or a stream of requests keeps the others from running
+		return false, nil
 	}
-	runtime.Gosched() // or a stream of requests keeps the others from running
-	return false, nil
+	// A CPU that goes idle leaves the VM, and takes an interrupt to come back.
+	if due && r.spinner.Spin(func() bool { return pollOrYield(fds) }) {
+		return true, nil
+	}
+	return poll(fds, holdTime)
 }
 
 // park returns when one of fds is ready.

@@ -125,6 +125,42 @@ func TestUnpackingASmallFileWaitsForFourRoundTrips(t *testing.T) {
 	equal(t, "round trips", fewest, 4)
 }
 
+func TestReadingASmallFileAsCpDoesWaitsForTwoRoundTrips(t *testing.T) {
+	onOneThread(t)
+	s, counter := startCountedSandbox(t)
+	host := folder(t)
+	for i := range 20 {
+		put(t, fmt.Sprint(host, "/", i), "text")
+	}
+	guest, fewest := s.share(Export{Source: host}), math.MaxInt
+	for i := range 20 {
+		var st unix.Stat_t
+		path := fmt.Sprint(guest, "/", i)
+		stat(t, path)
+		total, _ := counter.during(func() {
+			fd := must(unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0))(t)
+			must(unix.Read(fd, make([]byte, 4)))(t)
+			must(unix.Flistxattr(fd, nil))(t)
+			check(t, errors.Join(unix.Fstat(fd, &st), unix.Close(fd)))
+		})
+		equal(t, "atime", st.Atim, stat(t, fmt.Sprint(host, "/", i)).Atim)
+		fewest = min(fewest, total)
+	}
+	equal(t, "round trips", fewest, 2)
+}
+
+func TestAChangeOfAttributesEndsTheForecastOfAReadThatItHasPassed(t *testing.T) {
+	export, _ := guarded(t)
+	d := startDouble(t, "", Export{Source: export})
+	d.pid = 7
+	file := d.lookup(root, "file")
+	handle := leadingID(d.ok(fuse.OpOpen, file, encode(fuse.OpenIn{})))
+	d.ok(fuse.OpRead, file, encode(fuse.IOIn{Handle: handle, Size: 4096}))
+	equal(t, "the node of the reader's forecast", d.forecast.Node, file)
+	d.ok(fuse.OpSetattr, file, encode(fuse.SetattrIn{Valid: fuse.SetSize}))
+	equal(t, "the forecast afterwards", d.forecast, fileshare.Forecast{})
+}
+
 func TestTimesAreOnTheHostWhenTheFileIsClosed(t *testing.T) {
 	onOneThread(t)
 	_, host, guest := shared(t)

@@ -42,6 +42,10 @@ func (e *export) endForecasts(r *request) {
 		if r.PID == 0 && r.node.maker != 0 { // The kernel is writing a mapping back.
 			e.addForecast(fileshare.Forecast{})
 		}
+	case fuse.OpSetattr:
+		if r.node.kind == unix.S_IFREG && r.node.maker == 0 { // It may have passed a read, which holds no lock.
+			e.addForecast(fileshare.Forecast{})
+		}
 	}
 }
 
@@ -53,12 +57,34 @@ func (r *request) forecastDir(dir *node) {
 	}
 	allows := fileshare.AnswerAttr
 	// For any but the owner, it goes on to ask for the ACL.
-	if st.Uid != r.UID {
-		if size, err := unix.Listxattr(dir.export.pathOf(dir.file.fd), nil); err == nil && size == 0 {
-			allows |= fileshare.AnswerNoXattrs
-		}
+	if st.Uid != r.UID && dir.lacksXattrs() {
+		allows |= fileshare.AnswerNoXattrs
 	}
 	r.forecast(dir, allows, &st)
+}
+
+// forecastRead follows a read that has reached the end of a file. The guest's kernel has dropped the
+// time of access, which the next stat asks for, and cp goes on to list the extended attributes.
+func (r *request) forecastRead(n *node) {
+	if n.writers > 0 || n.maker != 0 || n.system {
+		return
+	}
+	st, err := n.stat()
+	// A change that the server has yet to hear of is for getattr to deal with.
+	if err != nil || n.differs(&st) || !r.mayHave(&st, unix.R_OK) {
+		return
+	}
+	allows := fileshare.AnswerAttr
+	if n.lacksXattrs() {
+		allows |= fileshare.AnswerNoXattrs
+	}
+	r.forecast(n, allows, &st)
+}
+
+// lacksXattrs is for a node that has a descriptor.
+func (n *node) lacksXattrs() bool {
+	size, err := unix.Listxattr(n.export.pathOf(n.file.fd), nil)
+	return err == nil && size == 0
 }
 
 // forecastNew follows the making or a change of a file, by the thread that has made it and has it open still.

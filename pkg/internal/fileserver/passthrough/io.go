@@ -50,6 +50,9 @@ func (e *export) read(r *request, in fuse.IOIn) error {
 				return 0, err
 			}
 		}
+		if in.Offset+int64(done) == r.node.size {
+			r.forecastRead(r.node)
+		}
 		return done, nil
 	})
 }

@@ -3,17 +3,10 @@ package router
 import (
 	"errors"
 	"io"
-	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-const (
-	// spinTime is how long the next request is looked for before the thread sleeps. To wake it
-	// takes about as long, and a program that is busy with files asks again sooner.
-	spinTime = 100 * time.Microsecond
-	// Spinning goes on while more than two in three succeed. Otherwise it is tried once in so many waits.
-	maxCredit, spinAgainAfter = 16, 64
+	"github.com/csbx/csbx/pkg/protocol/fileshare"
 )
 
 // stream is a socket that does not block. It waits in its own thread: Go's poller would add
@@ -21,13 +14,13 @@ const (
 type stream struct {
 	fd int
 	// The reader owns the rest. drained says that its last read has emptied the socket.
-	drained       bool
-	credit, waits int
+	drained bool
+	spinner fileshare.Spinner
 }
 
 func (s *stream) Read(b []byte) (int, error) {
 	for {
-		if s.drained && !s.spin() {
+		if s.drained && !s.spinner.Spin(s.readable) {
 			if _, err := s.poll(unix.POLLIN, nil); err != nil {
 				return 0, err
 			}
@@ -45,19 +38,9 @@ func (s *stream) Read(b []byte) (int, error) {
 	}
 }
 
-// spin reports whether the socket has become readable.
-func (s *stream) spin() bool {
-	if s.waits++; s.credit <= 0 && s.waits%spinAgainAfter != 0 {
-		return false
-	}
-	for start := time.Now(); time.Since(start) < spinTime; {
-		if ready, _ := s.poll(unix.POLLIN, &unix.Timespec{}); ready {
-			s.credit = min(s.credit+1, maxCredit)
-			return true
-		}
-	}
-	s.credit = max(s.credit-2, 0)
-	return false
+func (s *stream) readable() bool {
+	ready, _ := s.poll(unix.POLLIN, &unix.Timespec{})
+	return ready
 }
 
 func (s *stream) poll(events int16, timeout *unix.Timespec) (ready bool, err error) {
