@@ -1,13 +1,11 @@
 package bench
 
 import (
-	"encoding/json"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/csbx/csbx/test/internal/fixture"
 )
@@ -49,40 +47,6 @@ func BenchmarkStart(b *testing.B) {
 		for i, name := range names {
 			exitRows(b, name, measures[i])
 		}
-	}
-}
-
-func BenchmarkPhases(b *testing.B) {
-	heading(b, "The phases of a warm start: the time until each, from the one before")
-	log := b.TempDir() + "/log"
-	measure := runTrue(b, csbx("", "--debug", "--log", log, "--log-format", "json"))
-	var order []string
-	samples := map[string][]float64{}
-	for range runs(7) {
-		fixture.WriteFile(b, log, "", 0o644)
-		last := time.Now()
-		note := func(phase string, at time.Time) {
-			if samples[phase] == nil {
-				order = append(order, phase)
-			}
-			samples[phase], last = append(samples[phase], at.Sub(last).Seconds()*1000), at
-		}
-		measure()
-		end := time.Now()
-		for line := range strings.Lines(fixture.ReadFile(b, log)) {
-			var entry struct {
-				Msg  string
-				Time time.Time
-			}
-			fixture.Check(b, json.Unmarshal([]byte(line), &entry))
-			if phase, ok := strings.CutPrefix(entry.Msg, "phase: "); ok {
-				note(phase, entry.Time)
-			}
-		}
-		note("sandbox removed", end)
-	}
-	for _, phase := range order {
-		row(phase, "ms", samples[phase])
 	}
 }
 
