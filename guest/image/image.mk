@@ -1,11 +1,16 @@
 GUEST_PROGRAMS := $(patsubst %/main.go,$(STAGE)/%,$(wildcard guest/*/main.go)) $(STAGE)/guest/launcher
 GUEST_MODULES := virtio_mmio virtio_blk virtio_net virtio_console virtio_balloon \
 	vmw_vsock_virtio_transport fuse overlay ext4 macvlan tun bridge
-DEBIAN_KERNEL := $(CACHE)/kernel/debian
+# GUEST_KERNEL is a release that `csbx-runtime --version` has printed, to take it again.
+DEBIAN_KERNEL := $(CACHE)/kernel/$(or $(GUEST_KERNEL),debian)
+export CSBX_TEST_KERNEL := $(DEBIAN_KERNEL)
 DEBIAN_MODULES := $(DEBIAN_KERNEL)/disk
 MINIMAL_KERNEL := $(CACHE)/kernel/minimal-$(shell grep ^CONFIG_ guest/image/minimal.config | sha256sum | cut -c-12)
 
-.PHONY: guest-image kernel
+# The tests of debian-kernel sign archives of their own.
+APT_PACKAGES += gpg gpg-agent
+
+.PHONY: guest-image kernel kernel-config kernel-packages
 
 guest-image: $(DEBIAN_MODULES) $(GUEST_PROGRAMS)
 	@mkdir -p $(STAGE)
@@ -18,7 +23,7 @@ $(STAGE)/guest/launcher: FORCE | build-packages
 	@$(MAKE) -s -B -C guest/launcher OUTPUT=$@
 
 $(DEBIAN_KERNEL): | build-packages
-	@$(CACHED) $@ guest/image/debian-kernel
+	@$(CACHED) $@ guest/image/debian-kernel '$(GUEST_KERNEL)' '$(GUEST_MODULES)'
 
 $(DEBIAN_MODULES): | $(DEBIAN_KERNEL)
 	@$(CACHED) $@ guest/image/modules $(DEBIAN_KERNEL)
@@ -26,6 +31,12 @@ $(DEBIAN_MODULES): | $(DEBIAN_KERNEL)
 kernel: $(MINIMAL_KERNEL)
 	install -C -D -m 0644 $</vmlinux $(BIN)/guest/vmlinux-minimal
 
-$(MINIMAL_KERNEL): | build-packages
-	@test/setup/packages bc bison flex libelf-dev
+$(MINIMAL_KERNEL): | kernel-packages
 	@$(CACHED) $@ guest/image/minimal-kernel
+
+kernel-config: kernel-packages
+	@mkdir -p $(STAGE)/kernel
+	@guest/image/minimal-kernel --check $(STAGE)/kernel
+
+kernel-packages: build-packages
+	@test/setup/packages bc bison flex libelf-dev
