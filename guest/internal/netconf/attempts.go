@@ -2,9 +2,12 @@ package netconf
 
 import (
 	"encoding/binary"
+	"errors"
+	"io"
 	"net"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -13,6 +16,9 @@ import (
 
 	"github.com/csbx/csbx/pkg/protocol"
 )
+
+// flushPatience is for a host that is too busy to take the last attempts.
+const flushPatience = 5 * time.Second
 
 // The layout of a record. Its address is IPv6 or mapped IPv4, and all before
 // the pid is its destination.
@@ -39,8 +45,27 @@ func (s *Stack) watchAttempts() error {
 	if err := loaded.attach(cgroup); err != nil {
 		return err
 	}
-	go s.sendAttempts(loaded.records)
+	reader, err := ringbuf.NewReader(loaded.records)
+	if err != nil {
+		return errors.Join(err, loaded.records.Close())
+	}
+	s.attempts.Store(reader)
+	go func() {
+		defer loaded.records.Close()
+		s.sendAttempts(reader)
+	}()
 	return nil
+}
+
+// FlushAttempts returns once the host has taken the attempts so far. It concludes the
+// report as soon as it has the container's exit, which comes by another stream.
+func (s *Stack) FlushAttempts() {
+	if reader := s.attempts.Load(); reader != nil && reader.Flush() == nil {
+		select {
+		case <-s.attemptsFlushed:
+		case <-time.After(flushPatience):
+		}
+	}
 }
 
 // recorder returns a program that lets every call go on, and makes a record
@@ -91,17 +116,19 @@ func recorder(ipv6 bool, salt, seen, records *ebpf.Map) asm.Instructions {
 
 // sendAttempts opens its stream when there is something to say. If it fails,
 // the host still denies and reports, but without the process.
-func (s *Stack) sendAttempts(records *ebpf.Map) {
-	defer records.Close()
-	reader, err := ringbuf.NewReader(records)
-	if err != nil {
-		return
-	}
-	defer reader.Close()
+func (s *Stack) sendAttempts(reader *ringbuf.Reader) {
 	var stream net.Conn
 	for {
 		record, err := reader.Read()
-		if err != nil {
+		if errors.Is(err, ringbuf.ErrFlushed) {
+			// The host ends its half when it has read ours to the end.
+			if stream != nil && protocol.CloseWrite(stream) == nil {
+				_, _ = io.Copy(io.Discard, stream)
+			}
+			stream = nil
+			s.attemptsFlushed <- struct{}{}
+			continue
+		} else if err != nil {
 			return
 		}
 		attempt := parseRecord([recordSize]byte(record.RawSample))

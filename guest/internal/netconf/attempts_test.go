@@ -5,8 +5,10 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 
@@ -59,5 +61,30 @@ func TestAttemptsNameTheirProcess(t *testing.T) {
 		if got != want {
 			t.Errorf("the host was told %+v, want %+v", got, want)
 		}
+	}
+}
+
+func TestAFlushWaitsUntilTheHostHasTheAttempts(t *testing.T) {
+	g, dir := newGuest(t), newCgroup(t)
+	listener := must(net.Listen("unix", t.TempDir()+"/host"))
+	defer listener.Close()
+	g.cgroup, g.openStream = cgroup.Dir(dir.Name()), func(protocol.StreamKind) (net.Conn, error) { return net.Dial("unix", listener.Addr().String()) }
+	g.apply(t, protocol.Network{Filtered: true})
+	g.FlushAttempts() // With none, it needs no host.
+
+	child := exec.Command("bash", "-c", "! : >/dev/tcp/192.0.2.1/443")
+	child.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(dir.Fd())}
+	g.container.Do(func() { check(t, child.Run()) })
+	var taken atomic.Int32
+	go func() {
+		stream := must(listener.Accept())
+		defer stream.Close()
+		time.Sleep(100 * time.Millisecond) // This host is slower than its guest.
+		for _, err := protocol.Read[protocol.Attempt](stream); err == nil; _, err = protocol.Read[protocol.Attempt](stream) {
+			taken.Add(1)
+		}
+	}()
+	if g.FlushAttempts(); taken.Load() != 1 {
+		t.Errorf("the host has %d attempts, want 1", taken.Load())
 	}
 }

@@ -13,7 +13,9 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 
+	"github.com/cilium/ebpf/ringbuf"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
@@ -31,6 +33,9 @@ type Stack struct {
 	// cgroup holds the processes whose attempts to connect are told to the host.
 	cgroup   cgroup.Dir
 	watching sync.Once
+	// attempts is nil unless they are watched.
+	attempts        atomic.Pointer[ringbuf.Reader]
+	attemptsFlushed chan struct{}
 
 	// mu guards the rest.
 	mu        sync.Mutex
@@ -48,11 +53,12 @@ type Stack struct {
 // New returns a stack that reaches the host through openStream.
 func New(openStream func(protocol.StreamKind) (net.Conn, error)) *Stack {
 	return &Stack{
-		openStream: openStream,
-		queries:    make(chan struct{}, protocol.MaxNameQueries),
-		cgroup:     cgroup.Root,
-		stubs:      map[netip.Addr]bool{},
-		forwards:   map[uint64]context.CancelFunc{},
+		openStream:      openStream,
+		queries:         make(chan struct{}, protocol.MaxNameQueries),
+		cgroup:          cgroup.Root,
+		attemptsFlushed: make(chan struct{}),
+		stubs:           map[netip.Addr]bool{},
+		forwards:        map[uint64]context.CancelFunc{},
 	}
 }
 

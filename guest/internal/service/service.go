@@ -47,6 +47,7 @@ func Serve(host transport.Ports, containers *supervisor.Supervisor, memory *meml
 		calls: make(streamListener), filesAttached: make(chan struct{}),
 	}
 	s.network = netconf.New(s.openStream)
+	containers.BeforeEnd = s.network.FlushAttempts
 	logrus.AddHook(&s.warnings)
 	server, err := ttrpc.NewServer()
 	if err != nil {

@@ -150,7 +150,9 @@ func (c *container) supervise() {
 	if c.keeper != nil {
 		c.keeper.Send()
 	}
-	if owner != c {
+	if owner == c {
+		s.BeforeEnd()
+	} else {
 		c.release()
 	}
 	c.init.Finish(exit, result)

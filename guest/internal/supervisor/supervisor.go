@@ -33,6 +33,8 @@ type Supervisor struct {
 	// Files and Sockets lead to the host's.
 	Files   *share.Relay
 	Sockets socketrelay.Listeners
+	// BeforeEnd is called before the exit that ends the sandbox is sent.
+	BeforeEnd func()
 
 	mounts   *mounts.Sources
 	watcher  *events.Watcher
