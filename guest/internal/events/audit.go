@@ -37,7 +37,7 @@ func (w *Watcher) openAudit() error {
 	if err != nil {
 		return fmt.Errorf("open the audit log, which needs CONFIG_AUDIT and no audit=0: %w", err)
 	}
-	w.audit = &auditLog{source: newSource(fd, &w.mu, 0, w.handleAudit), waiting: map[string]chan struct{}{}}
+	w.audit = &auditLog{source: newSource(fd, &w.mu, nil, w.handleAudit), waiting: map[string]chan struct{}{}}
 	return nil
 }
 

@@ -17,6 +17,8 @@ import (
 const (
 	// diskPause lets a run of writes merge into one record.
 	diskPause = 25 * time.Millisecond
+	// fastestWrites is in bytes a second, and more than a guest's page cache takes.
+	fastestWrites = 8 << 30
 	// fullBelow is the free space at which writes start to fail, in bytes.
 	fullBelow = 256 << 10
 )
@@ -44,7 +46,7 @@ func (c *Watch) watchDisk() error {
 	if err := unix.FanotifyMark(fd, unix.FAN_MARK_ADD|unix.FAN_MARK_FILESYSTEM, unix.FAN_MODIFY|unix.FAN_CLOSE_WRITE, unix.AT_FDCWD, c.target.Overlay); err != nil {
 		return errors.Join(fmt.Errorf("watch %s: %w", c.target.Overlay, err), unix.Close(fd))
 	}
-	c.disk.writes = newSource(fd, &c.watcher.mu, diskPause, c.disk.handle)
+	c.disk.writes = newSource(fd, &c.watcher.mu, c.disk.pause, c.disk.handle)
 	return nil
 }
 
@@ -71,6 +73,14 @@ func (d *disk) handle(records []byte) {
 	if full {
 		d.report()
 	}
+}
+
+// pause ends before the disk can be full. Until then the records keep the blocks of
+// deleted files, and a job that has made room must not find that it has none.
+func (d *disk) pause() time.Duration {
+	var fs unix.Statfs_t
+	_ = unix.Statfs(d.watch.target.Overlay, &fs) // One that is gone has no room.
+	return min(diskPause, time.Duration(float64(fs.Bavail)*float64(fs.Bsize)/fastestWrites*float64(time.Second)))
 }
 
 func (d *disk) isFull() bool {

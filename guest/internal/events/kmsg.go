@@ -30,7 +30,7 @@ func (w *Watcher) openKernelLog() error {
 		return errors.Join(err, unix.Close(fd))
 	}
 	kernelMessages() // Now, so that a snapshot has them.
-	w.kernel = newSource(fd, &w.mu, 0, w.handleKernelRecord)
+	w.kernel = newSource(fd, &w.mu, nil, w.handleKernelRecord)
 	return nil
 }
 

@@ -59,7 +59,7 @@ func (w *Watcher) followLineage(added *Watch) error {
 		if err := send(fd, unix.NLMSG_DONE, binary.NativeEndian.AppendUint32(request, connectorListen)); err != nil {
 			return errors.Join(fmt.Errorf("listen to the process connector: %w", err), unix.Close(fd))
 		}
-		l.forks = newSource(fd, &w.mu, 0, w.handleProcess)
+		l.forks = newSource(fd, &w.mu, nil, w.handleProcess)
 		unknown = slices.Collect(maps.Keys(w.watches))
 	}
 	l.forks.drain()

@@ -23,9 +23,9 @@ type source struct {
 }
 
 // newSource takes over fd. Whenever it is readable, handle is called with
-// what a read returns, under mu. After each read the source rests for pause,
-// in which the kernel can merge records.
-func newSource(fd int, mu *sync.Mutex, pause time.Duration, handle func(record []byte)) *source {
+// what a read returns, under mu. After each read the source rests for what pause
+// returns, unless that is nil, and the kernel can merge records meanwhile.
+func newSource(fd int, mu *sync.Mutex, pause func() time.Duration, handle func(record []byte)) *source {
 	s := &source{fd: fd, file: os.NewFile(uintptr(fd), "watch"), buffer: make([]byte, 16<<10), handle: handle}
 	go func() {
 		conn, err := s.file.SyscallConn()
@@ -35,7 +35,9 @@ func newSource(fd int, mu *sync.Mutex, pause time.Duration, handle func(record [
 				defer mu.Unlock()
 				return s.next()
 			})
-			time.Sleep(pause)
+			if pause != nil {
+				time.Sleep(pause())
+			}
 		}
 	}()
 	return s
