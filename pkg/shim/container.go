@@ -154,6 +154,10 @@ func (c *container) finish(ctx context.Context, status int, killRest bool) {
 	reported := make(chan struct{})
 	go func() {
 		c.stragglers.Wait()
+		// CRI learns of the exit from Wait, and not from the queue that has the OOM event.
+		if c.oomKills.Load() > 0 {
+			_ = c.events.flush(ctx) // It fails only once nobody waits for it.
+		}
 		close(reported)
 	}()
 	select {
