@@ -86,7 +86,8 @@ func TestAFailedCreateSaysWhyAndLeavesNothing(t *testing.T) {
 		},
 		"guest that does not boot in time": {
 			change: func(_ *testing.T, b *fixture.Bundle) {
-				b.Flags, b.Env = []string{"--warm-start=false"}, []string{"CSBX_BOOT_TIMEOUT=50ms"}
+				// It waits for a root device that never comes.
+				b.Flags, b.Env = []string{"--warm-start=false"}, []string{"CSBX_BOOT_TIMEOUT=50ms", "CSBX_KERNEL_ARGS=rdinit=/absent root=/dev/vdz rootwait"}
 			},
 			words: []string{"did not boot within 50ms", "boot_timeout"},
 		},

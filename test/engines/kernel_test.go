@@ -42,7 +42,7 @@ func modulesAndDevices(s *session) {
 func dockerInDocker(s *session) {
 	s.loadCI()
 	command := []string{ci, "dockerd"}
-	if emulated := fixture.InLab() || !fixture.OnFirecracker(); emulated {
+	if fixture.Emulated() {
 		command = append([]string{ci}, fixture.PatientDockerd...)
 	}
 	defer func() {

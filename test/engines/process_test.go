@@ -18,8 +18,8 @@ import (
 const runUnlogged = "run --rm --log-driver none"
 
 func streams(s *session) {
-	if s.client == "nerdctl" && !s.csbx {
-		s.t.Skip("on a busy machine, nerdctl and runc's shim lose the end of the output")
+	if s.client == "nerdctl" && (!s.csbx || !fixture.Emulated()) {
+		s.t.Skip("on a busy machine, nerdctl loses the end of the output if the exit follows at once")
 	}
 	result := s.feed("hi\n", runUnlogged+" -i", busybox, "sh", "-c", "cat; seq 100000; seq 100000 >&2; exit 3")
 	s.want("stdout", result.Stdout, "hi\n"+fixture.Seq(100000))

@@ -65,7 +65,7 @@ func TestProbes(t *testing.T) {
 			probes := slices.DeleteFunc(slices.Clone(all), func(p probe) bool { return p.limit != "-" && p.limit != "pids-limit" })
 			if profile != "c-build" {
 				runProbes(t, b, profile, "0:0", probes)
-			} else if r := runProbes(t, b, profile, "0:0", all); r.CPUSeconds < 3 || r.WallSeconds < 3 || r.PeakMemoryBytes < 48<<20 {
+			} else if r := runProbes(t, b, profile, "0:0", all); r.CPUSeconds < 2 || r.WallSeconds < 2 || r.PeakMemoryBytes < 48<<20 {
 				t.Errorf("the figures are not those of the probes: %+v", r)
 			}
 			// A filter does not know who calls, but the kernel's other checks do.

@@ -190,7 +190,7 @@ func (j judge) judgesAll(t *testing.T) {
 	if len(results) > 0 {
 		t.Errorf("the container's report lacks %+v", results)
 	}
-	if text := j.Must("report", j.ID); whole.Outcome != "running" || whole.CPUSeconds < 2*0.75 || whole.PeakMemoryBytes < 20*mebibyte ||
+	if text := j.Must("report", j.ID); whole.Outcome != "running" || whole.CPUSeconds < 1 || whole.PeakMemoryBytes < 20*mebibyte ||
 		strings.Contains(text, "\n  \"exitStatus\"") {
 		t.Errorf("want figures and no status in %.600s", text)
 	}

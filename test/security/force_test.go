@@ -26,14 +26,32 @@ func (p *piped) hasLock() bool {
 
 // suspendWithLock keeps the guest from answering until the call has been suspended.
 func suspendWithLock(t *testing.T, b *fixture.Bundle, args ...string) *piped {
-	if pid := lookFor(vmm); pid != 0 {
-		fixture.Check(t, unix.Kill(pid, unix.SIGSTOP))
-		defer func() { _ = unix.Kill(pid, unix.SIGCONT) }() // It may be dead.
-	}
+	pid := find(t, vmm)
+	fixture.Check(t, unix.Kill(pid, unix.SIGSTOP))
+	defer func() { _ = unix.Kill(pid, unix.SIGCONT) }() // It may be dead.
 	call := startPiped(t, b, append(args, b.ID)...)
 	fixture.Eventually(t, "the subcommand has the lock", call.hasLock)
 	call.signal(unix.SIGSTOP)
 	return call
+}
+
+// suspendCreate has a hook keep it, since on KVM it could end between two looks.
+func suspendCreate(t *testing.T, b *fixture.Bundle) *piped {
+	h := hold(filepath.Join(b.Dir, "hook"))
+	b.Spec.Hooks = &specs.Hooks{CreateRuntime: h.hooks()}
+	b.Save()
+	call := startPiped(t, b, "create", b.ID)
+	fixture.Eventually(t, "the hook runs", h.isHeld)
+	call.signal(unix.SIGSTOP)
+	fixture.Check(t, os.Remove(string(h)))
+	b.Spec.Hooks = nil
+	b.Save()
+	return call
+}
+
+func (h hold) isHeld() bool {
+	_, err := os.Stat(string(h))
+	return err == nil
 }
 
 func TestAForcedDeletionDoesNotWaitForASuspendedSubcommand(t *testing.T) {
@@ -43,28 +61,26 @@ func TestAForcedDeletionDoesNotWaitForASuspendedSubcommand(t *testing.T) {
 	b.Save()
 	expectClean := watchHost(t, b)
 	// Each container is the next one's successor, which a subcommand that wakes up must spare.
-	var suspended *piped
+	suspended := suspendCreate(t, b)
+	promptly(t, b, "delete", "--force", b.ID)
 	for _, c := range []struct {
 		args, before []string
 	}{
-		{[]string{"create"}, nil},
 		{[]string{"start"}, []string{"create"}},
 		{[]string{"pause"}, []string{"run", "--detach"}},
 		{[]string{"update", "--cpu-share", "77"}, []string{"run", "--detach"}},
 		{[]string{"checkpoint", "--image-path", t.TempDir()}, []string{"run", "--detach"}},
 		{nil, []string{"run", "--detach"}},
 	} {
-		if c.before != nil {
-			b.Detach(c.before[0], append(c.before[1:], b.ID)...)
-			before := holdings(t, b)
-			suspended.signal(unix.SIGCONT)
-			if suspended.awaitExit(); suspended.status == 0 {
-				t.Error("it has succeeded on a deleted container")
-			}
-			suspended.awaitRelease()
-			promptly(t, b, "exec", b.ID, "true")
-			expectStillHeld(t, b, before)
+		b.Detach(c.before[0], append(c.before[1:], b.ID)...)
+		before := holdings(t, b)
+		suspended.signal(unix.SIGCONT)
+		if suspended.awaitExit(); suspended.status == 0 {
+			t.Error("it has succeeded on a deleted container")
 		}
+		suspended.awaitRelease()
+		promptly(t, b, "exec", b.ID, "true")
+		expectStillHeld(t, b, before)
 		if t.Log(c.args); c.args != nil {
 			suspended = suspendWithLock(t, b, c.args...)
 		}
@@ -113,7 +129,7 @@ func TestAHookThatHangsHoldsNothingUp(t *testing.T) {
 			b.Save()
 			before := holdings(t, b)
 			call := startPiped(t, b, "run", b.ID)
-			fixture.Eventually(t, "the hook runs", func() bool { _, err := os.Stat(string(h)); return err == nil })
+			fixture.Eventually(t, "the hook runs", h.isHeld)
 			c.interrupt(t, b, call)
 			if call.awaitExit(); call.status == 0 {
 				t.Error("run has succeeded")

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/fs2"
 )
 
 const cgroupMount = "/sys/fs/cgroup"
@@ -33,7 +34,7 @@ func newCgroupTree(name string) (cgroupTree, error) {
 		root := filepath.Join(parent, name)
 		leaf := filepath.Join(root, "init.scope") // A systemd that starts here takes root for its own.
 		tree.roots, tree.leaves = append(tree.roots, root), append(tree.leaves, leaf)
-		if err := errors.Join(makeCgroup(root), makeCgroup(leaf)); err != nil {
+		if err := errors.Join(makeRoot(root), makeCgroup(leaf)); err != nil {
 			return tree, err
 		}
 	}
@@ -66,6 +67,15 @@ func cgroupParents() ([]string, error) {
 		parents = append(parents, filepath.Join(cgroupMount, "unified", own[""]))
 	}
 	return parents, nil
+}
+
+// makeRoot gives the cgroup every controller, as runc does a container's. systemd
+// hands down only those that its units use.
+func makeRoot(path string) error {
+	if cgroups.IsCgroup2UnifiedMode() {
+		return fs2.CreateCgroupPath(path, &cgroups.Cgroup{Resources: &cgroups.Resources{}})
+	}
+	return makeCgroup(path)
 }
 
 func makeCgroup(path string) error {
