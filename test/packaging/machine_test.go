@@ -19,45 +19,29 @@ const helloSource = `#include <stdio.h>
 int main(void) { struct utsname u; uname(&u); printf("hello from %s\n", u.release); }
 `
 
-// machine is a host that has engines and an ordinary user, and nothing of csbx.
-// The user may use sudo and Docker, and has the packages and hello.c in project/.
+// machine is a workstation whose user has the packages and hello.c.
 type machine struct {
-	*daemon.Host
+	*daemon.Workstation
 	checkout string
 }
 
-// newMachine installs the named folders of the cache's engines/.
-func newMachine(t *testing.T, engines ...string) *machine {
+// distDir returns the directory of the packages.
+func distDir(t *testing.T) string {
 	t.Helper()
 	dist := os.Getenv("CSBX_TEST_DIST")
 	if dist == "" {
 		t.Skip("this test needs the packages: run it through `make test-package`")
 	}
-	m := &machine{Host: daemon.NewHost(t), checkout: filepath.Dir(filepath.Dir(daemon.Bin(t, "csbx-runtime")))}
-	m.Env = []string{"HOME=" + m.Dir, "PATH=/run/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
-	m.WriteFile(t, m.Dir+"/project/hello.c", helloSource)
-	m.Must(t, "sh", "-ec", `
-		for dir in usr opt var/log var/cache; do
-			mkdir -p .host/$dir/upper .host/$dir/work
-			mount -t overlay -o lowerdir=/$dir,upperdir=$PWD/.host/$dir/upper,workdir=$PWD/.host/$dir/work overlay /$dir
-		done
-		rm -f /usr/bin/csbx-runtime /usr/local/bin/csbx-runtime
-		mkdir -p /var/lib/apt/lists/partial
-		groupadd --force docker
-		useradd --groups docker --no-log-init --no-create-home --home-dir "$PWD/project" reader
-		echo 'reader ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/reader
-		cp -r "$0" project/dist
-		chown -R reader: project`, dist)
-	for _, name := range engines {
-		// The cache may be closed to the user.
-		m.Must(t, "sh", "-ec", `mkdir /opt/$1; mount --bind "$0" /opt/$1; find /opt/$1/usr/*bin/* -exec ln -sft /usr/bin {} +`,
-			daemon.Cached(t, "engines/"+name), name)
-	}
-	// The host's /var/lib starts empty.
-	fixture.OnHost(t, "cp", "-a", "/var/lib/dpkg", m.Path("/var/lib/"))
-	if dir := os.Getenv("CSBX_FIRECRACKER_DIR"); dir != "" {
-		m.WriteFile(t, "/etc/csbx/config.toml", fmt.Sprintf("firecracker_dir = %q\n", dir))
-	}
+	return dist
+}
+
+// newMachine installs the named directories of the cache's engines/.
+func newMachine(t *testing.T, engines ...string) *machine {
+	t.Helper()
+	dist := distDir(t)
+	m := &machine{daemon.NewWorkstation(t, engines...), filepath.Dir(filepath.Dir(daemon.Bin(t, "csbx-runtime")))}
+	m.WriteFile(t, m.Home+"/hello.c", helloSource)
+	m.Must(t, "sh", "-ec", `cp -r "$0" project/dist; chown -R reader: project`, dist)
 	return m
 }
 

@@ -1,4 +1,4 @@
-# Installation and packages; docs/guides/install.md describes them.
+# Installation and packages; docs/reference/install.md describes them.
 
 PREFIX ?= /usr/local
 DIST ?= $(CURDIR)/dist
@@ -9,8 +9,10 @@ PACKAGING := $(CURDIR)/test/packaging
 notices: build
 	@$(PACKAGING)/notices $(DEBIAN_KERNEL) $(dir $(wildcard ./cmd/*/main.go ./guest/*/main.go)) >$(STAGE)/NOTICES
 
+# Under sudo it leaves no file that the next plain make could not replace.
 install: notices
 	@$(PACKAGING)/files install '$(DESTDIR)' '$(PREFIX)'
+	@$(if $(SUDO_UID),chown -hR --reference=. $(BIN),:)
 	@$(if $(DESTDIR),:,echo '==> Next, as root: $(PREFIX)/bin/csbx-runtime install')
 
 uninstall:
