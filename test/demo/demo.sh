@@ -34,4 +34,4 @@ show honest "An honest program. The first run also boots the guest." 0 '"events"
 show forbidden "A forbidden system call." 159 '"detail": "ptrace"'
 printf '$ csbx-runtime report forbidden\n%s\n' "$(csbx report forbidden)"
 show forkloop "A fork loop." 1 '"kind": "pids-limit"'
-printf '\n==> Done. The binaries went with their overlays; the folder holds only: %s\n' "$(echo *)"
+printf '\n==> Done. The binaries went with their overlays; the directory holds only: %s\n' "$(echo *)"

@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -185,23 +184,4 @@ func TestForksOfDo(t *testing.T) {
 	expectNothingLeft(t, b)
 	left, _ := filepath.Glob(filepath.Join(fixture.DataDir(), "[ur]*", "*", "memory"))
 	fixture.Expect(t, "the copies of its memory", len(left), 0)
-}
-
-func TestTheManualsThreePatches(t *testing.T) {
-	b := fixture.Idle(t)
-	fixture.ShellIn(t, b.Dir, `mkdir project; cd project
-		printf 'test: test.o twice.o\n\t$(CC) -o $@ $^\ncheck: test\n\t./test\n' >Makefile
-		echo 'int twice(int); int main(void) { return twice(3) != 6; }' >test.c
-		echo 'int twice(int n) { return n; }' >twice.c
-		for try in 'a n * n' 'b n + n' 'c n + 2'; do
-			sed "s/n;/${try#? };/" twice.c | diff -u --label a/twice.c --label b/twice.c twice.c - >${try%% *}.patch || true
-		done`)
-	script := fixture.CodeBlocks(t, "../../docs/reference/checkpoints.md", "sh")[0]
-	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `sudo() { shift; "$RUNTIME" --root "$STATE" "$@"; }; trap 'sudo - delete --force base' EXIT; `+script)
-	cmd.Dir, cmd.Env = b.Dir+"/project", append(os.Environ(), "RUNTIME="+b.Program, "STATE="+b.StateRoot, "SUDO_UID=")
-	output, err := cmd.CombinedOutput()
-	count := func(words string) int { return strings.Count(string(output), words) }
-	if err != nil || strings.Count(script, "\n") >= 10 || count("-o test.o") != 1 || count("-o twice.o") != 4 || count(".patch fails") != 2 || count("b.patch fails") != 0 {
-		t.Errorf("%v: %s", err, output)
-	}
 }

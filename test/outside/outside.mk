@@ -15,6 +15,9 @@ $(HARNESSES): | packages
 $(OUTSIDE)/%: | packages
 	@$(CACHED) $@ test/outside/build-crate $*
 
+# The guide for agents uses them too.
+test-guides: $(HARNESSES)
+
 # A run that names other tests, as CI's does, need not fetch the harnesses.
 ifneq ($(filter .,$(or $(value RUN),.))$(findstring Inspect,$(value RUN))$(findstring SWEReX,$(value RUN)),)
 WANTED_HARNESSES := $(HARNESSES) $(CACHE)/roots/python-bookworm

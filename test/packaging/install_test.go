@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	installPage   = "docs/guides/install.md"
+	installPage   = "docs/reference/install.md"
 	installDeb    = "sudo apt-get install ./dist/csbx_*.deb"
 	compileAndRun = "gcc -o /tmp/hello hello.c && /.csbx/run /tmp/hello"
 	daemonJSON    = "{\n    \"log-level\": \"info\"\n}\n"

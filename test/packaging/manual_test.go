@@ -2,7 +2,6 @@ package packaging
 
 import (
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
@@ -33,17 +32,11 @@ func (m *machine) setUp(t *testing.T) string {
 	t.Helper()
 	m.follow(t, installPage, installTar)
 	m.hideCheckout(t)
-	printed := m.follow(t, installPage, "sudo csbx-runtime install\n")
-	if fixture.OnFirecracker() {
-		return printed
-	}
-	// With no terminal it has downloaded nothing.
-	wantIn(t, printed, "install --download")
-	m.follow(t, installPage, "sudo csbx-runtime install --vmm qemu")
-	return printed
+	return m.register(t, "csbx-runtime")
 }
 
-// The pages share one machine, so the order matters: the last ones change it.
+// TestManual runs the reference's examples; test/guides runs the guides. The pages share
+// one machine, so the order matters: the last ones change it.
 func TestManual(t *testing.T) {
 	m := newMachine(t, "sid", "nerdctl")
 	m.StartContainerd(t, "")
@@ -54,14 +47,7 @@ func TestManual(t *testing.T) {
 	kernel := m.guestKernel(t, "csbx-runtime")
 	hello := "hello from " + kernel
 
-	t.Run("README", func(t *testing.T) {
-		wantIn(t, m.shell(t, m.block(t, "README.md", "sh", 1)), hello)
-	})
 	t.Run("install", func(t *testing.T) {
-		wantIn(t, m.follow(t, installPage, "sudo csbx-runtime check"), "ok    docker ")
-		wantIn(t, m.follow(t, installPage, "docker run --rm --runtime csbx gcc uname -r"), kernel)
-		m.follow(t, installPage, "sudo csbx-runtime --debug check")
-		wantIn(t, m.Must(t, "sh", "-c", "cat /var/lib/csbx/consoles/*"), "csbx: guest ready")
 		m.WriteFile(t, m.Dir+"/project/.zshrc", m.quote(t, installPage, "source <(csbx-runtime completion zsh)"))
 		wantIn(t, m.shell(t, `zsh -ic 'echo $_comps[csbx-runtime]'`), "_csbx_runtime")
 	})
@@ -83,14 +69,12 @@ func TestManual(t *testing.T) {
 		m.shell(t, m.block(t, "docs/reference/networking.md", "sh", 0))
 		wantIn(t, m.shell(t, "sudo csbx-runtime report job"), "denied-name", "example.net")
 	})
-	t.Run("reports", func(t *testing.T) { followReports(t, m) })
 	t.Run("configuration", func(t *testing.T) {
 		const page = "docs/reference/configuration.md"
 		wantIn(t, m.follow(t, page, "docker run --rm --runtime csbx --annotation io.csbx.profile=c-build gcc gcc --version"), "Free Software")
 		m.WriteFile(t, "/etc/csbx/config.toml", m.block(t, page, "toml", 0)+m.Must(t, "cat", "/etc/csbx/config.toml"))
 		m.follow(t, page, "sudo csbx-runtime check")
 		wantIn(t, m.shell(t, "docker run --rm --runtime csbx gcc /.csbx/run /bin/uname -r"), kernel)
-		m.follow(t, installPage, "sudo csbx-runtime install --undo")
 	})
 }
 
@@ -103,16 +87,6 @@ func followProfiles(t *testing.T, m *machine, hello string) {
 	// runc runs this one.
 	wantIn(t, m.follow(t, profilesPage, m.block(t, profilesPage, "sh", 1), "…", `gcc sh -c 'gcc --version; unshare -U true; echo status $?'`),
 		"Free Software", "status 159")
-}
-
-func followReports(t *testing.T, m *machine) {
-	const page = "docs/reference/reports.md"
-	// The example works in /tmp, which the host shares with the machine around it.
-	m.Must(t, "sh", "-ec", `mount -t tmpfs tmp /mnt; mkdir /mnt/$0; mount --rbind . /mnt/$0; mount --rbind /mnt /tmp`, filepath.Base(m.Dir))
-	attempts := m.try(t, m.block(t, page, "sh", 0)+"echo next attempt\n"+m.block(t, page, "sh", 1)+"echo left: *")
-	first, second, _ := strings.Cut(attempts.Stdout, "next attempt")
-	wantIn(t, first, `"exitStatus": 159`, m.quote(t, page, `"cause": "denied-syscall"`), "system call clone")
-	wantIn(t, second, "hello\n", `"exitStatus": 0`, `"events": []`, "left: main.c\n")
 }
 
 func TestManualOnPodman(t *testing.T) {

@@ -2,4 +2,4 @@
 
 # Whole builds, which take long under emulation.
 test-toolchains: setup build $(addprefix $(CACHE)/,roots/tools-bookworm roots/tools-trixie src/libyaml src/cjson)
-	@TEST_TIMEOUT=6h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/profiles/toolchains ./test/profiles/guide
+	@TEST_TIMEOUT=6h test/lab/vm-tests '$(FIRECRACKER_DIR)' '$(value RUN)' ./test/profiles/toolchains
