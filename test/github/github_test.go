@@ -15,40 +15,32 @@ func summarize(t *testing.T, output string) (string, error) {
 	path := filepath.Join(t.TempDir(), "bench.txt")
 	unit.Check(t, os.WriteFile(path, []byte(output), 0o644))
 	summary, err := exec.Command("./summary", path).Output()
-	tables, _, _ := strings.Cut(string(summary), "\n<details>")
-	return tables, err
+	return string(summary), err
 }
 
 func TestSummary(t *testing.T) {
 	got, err := summarize(t, `==> Building 3 programs
-cpu: Some CPU
+   what apt says
 BenchmarkStart
-BenchmarkStart/csbx_warm-4   	       1	        61.5 ms	 3 exits
-BenchmarkFiles/a|b/runc-4
-what it printed
-       1	   9 s
-BenchmarkStart/runc-4        	       1	        20.0 ms
-12 345 files
+== The start
+   csbx  61.5 ms
+   -> csbx / runc  3.07  at most 2: MISSED
+BenchmarkStart-4   	       1	 9000 ns/op
+BenchmarkExits-4   	       1	 9000 ns/op	 3 exits
 --- FAIL: BenchmarkMemory
 `)
 	const want = `## Benchmarks
 
-On Some CPU.
-
-### Start
-
-| case | result |
-|---|---|
-| csbx warm | 61.5 ms, 3 exits |
-| runc | 20.0 ms |
-
-### Files
-
-| case | result |
-|---|---|
-| a\|b/runc | 9 s |
-
 **A benchmark has failed, so these figures are not complete.**
+
+### The start
+
+    csbx  61.5 ms
+    -> csbx / runc  3.07  at most 2: MISSED
+
+### Results
+
+    BenchmarkExits-4   	       1	 9000 ns/op	 3 exits
 `
 	if got != want || err != nil {
 		t.Errorf("got %v and\n%s", err, got)
