@@ -29,8 +29,10 @@ own_mirrors() {
 default_mirrors() {
 	[ -z "${DEBIAN_MIRROR-}" ] || return 0
 	"$setup/packages" mmdebstrap >&2
-	mmdebstrap --quiet --mode=chrootless --variant=extract --skip=update --setup-hook='cat "$1/etc/apt/sources.list"' stable /dev/null |
-		grep -o '[a-z]*://[^ ]*' | awk '!seen[$0]++'
+	local mode=chrootless
+	[ "$EUID" != 0 ] || mode=root
+	mmdebstrap --quiet --mode=$mode --variant=extract --skip=update --setup-hook='cat "$1/etc/apt/sources.list"' stable /dev/null 2>&1 |
+		grep '^deb ' | grep -o '[a-z]*://[^ ]*' | awk '!seen[$0]++'
 }
 
 # private_apt PROGRAM ARGUMENT... runs apt-get or apt-cache on the suites that add_suite has added.
