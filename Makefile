@@ -107,7 +107,7 @@ linter: $(LINTER) $(ACTIONLINT)
 
 # It asks Go's database on the internet, or the copy at the URL in VULNDB.
 vulncheck: build-packages $(GOVULNCHECK)
-	$(GOVULNCHECK)/govulncheck $(if $(VULNDB),-db '$(VULNDB)') ./cmd/... ./guest/... ./pkg/...
+	@test/github/vulncheck $(GOVULNCHECK)/govulncheck $(if $(VULNDB),-db '$(VULNDB)') ./cmd/... ./guest/... ./pkg/...
 
 $(TOOLS)/%:
 	@$(CACHED) $@ sh -c 'CGO_ENABLED=0 GOGC=400 GOBIN=$$0 go install -gcflags=all=-dwarf=false -gcflags=std= -ldflags=-s \

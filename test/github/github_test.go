@@ -66,3 +66,17 @@ func TestQEMUIsNoFallbackForAFirecrackerThatIsAskedFor(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAnAdvisoryThatIsExplainedPasses(t *testing.T) {
+	for script, passes := range map[string]bool{
+		`echo No vulnerabilities found.`:                                                true,
+		`echo 'Vulnerability #1: GO-2026-5064'; exit 3`:                                 true,
+		`printf 'Vulnerability #%s\n' '1: GO-2026-5064' '2: GO-2026-506'; exit 3`:       false,
+		`echo 'Vulnerability #1: GO-2026-5064'; echo the database has gone >&2; exit 1`: false,
+		`echo in a new format; exit 3`:                                                  false,
+	} {
+		if output, err := exec.Command("./vulncheck", "sh", "-c", script).CombinedOutput(); (err == nil) != passes {
+			t.Errorf("%s: %v: %s", script, err, output)
+		}
+	}
+}
