@@ -34,7 +34,7 @@ COMMANDS := $(patsubst cmd/%/main.go,%,$(wildcard cmd/*/main.go))
 SHIM_LINKS := $(patsubst %,containerd-shim-csbx-%-v2,c-build c-run c-debug)
 # The slowest packages come first, so that the others run beside them.
 UNIT_TESTS := $(patsubst %,./%/...,pkg/internal/fileserver cmd pkg guest profiles test/internal test/github)
-PACKAGES ?= $(addprefix ./test/,e2e engines security privileged profiles systemd kubernetes)
+PACKAGES ?= $(addprefix ./test/,e2e engines security privileged profiles systemd kubernetes guides)
 RUN ?= .
 COMMIT := $(shell git describe --always --dirty 2>/dev/null || echo unknown)
 
