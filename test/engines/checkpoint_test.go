@@ -67,6 +67,10 @@ func dockerCheckpoint(s *session) {
 	}
 	s.host.Must(s.t, "cp", "-a", checkpoints("main")+"/ready", checkpoints("fresh"))
 	s.wantMatch("a fork onto a fresh root", s.try("start --checkpoint ready fresh").Stderr, "lacks 2 of the changes .*docker commit")
+	// To the clone, those changes are a part of its image.
+	s.must("checkpoint create --leave-running clone again")
+	s.host.Must(s.t, "cp", "-a", checkpoints("clone")+"/again", checkpoints("fresh"))
+	s.wantMatch("a fork of a fork onto a fresh root", s.try("start --checkpoint again fresh").Stderr, "lacks 2 of the changes .*docker commit")
 
 	s.want("the clone's root", s.must("exec clone cat /in-root"), "written")
 	s.waitFor("the clone's page", drawn, func() string { return s.fetch("http://127.0.0.1:8081") })

@@ -62,8 +62,12 @@ func layerOf(root string) (dir string, isUpper bool, id RootID, err error) {
 	return dir, isUpper, RootID{Ino: stat.Ino, Born: stat.Btime.Sec*1e9 + int64(stat.Btime.Nsec)}, err
 }
 
+// InheritedFile lies in a clone's state directory, and is the part [Written] of the checkpoint that it came from.
+const InheritedFile = "inherited"
+
 // ListWritten writes the part [Written] for a frozen container, which was created at since.
-func ListWritten(ctx context.Context, to io.Writer, root string, since time.Time) (RootID, error) {
+// inherited is the path of its [InheritedFile], which need not exist.
+func ListWritten(ctx context.Context, to io.Writer, root string, since time.Time, inherited string) (RootID, error) {
 	dir, isUpper, id, err := layerOf(root)
 	if err != nil {
 		return id, fmt.Errorf("look at the container's root: %w", err)
@@ -73,7 +77,7 @@ func ListWritten(ctx context.Context, to io.Writer, root string, since time.Time
 		return id, &os.PathError{Op: "stat", Path: dir, Err: err}
 	}
 	out := bufio.NewWriter(to)
-	list := json.NewEncoder(out)
+	list, own := json.NewEncoder(out), map[string]bool{}
 	err = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		var info fs.FileInfo
 		if err == nil {
@@ -97,9 +101,41 @@ func ListWritten(ctx context.Context, to io.Writer, root string, since time.Time
 		case file.Type&^(fs.ModeDir|fs.ModeSymlink) != 0:
 			return nil // Engines leave some of the special files out of an image.
 		}
+		own[name] = file.Changed != 0
 		return errors.Join(list.Encode(file), context.Cause(ctx))
 	})
+	if err == nil {
+		err = listInherited(list, root, inherited, own)
+	}
 	return id, errors.Join(err, out.Flush())
+}
+
+// listInherited adds the changes that a clone's root came with, and still has: to the clone
+// they are a part of its image. own has the paths that are listed, and whether with their times.
+func listInherited(list *json.Encoder, root, inherited string, own map[string]bool) error {
+	from, err := os.Open(inherited)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer from.Close()
+	dir, err := os.OpenRoot(root)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for files := json.NewDecoder(from); err == nil && files.More(); {
+		var file written
+		if err = files.Decode(&file); err != nil {
+			break
+		}
+		// A directory that is listed without times may yet have replaced another in the first container.
+		if timed, listed := own[string(file.Path)]; (!listed || !timed && file.Changed != 0) && file.isIn(dir) {
+			err = list.Encode(file)
+		}
+	}
+	return err
 }
 
 func isOpaque(dir string) bool {

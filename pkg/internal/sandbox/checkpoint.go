@@ -22,7 +22,7 @@ import (
 // save is one checkpoint.
 type save struct {
 	*Sandbox
-	first    *state.Container
+	first    *state.ContainerEntry
 	draft    *checkpoint.Draft
 	manifest checkpoint.Manifest
 	snapshot monitor.Snapshot
@@ -55,7 +55,7 @@ func (m *Member) Checkpoint(ctx context.Context, dir string, stop bool) error {
 				return err
 			}
 			defer draft.Close()
-			job := save{Sandbox: s, first: &m.entry.Container, draft: draft}
+			job := save{Sandbox: s, first: m.entry, draft: draft}
 			if err := job.describe(m.entry.Path(checkpoint.RecipeFile)); err != nil {
 				return err
 			}
@@ -131,7 +131,7 @@ func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (err 
 	// Nothing writes to the root of `do`.
 	if s.manifest.Recipe == nil {
 		err := s.add(ctx, checkpoint.Written, func(to *os.File) (err error) {
-			s.manifest.Root, err = checkpoint.ListWritten(ctx, to, s.first.Rootfs, s.first.Created)
+			s.manifest.Root, err = checkpoint.ListWritten(ctx, to, s.first.Rootfs, s.first.Created, s.first.Path(checkpoint.InheritedFile))
 			return err
 		})
 		if err != nil {

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io/fs"
@@ -35,17 +36,21 @@ func (p *Pending) unpack(ctx context.Context, config *monitor.Config) (err error
 	return nil
 }
 
-// checkRoot refuses a root without the files that the saved container wrote to its own.
+// checkRoot refuses a root without the files that the saved container wrote to its own. It keeps
+// their list for this container's own checkpoints.
 func (p *Pending) checkRoot() error {
-	list, err := os.Open(p.part(checkpoint.Written))
+	list, err := os.ReadFile(p.part(checkpoint.Written))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	defer list.Close()
 	wanted := p.placement.Plan
-	return p.placement.in.Checkpoint.CheckRoot(wanted.Root, list, append(p.mountPoints(), protocol.ConfinementDir, wanted.Guest.Process.Cwd))
+	made := append(p.mountPoints(), protocol.ConfinementDir, wanted.Guest.Process.Cwd)
+	if err := p.placement.in.Checkpoint.CheckRoot(wanted.Root, bytes.NewReader(list), made); err != nil {
+		return err
+	}
+	return os.WriteFile(p.entry.Path(checkpoint.InheritedFile), list, 0o600)
 }
 
 func (p *Pending) mountPoints() (paths []string) {
