@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -49,7 +51,16 @@ func BenchmarkRestore(b *testing.B) {
 }
 
 // checkpointCost is that of one which leaves its container running. Sizes are in MiB.
-type checkpointCost struct{ frozenMs, byVMM, file float64 }
+type checkpointCost struct{ frozenMs, written, file float64 }
+
+// diskWritesMiB is all that the host has written to its disks. A process's own count has its writes to FUSE too.
+func diskWritesMiB(b *testing.B) (mib float64) {
+	syscall.Sync()
+	_, kib, _ := strings.Cut(fixture.ReadFile(b, "/proc/vmstat"), "\npgpgout ")
+	_, err := fmt.Sscan(kib, &mib)
+	fixture.Check(b, err)
+	return mib / (1 << 10)
+}
 
 // measureCheckpoint saves a container that has filled some memory, and prints a line each 50 ms.
 func measureCheckpoint(b *testing.B, s subject, fillMiB int) (cost checkpointCost) {
@@ -66,16 +77,7 @@ func measureCheckpoint(b *testing.B, s subject, fillMiB int) (cost checkpointCos
 		fixture.Check(b, err)
 		return float64(info.Size())
 	}
-	writtenByVMM := func() (bytes float64) {
-		for _, pid := range bundle.HostPIDs() {
-			if dir := fmt.Sprint("/proc/", pid); fixture.ReadFile(b, dir+"/comm") == "firecracker\n" {
-				_, err := fmt.Sscanf(fixture.ReadFile(b, dir+"/io"), "rchar: %f\nwchar: %f", new(float64), &bytes)
-				fixture.Check(b, err)
-			}
-		}
-		return bytes
-	}
-	before, image := writtenByVMM(), b.TempDir()
+	before, image := diskWritesMiB(b), b.TempDir()
 	saved := make(chan error, 1)
 	go func() {
 		saved <- bundle.Command("checkpoint", "--leave-running", "--image-path", image, bundle.ID).Run()
@@ -88,7 +90,7 @@ func measureCheckpoint(b *testing.B, s subject, fillMiB int) (cost checkpointCos
 		}
 	}
 	fixture.Check(b, <-saved)
-	cost.byVMM, cost.file = (writtenByVMM()-before)/(1<<20), sizeOf(filepath.Join(image, fixture.CheckpointFile))/(1<<20)
+	cost.written, cost.file = diskWritesMiB(b)-before, sizeOf(filepath.Join(image, fixture.CheckpointFile))/(1<<20)
 	fixture.Check(b, os.RemoveAll(image))
 	return cost
 }
@@ -96,13 +98,15 @@ func measureCheckpoint(b *testing.B, s subject, fillMiB int) (cost checkpointCos
 // The file has the pages that are not zeros, so its size is a lower bound for what was touched.
 func BenchmarkCheckpointBytes(b *testing.B) {
 	heading(b, "What a checkpoint writes, against the memory that was touched")
-	for _, fill := range []int{0, 256} {
-		cost := measureCheckpoint(b, csbx(""), fill)
-		row(fmt.Sprintf("with %d MiB filled, its file", fill), "MiB", []float64{cost.file})
-		row("Firecracker's snapshot, from which it is made", "MiB", []float64{cost.byVMM})
+	for _, guest := range []struct {
+		name    string
+		fillMiB int
+	}{{"an idle guest", 0}, {"a guest that has written 256 MiB", 256}} {
+		cost := measureCheckpoint(b, csbx(""), guest.fillMiB)
+		row("the checkpoint of "+guest.name, "MiB", []float64{cost.file})
+		row("all that the host wrote to its disks meanwhile", "MiB", []float64{cost.written})
 		row("the container is frozen", "ms", []float64{cost.frozenMs})
-		atMost("Firecracker's writes / touched", cost.byVMM/cost.file, 1.5)
-		atMost("both / touched", (cost.byVMM+cost.file)/cost.file, 1.5)
+		atMost("written / touched", cost.written/cost.file, 1.5)
 	}
 }
 

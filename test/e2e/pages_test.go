@@ -2,12 +2,14 @@ package e2e
 
 import (
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -61,11 +63,13 @@ func (c *changing) vmmMiB(key string) int {
 	return kib >> 10
 }
 
-// balloon waits until the host has taken back most of what the guest writes and frees.
+// balloon waits until the host has taken back some of what the guest writes and frees. The
+// guest's CPUs may keep a 32nd of its free memory at hand, which is about 60 MiB.
 func (c *changing) balloon() {
 	before := c.vmmMiB("RssAnon")
-	c.Output("dd if=/dev/zero of=/dev/null bs=96M count=1 status=none")
-	fixture.Eventually(c.t, "the balloon takes pages", func() bool { return c.vmmMiB("RssAnon") < before+48 })
+	c.Output("dd if=/dev/zero of=/dev/null bs=160M count=1 status=none")
+	fixture.Eventually(c.t, "the balloon takes pages", func() bool { return c.vmmMiB("RssAnon") < before+128 })
+	c.t.Log("of 160 MiB that were freed, the VMM still has", c.vmmMiB("RssAnon")-before)
 }
 
 // swapOut does nothing but in the lab host, whose kernel is the tests' own.
@@ -107,35 +111,35 @@ func TestACheckpointLeavesNoPageOut(t *testing.T) {
 		fixture.ShellIn(t, "/", `fallocate -l 512M "$1"; chmod 600 "$1"; mkswap "$1"; swapon "$1"`, swap)
 		defer fixture.OnHost(t, "swapoff", swap)
 	}
-	// The snapshots pass through the file systems that are mounted here.
-	spools := filepath.Join(fixture.DataDir(), "scratch")
-	mountSpools := func(t *testing.T, script string) {
-		fixture.ShellIn(t, t.TempDir(), `mkdir -p "$1"; `+script, spools)
-		t.Cleanup(func() { fixture.Check(t, unix.Unmount(spools, unix.MNT_DETACH)) })
-	}
 
 	t.Run("of a warm start and of its clone", func(t *testing.T) {
 		c := startChanging(t, fixture.Idle(t))
-		// It is far smaller than the VM.
-		mountSpools(t, `truncate -s 256M disk; mke2fs -q -t ext4 -b 4096 -m 0 -O ^has_journal disk; mount -o loop disk "$1"`)
+		// The snapshots go to a disk that is far smaller than the VM, and not that of the checkpoints.
+		spools := filepath.Join(fixture.DataDir(), "scratch")
+		fixture.ShellIn(t, t.TempDir(), `truncate -s 256M disk; mke2fs -q -t ext4 -m 0 -O ^has_journal disk; mkdir -p "$1"; mount -o loop disk "$1"`, spools)
+		unmount := sync.OnceFunc(func() { fixture.Check(t, unix.Unmount(spools, unix.MNT_DETACH)) })
+		defer unmount()
 		c.balloon()
 		c.swapOut()
 		c.Checkpoint("--leave-running")
 
 		c.change()
-		// csbx would remove a stray file at the top.
-		fixture.ShellIn(t, spools, `mkdir full; fallocate -l $(($(stat -f -c %a .) * 4096 - 262144)) full/filler`)
+		// It has no name, which csbx would remove.
+		filler, err := os.OpenFile(spools, os.O_WRONLY|unix.O_TMPFILE, 0o600)
+		var disk unix.Statfs_t
+		fixture.Check(t, errors.Join(err, unix.Statfs(spools, &disk)))
+		fixture.Check(t, unix.Fallocate(int(filler.Fd()), 0, 0, int64(disk.Bavail)*disk.Bsize-256<<10))
 		expectRefusal(t, c.Call("checkpoint", "--image-path", t.TempDir(), c.ID), "No space left on device")
-		fixture.Check(t, os.Remove(spools+"/full/filler"))
+		fixture.Check(t, filler.Close())
 
 		c.change()
 		expectRefusal(t, c.Call("checkpoint", "--image-path", fixture.Mount(t, t.TempDir(), "tmpfs", "size=4m"), c.ID), "no space left on device")
 		c.comeBack()
 
-		// Here the holes are not trusted.
-		mountSpools(t, `mkdir lower upper work; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work spools "$1"`)
+		// From here on each snapshot grows into its checkpoint, and the next needs that.
+		unmount()
 		c.change()
-		c.Checkpoint("--leave-running")
+		fixture.Check(t, os.RemoveAll(c.Checkpoint("--leave-running")))
 		c.change()
 		c.comeBack()
 	})

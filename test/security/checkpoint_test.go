@@ -23,13 +23,15 @@ func usedBytes(t *testing.T, dir string) int64 {
 	return int64(fs.Blocks-fs.Bfree) * fs.Bsize
 }
 
-// spooledBytes is the room that Firecracker's snapshots take, which all go to one file.
-func spooledBytes(t *testing.T) int64 {
-	var stat unix.Stat_t
-	if fixture.OnFirecracker() {
-		fixture.Check(t, unix.Stat(proc(find(t, vmm), "root/saved-memory"), &stat))
+// spooledBytes is the room that Firecracker's snapshots take.
+func spooledBytes() (size int64) {
+	files, _ := filepath.Glob(filepath.Join(fixture.DataDir(), "scratch", "*", "*"))
+	for _, file := range files {
+		if info, err := os.Stat(file); err == nil {
+			size += info.Size()
+		}
 	}
-	return stat.Blocks * 512
+	return size
 }
 
 // expectOneImage checks that the folder's disk holds a checkpoint and nothing else.
@@ -85,7 +87,8 @@ func TestAKillAtAnyMomentOfACheckpoint(t *testing.T) {
 		cli.wait()
 		b.Output("true")
 		fixture.Eventually(t, "the snapshot's files and sockets are let go", func() bool { return descriptors() <= open })
-		if spooled := spooledBytes(t); spooled > old.Size()*3/2 {
+		// There may be the last whole checkpoint, a draft, and what was written between them.
+		if spooled := spooledBytes(); spooled > old.Size()*3 {
 			t.Errorf("beside a checkpoint of %d bytes, the snapshots take %d", old.Size(), spooled)
 		}
 		if os.SameFile(old, expectOneImage(t, image)) {

@@ -93,7 +93,7 @@ func draftOf(t testing.TB, dir string) *Draft {
 	check(t, err)
 	t.Cleanup(draft.Close)
 	for part, content := range exampleParts() {
-		check(t, draft.Add(t.Context(), part, fileOf(t, 0, map[int64]string{0: string(content)}), nil))
+		check(t, draft.Add(t.Context(), part, fileOf(t, 0, map[int64]string{0: string(content)})))
 	}
 	return draft
 }

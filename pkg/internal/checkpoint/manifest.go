@@ -20,7 +20,7 @@ import (
 // releases read every earlier one.
 //
 // Format 2 stores each [Term] as an identifier, names the size of its blocks, and may
-// have the parts [Stdio] and [Written].
+// have [Section.More] and the parts [Stdio] and [Written].
 const Format = 2
 
 // Origin is what a sandbox was made as. Only its creation can tell.

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash"
 	"hash/crc32"
 	"io"
 	"os"
@@ -26,6 +27,8 @@ type Section struct {
 	// Size is that of the part itself, and Block that of its blocks.
 	Size  int64 `json:"size"`
 	Block int64 `json:"block,omitempty"`
+	// More has further blocks of the part.
+	More *Section `json:"more,omitempty"`
 }
 
 const (
@@ -38,50 +41,52 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// packer writes a section's blocks.
+// packer writes a section's blocks, but for those that are hidden.
 type packer struct {
 	Section
+	hidden pageSet
 	out    *bufio.Writer
-	buffer []byte
+	sum    hash.Hash32
 }
 
-// pack appends a file to a checkpoint whose end is at offset. Unless base is nil, it
-// has the content of the file's holes.
-func pack(ctx context.Context, to io.Writer, offset int64, file, base *os.File) (Section, error) {
-	size, blocks, err := blocksOf(file)
-	if err != nil {
-		return Section{}, err
-	}
+// newPacker starts a section at offset, for a part of this size.
+func newPacker(to io.WriterAt, offset, size int64) *packer {
 	sum := crc32.New(castagnoli)
-	p := packer{Section{Offset: offset, Size: size, Block: blockSize}, bufio.NewWriterSize(io.MultiWriter(to, sum), bufferSize), make([]byte, bufferSize)}
-	if err = p.add(ctx, file, blocks); err == nil && base != nil {
-		err = p.addBase(ctx, base, blocks)
-	}
-	if err == nil {
-		err = p.out.Flush()
-	}
-	p.Sum = sum.Sum32()
+	out := bufio.NewWriterSize(io.MultiWriter(io.NewOffsetWriter(to, offset), sum), 2*bufferSize)
+	return &packer{Section{Offset: offset, Size: size, Block: blockSize}, pageSet{}, out, sum}
+}
+
+// flush returns the section as it is so far.
+func (p *packer) flush() (Section, error) {
+	err := p.out.Flush()
+	p.Sum = p.sum.Sum32()
 	return p.Section, err
 }
 
-func (p *packer) addBase(ctx context.Context, base *os.File, hidden []vmm.Extent) error {
-	size, blocks, err := blocksOf(base)
-	if err != nil {
-		return err
+var zeros [blockSize]byte
+
+func (p *packer) addBlock(at int64, block []byte) error {
+	if bytes.Equal(block, zeros[:]) || p.hidden.has(at) {
+		return nil
 	}
-	if size != p.Size {
-		return fmt.Errorf("the VM's memory has %d bytes, and the one that it started from has %d", p.Size, size)
-	}
-	return p.add(ctx, base, without(blocks, hidden))
+	p.Length += offsetSize + blockSize
+	_, _ = p.out.Write(binary.BigEndian.AppendUint64(p.out.AvailableBuffer(), uint64(at))) // The next write repeats a failure.
+	_, err := p.out.Write(block)
+	return err
 }
 
-func (p *packer) add(ctx context.Context, from *os.File, extents []vmm.Extent) error {
-	var zeros [blockSize]byte
-	var offset [offsetSize]byte
+func (p *packer) addFile(ctx context.Context, file *os.File) error {
+	size, extents, err := blocksOf(file)
+	if err != nil {
+		return err
+	} else if size != p.Size {
+		return fmt.Errorf("the VM's memory has %d bytes, and the one that it started from has %d", p.Size, size)
+	}
+	buffer := make([]byte, bufferSize)
 	for _, extent := range extents {
 		for at := extent.Start; at < extent.End; {
-			chunk := p.buffer[:min(extent.End-at, bufferSize)]
-			n, err := from.ReadAt(chunk, at)
+			chunk := buffer[:min(extent.End-at, bufferSize)]
+			n, err := file.ReadAt(chunk, at)
 			if errors.Is(err, io.EOF) && at+int64(n) >= p.Size {
 				err = nil
 			}
@@ -90,15 +95,10 @@ func (p *packer) add(ctx context.Context, from *os.File, extents []vmm.Extent) e
 			}
 			clear(chunk[n:])
 			for block := range slices.Chunk(chunk, blockSize) {
-				binary.BigEndian.PutUint64(offset[:], uint64(at))
-				if at += blockSize; bytes.Equal(block, zeros[:]) {
-					continue
-				}
-				_, _ = p.out.Write(offset[:]) // The next write repeats a failure.
-				if _, err := p.out.Write(block); err != nil {
+				if err := p.addBlock(at, block); err != nil {
 					return err
 				}
-				p.Length += offsetSize + blockSize
+				at += blockSize
 			}
 		}
 	}
@@ -121,40 +121,15 @@ func blocksOf(file *os.File) (size int64, blocks []vmm.Extent, err error) {
 	return info.Size(), blocks, nil
 }
 
-// without returns the parts of extents that are not in hidden. Both are in order.
-func without(extents, hidden []vmm.Extent) (rest []vmm.Extent) {
-	for _, extent := range extents {
-		for ; len(hidden) > 0 && hidden[0].Start < extent.End; hidden = hidden[1:] {
-			if extent.Start < hidden[0].Start {
-				rest = append(rest, vmm.Extent{Start: extent.Start, End: hidden[0].Start})
-			}
-			if extent.Start = max(extent.Start, hidden[0].End); extent.Start > extent.End {
-				break // It may hide a part of the next one too.
-			}
-		}
-		if extent.Start < extent.End {
-			rest = append(rest, extent)
-		}
-	}
-	return rest
-}
-
-// unpack checks a section, and writes its blocks to a file unless that is nil.
-func (s Section) unpack(from io.ReaderAt, to *os.File) error {
+// each visits a section's blocks, and then checks them.
+func (s Section) each(from io.ReaderAt, visit func(at int64, block []byte) error) error {
 	block := cmp.Or(s.Block, formatOneBlock)
 	if block < 0 || block > bufferSize {
 		return errDamaged
 	}
 	sum := crc32.New(castagnoli)
 	in := bufio.NewReaderSize(io.TeeReader(io.NewSectionReader(from, s.Offset, s.Length), sum), bufferSize)
-	// Blocks that follow each other are written together.
-	record, run, start := make([]byte, offsetSize+block), make([]byte, 0, bufferSize), int64(0)
-	flush := func() (err error) {
-		if to != nil {
-			_, err = to.WriteAt(run, start)
-		}
-		return err
-	}
+	record := make([]byte, offsetSize+block)
 	for range s.Length / int64(len(record)) {
 		if _, err := io.ReadFull(in, record); err != nil {
 			return err
@@ -163,19 +138,37 @@ func (s Section) unpack(from io.ReaderAt, to *os.File) error {
 		if at < 0 || at >= s.Size {
 			return errDamaged
 		}
-		if at != start+int64(len(run)) || len(run) >= bufferSize {
-			if err := flush(); err != nil {
-				return err
-			}
-			run, start = run[:0], at
+		if err := visit(at, record[offsetSize:]); err != nil {
+			return err
 		}
-		run = append(run, record[offsetSize:]...)
 	}
 	if sum.Sum32() != s.Sum {
 		return errDamaged
 	}
-	if to == nil {
+	if s.More == nil {
 		return nil
 	}
-	return errors.Join(flush(), to.Truncate(s.Size))
+	return s.More.each(from, visit)
+}
+
+// unpack checks a section, and writes its blocks to a file unless that is nil.
+func (s Section) unpack(from io.ReaderAt, to *os.File) error {
+	if to == nil {
+		return s.each(from, func(int64, []byte) error { return nil })
+	}
+	// Blocks that follow each other are written together.
+	run, start := make([]byte, 0, bufferSize), int64(0)
+	err := s.each(from, func(at int64, block []byte) (err error) {
+		if at != start+int64(len(run)) || len(run) >= bufferSize {
+			_, err = to.WriteAt(run, start)
+			run, start = run[:0], at
+		}
+		run = append(run, block...)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	_, err = to.WriteAt(run, start)
+	return errors.Join(err, to.Truncate(s.Size))
 }

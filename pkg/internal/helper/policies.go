@@ -51,6 +51,12 @@ var SocketForwarder = Policy{
 	Seccomp: AllowList{Calls: "connect getpeername getsockname getsockopt ppoll shutdown", Families: []uint64{unix.AF_UNIX}},
 }
 
+// Recorder packs the pages that Firecracker writes to its stream, a FUSE connection, for one checkpoint.
+var Recorder = Policy{
+	Name: "csbx-recorder", Namespaces: mount | pid | network | ipc | uts, Files: []Role{Stream, Target, Journal},
+	Seccomp: AllowList{Calls: "ftruncate ppoll pwrite64"},
+}
+
 // The copiers keep the caller's mounts, so that the kernel lets them replace no mount
 // point. Their stream ends with their parent, upon which they clean up and exit.
 var (

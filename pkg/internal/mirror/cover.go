@@ -1,12 +1,12 @@
 package mirror
 
 import (
-	"errors"
 	"fmt"
 	"os"
-	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/csbx/csbx/pkg/protocol/fileshare/fuse"
 )
 
 // errCovered is what any use of a cover gives.
@@ -56,24 +56,8 @@ func (c *covers) create(isDir bool) (int, error) {
 		return -1, &os.PathError{Op: "open", Path: "/dev/fuse", Err: err}
 	}
 	defer unix.Close(connection)
-	fuse, err := unix.Fsopen("fuse", unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	defer unix.Close(fuse)
-	mode := unix.S_IFREG
 	if isDir {
-		mode = unix.S_IFDIR
+		return fuse.Mount(connection, unix.S_IFDIR, unix.MOUNT_ATTR_RDONLY)
 	}
-	err = unix.FsconfigSetFlag(fuse, "allow_other")
-	for key, value := range map[string]string{"fd": strconv.Itoa(connection), "rootmode": fmt.Sprintf("%o", mode), "user_id": "0", "group_id": "0"} {
-		err = errors.Join(err, unix.FsconfigSetString(fuse, key, value))
-	}
-	if err == nil {
-		err = unix.FsconfigCreate(fuse)
-	}
-	if err != nil {
-		return -1, err
-	}
-	return unix.Fsmount(fuse, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_RDONLY|unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOEXEC)
+	return fuse.Mount(connection, unix.S_IFREG, unix.MOUNT_ATTR_RDONLY)
 }

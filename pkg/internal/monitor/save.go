@@ -126,7 +126,7 @@ func (m *monitor) snapshot(conn *net.UnixConn, saver vmm.Saver) (releaseStdio fu
 	if m.disk != nil {
 		files = append(files, m.disk)
 	}
-	_ = protocol.Write(conn, snapshotResult{WallClock: left, MemoryLasts: snapshot.MemoryLasts, BacklogSize: int64(len(encoded))})
+	_ = protocol.Write(conn, snapshotResult{WallClock: left, BacklogSize: int64(len(encoded))})
 	_, _ = conn.Write(encoded)
 	_ = helper.SendFiles(conn, files...)
 	return releaseStdio

@@ -24,8 +24,7 @@ const (
 
 type snapshotResult struct {
 	result
-	WallClock   time.Duration `json:"wallClock,omitempty"`
-	MemoryLasts bool          `json:"memoryLasts,omitempty"`
+	WallClock time.Duration `json:"wallClock,omitempty"`
 	// BacklogSize counts the bytes that follow, ahead of the files.
 	BacklogSize int64 `json:"backlogSize,omitempty"`
 }
@@ -83,7 +82,7 @@ func (s Saving) Snapshot() (Snapshot, error) {
 	}
 	files = append(files, nil)
 	return Snapshot{
-		Snapshot: vmm.Snapshot{State: files[0], Memory: files[1], MemoryLasts: result.MemoryLasts},
+		Snapshot: vmm.Snapshot{State: files[0], Memory: files[1]},
 		Disk:     files[2], Backlog: backlog.Bytes(), WallClock: result.WallClock,
 	}, nil
 }

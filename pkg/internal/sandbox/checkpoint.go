@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +16,7 @@ import (
 	"github.com/csbx/csbx/pkg/internal/checkpoint"
 	"github.com/csbx/csbx/pkg/internal/monitor"
 	"github.com/csbx/csbx/pkg/internal/state"
+	"github.com/csbx/csbx/pkg/internal/vmm"
 )
 
 // save is one checkpoint.
@@ -25,7 +25,12 @@ type save struct {
 	first    *state.ContainerEntry
 	draft    *checkpoint.Draft
 	manifest checkpoint.Manifest
+	prepared vmm.Preparation
+	// spool is nil for a VMM that hands over all of the memory.
+	spool    *checkpoint.Spool
 	snapshot monitor.Snapshot
+	// lists are the parts that wait in memory until the VM has been saved.
+	lists map[checkpoint.Part]*os.File
 }
 
 // spoolDir is that of a sandbox's [checkpoint.Spool], or empty if it can have none.
@@ -55,8 +60,9 @@ func (m *Member) Checkpoint(ctx context.Context, dir string, stop bool) error {
 				return err
 			}
 			defer draft.Close()
-			job := save{Sandbox: s, first: m.entry, draft: draft}
-			if err := job.describe(m.entry.Path(checkpoint.RecipeFile)); err != nil {
+			job := save{Sandbox: s, first: m.entry, draft: draft, lists: map[checkpoint.Part]*os.File{}}
+			defer job.close()
+			if err := job.describe(); err != nil {
 				return err
 			}
 			return s.withMonitor(ctx, func(conn *net.UnixConn) error { return job.run(ctx, conn, stop) })
@@ -64,8 +70,8 @@ func (m *Member) Checkpoint(ctx context.Context, dir string, stop bool) error {
 	})
 }
 
-func (s *save) describe(recipePath string) error {
-	recipe, err := os.ReadFile(recipePath)
+func (s *save) describe() error {
+	recipe, err := os.ReadFile(s.first.Path(checkpoint.RecipeFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -82,34 +88,53 @@ func (s *save) describe(recipePath string) error {
 	return err
 }
 
-func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
+func (s *save) close() {
+	s.snapshot.Close()
+	s.prepared.Close()
+	for _, list := range s.lists {
+		list.Close()
+	}
+	if s.spool != nil {
+		s.spool.Close()
+	}
+	if s.Removed() {
+		_ = os.RemoveAll(spoolDir(&s.Sandbox.Sandbox)) // A forced deletion may have come before it was made.
+	}
+}
+
+func (s *save) prepare(ctx context.Context) error {
 	driver, pid, err := s.findVMM()
 	if err := cmp.Or(err, prepareScratchDir(filepath.Dir(s.SpoolPath))); err != nil {
 		return err
 	}
-	prepared, err := driver.PrepareSave(ctx, pid, s.SpoolPath)
-	if err != nil {
+	if s.prepared, err = driver.PrepareSave(ctx, pid, s.SpoolPath); err != nil {
 		return err
 	}
-	defer prepared.Base.Close()
-	s.manifest.Host = checkpoint.LocalHost(prepared.Version)
+	s.manifest.Host = checkpoint.LocalHost(s.prepared.Version)
+	if s.prepared.MountMemory != nil {
+		s.spool, err = checkpoint.OpenSpool(spoolDir(&s.Sandbox.Sandbox), s.User)
+	}
+	return err
+}
+
+func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
+	if err := s.prepare(ctx); err != nil {
+		return err
+	}
 	// The guest has a part in these steps, and none in the writing.
 	patiently := func(step func() error) error {
 		return cmp.Or(conn.SetDeadline(time.Now().Add(2*callPatience)), step(), conn.SetDeadline(time.Time{}))
 	}
 	saving := monitor.NewSaving(conn)
-	err = patiently(func() error { return saving.Begin(prepared.Files) })
-	if prepared.Files.Close(); err != nil {
+	err := patiently(func() error { return saving.Begin(s.prepared.Files) })
+	if s.prepared.Files.Close(); err != nil {
 		return err
 	}
-	defer func() { s.snapshot.Close() }()
-	err = s.addAllButMemory(ctx, saving)
-	addMemory := sync.OnceValue(func() error { return s.draft.Add(ctx, checkpoint.Memory, s.snapshot.Memory, prepared.Base) })
-	if err == nil && (stop || !s.snapshot.MemoryLasts) {
-		err = addMemory()
+	if err = s.listFiles(ctx); err == nil {
+		err = s.addVM(ctx, saving)
 	}
 	if err == nil && stop {
-		if err = s.draft.Commit(s.manifest); err == nil {
+		if err = s.finish(ctx); err == nil {
 			return saving.Stop()
 		}
 	}
@@ -117,58 +142,79 @@ func (s *save) run(ctx context.Context, conn *net.UnixConn, stop bool) error {
 	if err := cmp.Or(err, patiently(saving.Resume)); err != nil {
 		return err
 	}
-	if err := addMemory(); err != nil {
-		return err
-	}
-	return s.draft.Commit(s.manifest)
+	return s.finish(ctx)
 }
 
-// addAllButMemory stops the VM.
-func (s *save) addAllButMemory(ctx context.Context, saving monitor.Saving) (err error) {
-	if err := s.add(ctx, checkpoint.Files, func(to *os.File) error { return s.saveFiles(ctx, to) }); err != nil {
+func (s *save) listFiles(ctx context.Context) error {
+	err := s.list(checkpoint.Files, func(to *os.File) error { return s.saveFiles(ctx, to) })
+	// Nothing writes to the root of `do`.
+	if err != nil || s.manifest.Recipe != nil {
 		return err
 	}
-	// Nothing writes to the root of `do`.
-	if s.manifest.Recipe == nil {
-		err := s.add(ctx, checkpoint.Written, func(to *os.File) (err error) {
-			s.manifest.Root, err = checkpoint.ListWritten(ctx, to, s.first.Rootfs, s.first.Created, s.first.Path(checkpoint.InheritedFile))
-			return err
-		})
-		if err != nil {
-			return err
+	return s.list(checkpoint.Written, func(to *os.File) (err error) {
+		s.manifest.Root, err = checkpoint.ListWritten(ctx, to, s.first.Rootfs, s.first.Created, s.first.Path(checkpoint.InheritedFile))
+		return err
+	})
+}
+
+// addVM stops the VM, and adds what holds only until that goes on.
+func (s *save) addVM(ctx context.Context, saving monitor.Saving) (err error) {
+	// Any sooner, the file could get the snapshot of an earlier checkpoint that was killed.
+	if s.spool != nil {
+		if err := s.prepared.MountMemory(s.spool.Mount); err != nil {
+			return fmt.Errorf("give the VMM a file for its snapshot: %w", err)
 		}
 	}
 	if s.snapshot, err = saving.Snapshot(); err != nil {
 		return fmt.Errorf("take the VM's snapshot: %w", err)
 	}
 	s.manifest.WallClock = s.snapshot.WallClock
-	if err = s.draft.Add(ctx, checkpoint.State, s.snapshot.State, nil); err == nil && s.snapshot.Disk != nil {
-		err = s.draft.Add(ctx, checkpoint.Disk, s.snapshot.Disk, nil)
+	if s.spool != nil {
+		err = s.spool.Seal(s.draft)
+	} else {
+		err = s.draft.Add(ctx, checkpoint.Memory, s.snapshot.Memory)
+	}
+	if err == nil {
+		err = s.draft.Add(ctx, checkpoint.State, s.snapshot.State)
+	}
+	if err == nil && s.snapshot.Disk != nil {
+		err = s.draft.Add(ctx, checkpoint.Disk, s.snapshot.Disk)
 	}
 	if err != nil {
 		return err
 	}
-	return s.add(ctx, checkpoint.Stdio, func(to *os.File) error {
+	return s.list(checkpoint.Stdio, func(to *os.File) error {
 		_, err := to.Write(s.snapshot.Backlog)
 		return err
 	})
 }
 
-// add adds the part that write makes, unless that is empty.
-func (s *save) add(ctx context.Context, part checkpoint.Part, write func(*os.File) error) error {
+// finish leaves out the lists that are empty.
+func (s *save) finish(ctx context.Context) error {
+	for part, list := range s.lists {
+		info, err := list.Stat()
+		if err == nil && info.Size() > 0 {
+			err = s.draft.Add(ctx, part, list)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if s.spool != nil {
+		if err := s.spool.AddMemory(ctx, s.draft, s.prepared.Base); err != nil {
+			return err
+		}
+	}
+	return s.draft.Commit(s.manifest)
+}
+
+func (s *save) list(part checkpoint.Part, write func(*os.File) error) error {
 	fd, err := unix.MemfdCreate(string(part), unix.MFD_CLOEXEC)
 	if err != nil {
 		return os.NewSyscallError("memfd_create", err)
 	}
-	file := os.NewFile(uintptr(fd), "the checkpoint's "+string(part))
-	defer file.Close()
-	if err := write(file); err != nil {
-		return err
-	}
-	if info, err := file.Stat(); err != nil || info.Size() == 0 {
-		return err
-	}
-	return s.draft.Add(ctx, part, file, nil)
+	s.lists[part] = os.NewFile(uintptr(fd), "the checkpoint's "+string(part))
+	return write(s.lists[part])
 }
 
 func (s *save) saveFiles(ctx context.Context, table *os.File) error {

@@ -13,12 +13,12 @@ import (
 // maxConsoles bounds the console logs that --debug keeps.
 const maxConsoles = 32
 
-// prepareScratchDir removes the disks that a crash of the host left there.
+// prepareScratchDir removes the disks and spools that a crash of the host left there.
 func prepareScratchDir(dir string) error {
 	entries, _ := os.ReadDir(dir) // A missing directory is made below.
 	for _, entry := range entries {
 		if !strings.HasPrefix(entry.Name(), hostproc.BootID()) {
-			_ = os.Remove(filepath.Join(dir, entry.Name())) // Another run may be first.
+			_ = os.RemoveAll(filepath.Join(dir, entry.Name())) // Another run may be first.
 		}
 	}
 	return os.MkdirAll(dir, 0o700)

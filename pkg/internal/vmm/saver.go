@@ -10,14 +10,17 @@ import (
 // Checkpointer is a driver's part in checkpoints.
 type Checkpointer interface {
 	// PrepareSave is for any root process, and acts on the running VMM with this pid.
-	// spool is a free name on a disk with room for the memory that the guest has written.
+	// spool is a free name on a disk.
 	PrepareSave(ctx context.Context, pid int, spool string) (Preparation, error)
 }
 
 // Preparation is what it takes root to find out for a checkpoint.
 type Preparation struct {
 	Files SaverFiles
-	// Base, unless it is nil, has the pages for which [Snapshot.Memory] has holes.
+	// MountMemory is for a VMM that writes out the pages which have changed since its last
+	// snapshot, and otherwise nil. It takes a detached mount of the file for the next one.
+	MountMemory func(file *os.File) error
+	// Base is the memory that such a VM started from, unless it was booted.
 	Base *os.File
 	// Version is that of the running VMM, which an upgrade does not replace.
 	Version string
@@ -62,8 +65,5 @@ type Saver interface {
 }
 
 // Snapshot is a stopped VM. The files are the saver's, and hold until Resume.
-type Snapshot struct {
-	State, Memory *os.File
-	// MemoryLasts says that Memory holds even until the VM is saved again.
-	MemoryLasts bool
-}
+// Memory is of no use where there is a [Preparation.MountMemory].
+type Snapshot struct{ State, Memory *os.File }

@@ -3,7 +3,6 @@ package firecracker
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -73,7 +72,7 @@ func (v *vm) Saver(files vmm.SaverFiles) (vmm.Saver, error) {
 	return &saver{v, files, api}, nil
 }
 
-// Save merges into the memory file the pages that were written since the last snapshot.
+// Save writes to the memory file the pages that were written since the last snapshot.
 // KVM logs the guest's writes, and Firecracker those of its devices, wherever the
 // pages are now.
 //
@@ -83,16 +82,9 @@ func (s *saver) Save(ctx context.Context) (vmm.Snapshot, error) {
 	if s.vm.lostDirtyLog {
 		return vmm.Snapshot{}, errors.New("since an earlier checkpoint failed, Firecracker cannot tell which memory has changed; restart the container")
 	}
-	memory := s.files[memoryIndex]
-	_, readErr := memory.ReadAt([]byte{0}, 0)
 	err := s.api.saveSnapshot(ctx, "Diff", savedState, savedMemory)
-	if err != nil {
-		s.vm.lostDirtyLog = !keepsDirtyLog(err)
-		if errors.Is(readErr, io.EOF) || s.vm.lostDirtyLog {
-			_ = memory.Truncate(0) // Otherwise the room on a full disk comes free when the VM ends.
-		}
-	}
-	return vmm.Snapshot{State: s.files[stateIndex], Memory: memory, MemoryLasts: true}, err
+	s.vm.lostDirtyLog = err != nil && !keepsDirtyLog(err)
+	return vmm.Snapshot{State: s.files[stateIndex], Memory: s.files[memoryIndex]}, err
 }
 
 // keepsDirtyLog knows the failures after which Firecracker has its whole log. It clears

@@ -20,31 +20,27 @@ const (
 	savedMemory = "saved-memory"
 )
 
-// openSpools opens the files to which Firecracker writes a snapshot. They are on a disk,
-// and have no name but in the jail. They stay there until the VM ends, since each
-// snapshot has only the pages that were written after the last one.
+// openSpools prepares the files to which Firecracker writes a snapshot. That for the devices'
+// state is on a disk, has no name but in the jail, and stays there until the VM ends.
 func openSpools(p *vmm.Preparation, pid int, spool string) (err error) {
 	var disk unix.Statfs_t
 	if err := unix.Statfs(filepath.Dir(spool), &disk); err != nil {
 		return &os.PathError{Op: "statfs", Path: filepath.Dir(spool), Err: err}
 	}
 	if disk.Type == unix.TMPFS_MAGIC || disk.Type == unix.RAMFS_MAGIC {
-		// The files would count against the sandbox's cgroup, whose OOM killer would end it.
+		// The guest's pages would take as much of the host's memory again.
 		return fmt.Errorf("the VM's memory must pass through a disk, and %s is itself in memory; move data_dir", filepath.Dir(spool))
 	}
 	// A VM that was booted has none.
 	if p.Base, err = jailOf(pid).openMounted(vmm.MemoryFile, os.O_RDONLY); err != nil {
 		return err
 	}
-	seeds := map[string]*os.File{}
-	if !hasExactHoles(&disk) {
-		seeds[savedMemory], p.Base = p.Base, nil
-		defer seeds[savedMemory].Close()
-	}
-	for _, name := range []string{savedState, savedMemory} {
-		file, err := jailOf(pid).openMounted(name, os.O_RDWR)
+	p.MountMemory = func(file *os.File) error { return mountInJail(pid, savedMemory, int(file.Fd())) }
+	// A monitor hands a file for the memory back, and does nothing else with it, so this one serves twice.
+	for range []int{stateIndex, memoryIndex} {
+		file, err := jailOf(pid).openMounted(savedState, os.O_RDWR)
 		if err == nil && file == nil {
-			file, err = lend(pid, spool, name, seeds[name])
+			file, err = lend(pid, spool, savedState)
 		}
 		if err != nil {
 			return fmt.Errorf("give Firecracker a file for its snapshot: %w", err)
@@ -52,13 +48,6 @@ func openSpools(p *vmm.Preparation, pid int, spool string) (err error) {
 		p.Files = append(p.Files, file)
 	}
 	return nil
-}
-
-// hasExactHoles tells whether a file's holes are just the pages that were not written.
-// ZFS makes holes of zeros, and it and XFS may take more than a page for data. There,
-// Firecracker writes into a copy of the memory that the VM started from.
-func hasExactHoles(disk *unix.Statfs_t) bool {
-	return disk.Type == unix.EXT4_SUPER_MAGIC && disk.Bsize <= int64(os.Getpagesize())
 }
 
 // openMounted returns nil unless a file is mounted on the name, which the VMM cannot do.
@@ -83,20 +72,25 @@ func (j *jail) openMounted(name string, flags int) (*os.File, error) {
 	return os.OpenFile(fmt.Sprint("/proc/self/fd/", path.Fd()), flags, 0)
 }
 
-// lend mounts a new file in the jail: a copy of seed, or with nil an empty one. Only a
-// file that has a name can be mounted, so it has the name spool for a moment.
-func lend(pid int, spool, name string, seed *os.File) (*os.File, error) {
+// lend mounts a new file of the VMM's user in the jail. Only a file that has a name can be
+// mounted, so it has the name spool for a moment.
+func lend(pid int, spool, name string) (*os.File, error) {
+	var owner unix.Stat_t
+	if err := unix.Stat(jailOf(pid).root, &owner); err != nil {
+		return nil, os.NewSyscallError("stat", err)
+	}
 	file, err := os.OpenFile(spool, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	defer os.Remove(spool)
-	if seed != nil && unix.IoctlFileClone(int(file.Fd()), int(seed.Fd())) != nil {
-		// Firecracker would sync it too, but while the container is frozen.
-		err = errors.Join(vmm.CopySparse(file, seed), file.Sync())
+	tree, err := unix.OpenTree(int(file.Fd()), "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("open_tree", err), file.Close())
 	}
-	if err == nil {
-		err = mountInJail(pid, name, file)
+	defer unix.Close(tree)
+	if err = file.Chown(int(owner.Uid), int(owner.Gid)); err == nil {
+		err = mountInJail(pid, name, tree)
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -104,27 +98,21 @@ func lend(pid int, spool, name string, seed *os.File) (*os.File, error) {
 	return file, nil
 }
 
-func mountInJail(pid int, name string, file *os.File) error {
+// mountInJail attaches a detached mount of a file, in place of any that has the name.
+func mountInJail(pid int, name string, tree int) error {
 	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
 	if err != nil {
 		return err
 	}
 	defer namespace.Close()
-	tree, err := unix.OpenTree(int(file.Fd()), "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
-	if err != nil {
-		return os.NewSyscallError("open_tree", err)
-	}
-	defer unix.Close(tree)
 	// In that namespace the jail is the root, so no link of the VMM's leads out.
 	return thread.Dispose(func() error {
-		var owner unix.Stat_t
 		return steps.InOrder(
 			steps.To("leave the program's root", func() error { return unix.Unshare(unix.CLONE_FS) }),
 			steps.To("enter the jail", func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS) }),
-			steps.To("find its user", func() error { return unix.Stat("/", &owner) }),
-			steps.To("hand the file over", func() error { return file.Chown(int(owner.Uid), int(owner.Gid)) }),
 			steps.To("make a mount point", func() error {
-				_ = unix.Unlink(name) // Only a checkpoint that was killed leaves one.
+				// Neither is there the first time.
+				_, _ = unix.Unmount(name, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW), unix.Unlink(name)
 				return unix.Mknod(name, unix.S_IFREG, 0)
 			}),
 			steps.To("mount it", func() error { return unix.MoveMount(tree, "", unix.AT_FDCWD, name, unix.MOVE_MOUNT_F_EMPTY_PATH) }))
