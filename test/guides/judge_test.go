@@ -60,5 +60,5 @@ func TestJudge(t *testing.T) {
 			}
 		}
 	}
-	r.Run(`jq -e 'any(.runs[]; .cause == "cpu-time-limit")' results/loop.json`)
+	r.Run(`jq -e 'any(.runs[]; .cause == "cpu-time-limit")' results/loop.report`)
 }
