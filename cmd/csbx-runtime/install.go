@@ -5,7 +5,9 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 
 	"github.com/urfave/cli/v2"
 
@@ -22,10 +24,14 @@ var installCommand = &cli.Command{
 		&cli.BoolFlag{Name: "default", Usage: "make csbx each engine's default runtime, BuildKit's steps included"},
 		&cli.BoolFlag{Name: "undo", Usage: "take csbx out of the engines' configuration again"},
 		&cli.BoolFlag{Name: "download", Usage: "download a missing Firecracker without asking"},
-		&cli.StringFlag{Name: "firecracker-url", Usage: "take the official release from the mirror at `URL`"},
-		&cli.StringFlag{Name: "firecracker-version", Usage: "install the release `VERSION`, also in the place of an older one"},
-		&cli.StringFlag{Name: "firecracker-sha256", Usage: "the `HASH` that the archive of that release must have"},
+		&cli.StringFlag{Name: "firecracker-url", EnvVars: []string{"CSBX_FIRECRACKER_URL"}, Usage: "take the official release from the mirror at `URL`"},
+		&cli.StringFlag{Name: "firecracker-version", EnvVars: []string{"CSBX_FIRECRACKER_VERSION"}, Usage: "install the release `VERSION`, also in the place of an older one"},
+		&cli.StringFlag{Name: "firecracker-sha256", EnvVars: []string{"CSBX_FIRECRACKER_SHA256"}, Usage: "the `HASH` that the archive of that release must have"},
 		&cli.StringFlag{Name: "vmm", Usage: "write `NAME` to /etc/csbx/config.toml: firecracker, or qemu for emulation"},
+		// These are for the pods of deploy/.
+		&cli.StringFlag{Name: "node", Hidden: true},
+		&cli.StringFlag{Name: "pod", Hidden: true},
+		&cli.BoolFlag{Name: "idle", Hidden: true},
 	},
 	Action: func(c *cli.Context) error {
 		if c.NArg() > 0 {
@@ -37,9 +43,20 @@ var installCommand = &cli.Command{
 				return fmt.Errorf("install does not hand --%s to the engines; put your settings in /etc/csbx/config.toml", flag)
 			}
 		}
+		if c.Bool("idle") {
+			// A DaemonSet's pod must keep running, and the image has no sleep.
+			ctx, stop := signal.NotifyContext(c.Context, syscall.SIGTERM)
+			defer stop()
+			<-ctx.Done()
+			return nil
+		}
+		var node *setup.NodeOptions
+		if c.IsSet("node") {
+			node = &setup.NodeOptions{Name: c.String("node"), PodUID: c.String("pod"), Settings: os.Getenv("CSBX_NODE_SETTINGS")}
+		}
 		return setup.Install(c.Context, setup.InstallOptions{
 			DryRun: c.Bool("dry-run"), Undo: c.Bool("undo"), Default: c.Bool("default"), VMM: cmp.Or(c.String("vmm"), globalOptions(c).VMM),
-			FirecrackerURL: c.String("firecracker-url"), Output: os.Stdout,
+			FirecrackerURL: c.String("firecracker-url"), Node: node, Output: os.Stdout,
 			FirecrackerVersion: c.String("firecracker-version"), FirecrackerSHA256: c.String("firecracker-sha256"),
 			Confirm: func(question string) bool { return c.Bool("download") || isTerminal(os.Stdin) && ask(question) },
 		})

@@ -99,6 +99,7 @@ func Check(ctx context.Context, options container.Options) iter.Seq[Result] {
 		_ = report(outcome("configuration", "the VMM is "+string(s.VMM), nil)) &&
 			report(checkVMM(s)...) && report(checkHost(s)...) &&
 			report(checkBoot(ctx, t, ready)) && report(checkWarmStart(ctx, t, ready)) &&
+			!isNodeBuild(self) && // The installer asks the running containerd instead.
 			report(checkEngines(engine.LocalHost(filepath.Dir(self)))...)
 	}
 }

@@ -31,6 +31,8 @@ type InstallOptions struct {
 	// FirecrackerVersion and FirecrackerSHA256 pin another release. It takes the
 	// place of an older Firecracker, even of one that works.
 	FirecrackerVersion, FirecrackerSHA256 string
+	// Node is set in the pods of deploy/, which install csbx on their node.
+	Node *NodeOptions
 	// Confirm is asked before a download. Nil declines.
 	Confirm func(question string) bool
 	// Output takes an account of what is done.
@@ -40,6 +42,7 @@ type InstallOptions struct {
 // Install registers csbx's runtime names with the host's engines, and offers
 // to download Firecracker. It restarts nothing. A fault in one engine's
 // configuration leaves that as it is, and does not hold up the others.
+// [NodeOptions] says what it does on a Kubernetes node.
 func Install(ctx context.Context, options InstallOptions) error {
 	if !options.DryRun && os.Geteuid() != 0 {
 		return errors.New("only root can change the engines' configuration; use sudo, or --dry-run")
@@ -54,6 +57,12 @@ func Install(ctx context.Context, options InstallOptions) error {
 	}
 	if options.FirecrackerURL != "" {
 		i.release.URL = options.FirecrackerURL
+	}
+	switch {
+	case options.Node != nil:
+		return i.runOnNode(ctx)
+	case isNodeBuild(self):
+		return errors.New("a cluster's installer has put this csbx here; set the node's label " + wantLabel + " instead")
 	}
 	return i.run(ctx)
 }

@@ -27,7 +27,7 @@ var (
 		"settings network",
 		"profile helper state",
 		"bundle configedit disk mirror report egress",
-		"failure hostproc kernelfs steps stricttoml thread profiles",
+		"failure hostproc kernelfs kube steps stricttoml thread profiles",
 		"protocol",
 	}
 	guestLayers = []string{

@@ -52,6 +52,12 @@ func (f blockFile) withBlock(lines string) []byte {
 	return []byte(string(f.before) + strings.ReplaceAll(block, "\n", lineEnd(f.text)) + string(f.after))
 }
 
+// WithLines returns the text of the file called name, with lines as csbx's block.
+func WithLines(name string, text []byte, lines string) ([]byte, error) {
+	file, err := findBlock(name, text)
+	return file.withBlock(lines), err
+}
+
 // SetLines is [SetBlock] for any other file in which # starts a comment.
 func SetLines(path, lines string) (Change, error) {
 	change, err := Read(path)

@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	maxSize = 4 << 20
-	utf8BOM = "\ufeff"
+	maxSize      = 4 << 20
+	backupSuffix = ".csbx-backup"
+	utf8BOM      = "\ufeff"
 )
 
 // Change is a file as it is, and as it should be. Nil means that it does not exist.
@@ -67,7 +68,18 @@ func (c *Change) SetText(text []byte) {
 }
 
 // BackupPath is where the file is kept as it was before csbx last added to it.
-func (c Change) BackupPath() string { return c.Path + ".csbx-backup" }
+func (c Change) BackupPath() string { return c.Path + backupSuffix }
+
+// RemoveBackups removes those of the files in dir.
+func RemoveBackups(dir string) (err error) {
+	entries, _ := os.ReadDir(dir) // Then there are none.
+	for _, entry := range entries {
+		if strings.HasSuffix(entry.Name(), backupSuffix) {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
+}
 
 // HasBackup tells a file that was there before from one that csbx made.
 func (c Change) HasBackup() bool {
@@ -125,6 +137,20 @@ func RemoveDrafts(dir string) {
 			_ = os.RemoveAll(filepath.Join(dir, entry.Name())) // It is in nobody's way.
 		}
 	}
+}
+
+// Try calls use with a draft of the file at path. The draft lies beside the file,
+// so that relative paths in it mean the same.
+func Try(path string, text []byte, use func(draft string) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	draft := filepath.Join(filepath.Dir(path), DraftPrefix+"trial")
+	defer os.Remove(draft)
+	if err := os.WriteFile(draft, text, 0o600); err != nil {
+		return err
+	}
+	return use(draft)
 }
 
 func replace(path string, text []byte, mode fs.FileMode, ownedLike fs.FileInfo) error {

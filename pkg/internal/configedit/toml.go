@@ -2,6 +2,7 @@ package configedit
 
 import (
 	"fmt"
+	"maps"
 	"reflect"
 	"regexp"
 	"slices"
@@ -55,6 +56,12 @@ func (t *TOML) get(keys []string) any {
 
 // Has tells whether a key is set.
 func (t *TOML) Has(keys ...string) bool { return t.get(keys) != nil }
+
+// Keys returns those of a table, in order.
+func (t *TOML) Keys(keys ...string) []string {
+	inner, _ := t.get(keys).(table)
+	return slices.Sorted(maps.Keys(inner))
+}
 
 // Integer returns a whole number, or 0.
 func (t *TOML) Integer(keys ...string) int64 {

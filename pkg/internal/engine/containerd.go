@@ -9,17 +9,25 @@ import (
 )
 
 const (
-	containerdConfig  = "/etc/containerd/config.toml"
+	// ContainerdConfig is the file that containerd reads unless it is given another.
+	ContainerdConfig  = "/etc/containerd/config.toml"
 	containerdDefault = "default_runtime_name"
 )
 
 // containerd needs names only for CRI. Its other clients name the shim's type.
-type containerd struct{ host Host }
+type containerd struct {
+	host Host
+	path string
+}
+
+// Containerd returns the containerd that reads the file at path.
+func (h Host) Containerd(path string) Engine { return containerd{h, h.file(path)} }
 
 func (containerd) Name() string { return "containerd" }
 
 // finish adds the change to a plan, with the restart that it needs.
 func (c containerd) finish(plan Plan, change configedit.Change) Plan {
+	plan.Loaded = change.New
 	switch plan.add(change); {
 	case !change.Needed():
 	case c.host.hasSystemd():
@@ -55,7 +63,7 @@ func criKey(version int64, keys ...string) []string {
 
 // read returns the file, and the operator's settings in it.
 func (c containerd) read() (configedit.Change, *configedit.TOML, error) {
-	change, err := configedit.Read(c.host.file(containerdConfig))
+	change, err := configedit.Read(c.path)
 	if err != nil {
 		return change, nil, err
 	}
@@ -95,25 +103,13 @@ func (c containerd) Register(asDefault bool) (plan Plan, err error) {
 		block.WriteString("version = 2\n")
 	}
 	runtimes := criKey(version, "runtimes")
-	table := func(name, runtimeType string) {
-		fmt.Fprintf(&block, "[plugins.%q.containerd.runtimes.%s]\n  runtime_type = %q\n", criPlugin(version), name, runtimeType)
-	}
 	if version <= 2 && !config.Has(runtimes...) {
 		// containerd 1 forgets its default runtime once the file names any.
-		table("runc", "io.containerd.runc.v2")
+		block.WriteString(runtimeTable(version, "runc", "io.containerd.runc.v2"))
 	}
-	for _, r := range runtimeNames {
-		if config.Has(append(runtimes, r.name)...) {
-			plan.Notes = append(plan.Notes, ownEntryNote(r.name))
-			continue
-		}
-		table(r.name, r.shimType())
-		if !c.host.shimOnPath() {
-			fmt.Fprintf(&block, "  runtime_path = %q\n", r.shimPath(c.host.BinDir))
-		}
-		block.WriteString("  pod_annotations = [\"io.csbx.*\"]\n  container_annotations = [\"io.csbx.*\"]\n")
-		block.WriteString("  privileged_without_host_devices = true\n")
-	}
+	tables, notes := c.host.handlerTables(version, func(name string) bool { return config.Has(append(runtimes, name)...) })
+	block.WriteString(tables)
+	plan.Notes = append(plan.Notes, notes...)
 	if change.New, err = config.WithBlock(block.String()); err != nil {
 		return plan, err
 	}
@@ -135,6 +131,50 @@ func (c containerd) Register(asDefault bool) (plan Plan, err error) {
 	return c.finish(plan, change), err
 }
 
+func runtimeTable(version int64, name, runtimeType string) string {
+	return fmt.Sprintf("[plugins.%q.containerd.runtimes.%s]\n  runtime_type = %q\n", criPlugin(version), name, runtimeType)
+}
+
+// handlerTables returns CRI's table for each runtime name, and a note for each
+// that it leaves out because the operator has taken it.
+func (h Host) handlerTables(version int64, taken func(name string) bool) (tables string, notes []string) {
+	for _, r := range runtimeNames {
+		if taken(r.name) {
+			notes = append(notes, ownEntryNote(r.name))
+			continue
+		}
+		tables += runtimeTable(version, r.name, r.shimType())
+		if !h.shimOnPath() {
+			tables += fmt.Sprintf("  runtime_path = %q\n", r.shimPath(h.BinDir))
+		}
+		tables += "  pod_annotations = [\"io.csbx.*\"]\n  container_annotations = [\"io.csbx.*\"]\n  privileged_without_host_devices = true\n"
+	}
+	return tables, notes
+}
+
+// Handlers maps each runtime name to its shim.
+func (h Host) Handlers() map[string]string {
+	handlers := map[string]string{}
+	for _, r := range runtimeNames {
+		handlers[r.name] = r.shimPath(h.BinDir)
+	}
+	return handlers
+}
+
+// DumpedHandlers maps the handlers in the output of `containerd config dump` to their runtime_path.
+func DumpedHandlers(dump []byte) (map[string]string, error) {
+	config, err := configedit.ParseTOML("containerd's dump", dump)
+	if err != nil {
+		return nil, err
+	}
+	config = config.Whole()
+	handlers, version := map[string]string{}, config.Integer("version")
+	for _, name := range config.Keys(criKey(version, "runtimes")...) {
+		handlers[name] = config.String(criKey(version, "runtimes", name, "runtime_path")...)
+	}
+	return handlers, nil
+}
+
 // withDefault returns the file with csbx's block, and csbx as CRI's default runtime.
 func withDefault(config *configedit.TOML, block string, version int64) ([]byte, error) {
 	text, err := config.WithBlock(block + fmt.Sprintf("[plugins.%q.containerd]\n  %s = %q\n", criPlugin(version), containerdDefault, plainName))
@@ -145,7 +185,7 @@ func withDefault(config *configedit.TOML, block string, version int64) ([]byte, 
 	if text, err = config.Override(plainName, criKey(version, containerdDefault)...); err != nil {
 		return nil, err
 	}
-	if config, err = configedit.ParseTOML(containerdConfig, text); err != nil {
+	if config, err = configedit.ParseTOML(ContainerdConfig, text); err != nil {
 		return nil, err
 	}
 	return config.WithBlock(block)

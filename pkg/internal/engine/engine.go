@@ -29,12 +29,12 @@ type Host struct {
 	BinDir string
 }
 
-// daemonPath is the PATH that systemd gives to a service.
-var daemonPath = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+// DaemonPath is the PATH that systemd gives to a service.
+var DaemonPath = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 
 // LocalHost describes this machine, with csbx's programs in binDir.
 func LocalHost(binDir string) Host {
-	return Host{Root: "/", Path: append(filepath.SplitList(os.Getenv("PATH")), daemonPath...), BinDir: binDir}
+	return Host{Root: "/", Path: append(filepath.SplitList(os.Getenv("PATH")), DaemonPath...), BinDir: binDir}
 }
 
 // Engine is a container engine that is installed.
@@ -55,6 +55,8 @@ type Plan struct {
 	Changes []configedit.Change
 	// Reload is the command that makes the daemon take up its files, if it needs one.
 	Reload string
+	// Loaded is the configuration that containerd will load after the changes.
+	Loaded []byte
 	// RunsBuilds says that the engine's build steps go through csbx.
 	RunsBuilds bool
 	// Summary says how the engine reaches csbx once the names are registered.
@@ -75,7 +77,7 @@ func (h Host) Find() (engines []Engine) {
 		engines = append(engines, &Docker{host: h, program: program})
 	}
 	if h.lookPath("containerd") != "" {
-		engines = append(engines, containerd{h})
+		engines = append(engines, h.Containerd(ContainerdConfig))
 	}
 	if h.lookPath("podman") != "" {
 		engines = append(engines, podman{h})
@@ -102,7 +104,7 @@ func (h Host) hasSystemd() bool {
 }
 
 // shimOnPath tells whether a daemon finds the shim by its runtime type alone.
-func (h Host) shimOnPath() bool { return slices.Contains(daemonPath, h.BinDir) }
+func (h Host) shimOnPath() bool { return slices.Contains(DaemonPath, h.BinDir) }
 
 // runtimeName is a name that users choose csbx by.
 type runtimeName struct{ name, profile string }

@@ -23,6 +23,8 @@ import (
 const (
 	// DefaultFile is read if it exists, when no other file is named.
 	DefaultFile = "/etc/csbx/config.toml"
+	// DefaultDataDir is the default of data_dir.
+	DefaultDataDir = "/var/lib/csbx"
 
 	maxFileSize      = 1 << 20
 	minDefaultMemory = 192 << 20
@@ -86,7 +88,7 @@ type Flags struct {
 
 // Load merges the defaults, the file, the environment and the flags.
 func Load(flags Flags, getenv func(string) string) (*Settings, error) {
-	s := &Settings{VMM: Firecracker, DataDir: "/var/lib/csbx", WarmStart: true}
+	s := &Settings{VMM: Firecracker, DataDir: DefaultDataDir, WarmStart: true}
 	if err := s.readFile(cmp.Or(flags.File, getenv("CSBX_CONFIG"))); err != nil {
 		return nil, err
 	}
