@@ -13,7 +13,7 @@ import (
 )
 
 // differences are the specs that pass on runc and cannot on csbx, by the words of
-// their failure. docs/guides/kubernetes.md gives the reasons.
+// their failure. docs/internals/conformance.md gives the reasons.
 var differences = known.List{
 	"hostPID":               {"runtime should support HostPID"},
 	"to contain substring":  {"runtime should support HostIpc is true"},

@@ -1,4 +1,4 @@
-# Pods through containerd's CRI. docs/guides/kubernetes.md has the results.
+# Pods through containerd's CRI. docs/internals/conformance.md has the results.
 
 POD_PROBE := $(STAGE)/test/pod-probe
 SETUP += $(POD_PROBE) $(CACHE)/engines/cri-tools

@@ -49,7 +49,7 @@ registry.config_path = "/etc/containerd/hosts"
 `, "io.containerd.grpc.v1.cri"}
 )
 
-// The runtimes' tables are those of docs/guides/kubernetes.md.
+// The runtimes' tables are those that `csbx-runtime install` writes.
 const containerdConfig = `restrict_oom_score_adj = true
 cni.bin_dir = "CNI"
 

@@ -2,6 +2,7 @@ package kubernetes
 
 import (
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -11,14 +12,13 @@ import (
 	"github.com/csbx/csbx/test/internal/fixture"
 )
 
-// TestOverhead measures a pod on the host, and holds it to the RuntimeClass of docs/guides/kubernetes.md.
+// TestOverhead measures a pod on the host, and holds it to deploy/runtimeclasses.yaml.
 func TestOverhead(t *testing.T) {
 	longForm(t)
 	const limitMiB = 256
-	overheadMiB := 640
-	if fixture.OnFirecracker() {
-		overheadMiB = 320
-	}
+	class := regexp.MustCompile(`memory: (\d+)Mi`).FindStringSubmatch(fixture.ReadFile(t, "../../deploy/runtimeclasses.yaml"))
+	overheadMiB, err := strconv.Atoi(class[1])
+	fixture.Check(t, err)
 	n := newNode(t, containerd2, "csbx")
 	n.Must(t, "crictl", "pull", probeImage)
 	// The first pod of a size makes the snapshot.

@@ -1,1 +1,1 @@
-APT_PACKAGES += dbus openssl systemd
+APT_PACKAGES += dbus systemd
