@@ -48,12 +48,12 @@ func TestEveryCommandIsRun(t *testing.T) {
 	}
 }
 
-// followedElsewhere tells whether another package of tests, such as one that has a cluster, makes a guide of the page.
+// followedElsewhere tells whether another package of tests, such as one that has a cluster, opens the page as a guide.
 func followedElsewhere(t *testing.T, page string) bool {
 	tests, err := filepath.Glob("../*/*_test.go")
 	fixture.Check(t, err)
 	return slices.ContainsFunc(tests, func(file string) bool {
 		source := fixture.ReadFile(t, file)
-		return strings.Contains(source, "manual.Guide{") && strings.Contains(source, `"`+page+`"`)
+		return strings.Contains(source, "manual.Guide{") && strings.Contains(source, ".Open(") && strings.Contains(source, `"`+page+`"`)
 	})
 }
