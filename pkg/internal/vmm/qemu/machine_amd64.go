@@ -9,6 +9,9 @@ const (
 	programName    = "qemu-system-x86_64"
 	packageName    = "qemu-system-x86"
 	machineOptions = "microvm,acpi=on,x-option-roms=off,rtc=on"
+	// firmware needs no option ROM to start a kernel. SeaBIOS does, and is the
+	// default everywhere but in Debian 12.
+	firmware = "qboot.rom"
 	// cpuModel is x86-64-v2, which current distributions require. Wider
 	// vector instructions are slower to emulate than the loops they replace.
 	// Without arat the guest cannot stop its tick, and is never idle. Its

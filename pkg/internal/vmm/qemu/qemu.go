@@ -122,7 +122,7 @@ func (v *vm) addMachine(c *command, config vmm.Config, restoring bool) (err erro
 	c.add(
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-machine", machineOptions+",memory-backend=ram", "-cpu", cpuModel, "-smp", strconv.Itoa(config.CPUs),
+		"-machine", machineOptions+",memory-backend=ram", "-bios", firmware, "-cpu", cpuModel, "-smp", strconv.Itoa(config.CPUs),
 		// With a thread for each vCPU, QEMU 7.2 runs stale code while the guest's kernel patches itself.
 		"-accel", fmt.Sprintf("tcg,thread=single,tb-size=%d", codeCacheMiB),
 		"-m", fmt.Sprintf("%dM", config.MemoryMiB),
