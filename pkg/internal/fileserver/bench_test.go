@@ -161,12 +161,23 @@ func (s samples) median(name string) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
+// rounds is RUNS, or else fewer for jobs that take longer, which vary less.
+func (in inputs) rounds(j job) int {
+	switch runs, _ := strconv.Atoi(os.Getenv("RUNS")); {
+	case runs > 0:
+		return runs
+	case in.size > 1:
+		return 1
+	case j.target < 3:
+		return 3
+	}
+	return 5
+}
+
 // measure runs the job in each way, in turns, since a machine's speed drifts.
 func (in inputs) measure(b *testing.B, j job, ways []string) samples {
-	runs, _ := strconv.Atoi(os.Getenv("RUNS"))
 	got := samples{}
-	// The jobs with no target, and zlib, are slow and vary less.
-	for round := range cmp.Or(runs, map[bool]int{true: 5, false: 3}[j.target >= 3]) {
+	for round := range in.rounds(j) {
 		for turn := range ways {
 			way := ways[(round+turn)%len(ways)]
 			in.withDirectory(b, j, way == "overlay" || way == "root", func(t testing.TB, dir string) {
@@ -218,6 +229,9 @@ func (in inputs) report(b *testing.B, j job) samples {
 	if got["runsc"] != nil {
 		ratio := got.median("bind") / got.median("runsc")
 		fmt.Printf("   -> bind / runsc %.2f  %s\n", ratio, verdict(ratio, 1))
+	}
+	if in.size > 1 {
+		return got
 	}
 	in.withDirectory(b, j, false, func(t testing.TB, dir string) {
 		s, counter := startCountedSandbox(t)
