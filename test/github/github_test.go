@@ -26,8 +26,8 @@ BenchmarkStart
    csbx  61.5 ms
    -> csbx / runc  3.07  at most 2: MISSED
 BenchmarkStart-4   	       1	 9000 ns/op
-BenchmarkExits-4   	       1	 9000 ns/op	 3 exits
 --- FAIL: BenchmarkMemory
+    memory_test.go:1: why
 `)
 	const want = `## Benchmarks
 
@@ -37,10 +37,6 @@ BenchmarkExits-4   	       1	 9000 ns/op	 3 exits
 
     csbx  61.5 ms
     -> csbx / runc  3.07  at most 2: MISSED
-
-### Results
-
-    BenchmarkExits-4   	       1	 9000 ns/op	 3 exits
 `
 	if got != want || err != nil {
 		t.Errorf("got %v and\n%s", err, got)
