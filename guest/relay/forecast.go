@@ -65,6 +65,9 @@ func (d *device) answerQuery(r fuse.Request) bool {
 		reply(d, r, fuse.Count{})
 	case op == fuse.OpListxattr && allows&fileshare.AnswerNoXattrs != 0:
 		d.replyEmpty(r, 0)
+	case op == fuse.OpIoctl:
+		// The server has none. Python asks of each file that it opens whether it is a terminal.
+		d.replyEmpty(r, -int32(unix.ENOSYS))
 	default:
 		return false
 	}

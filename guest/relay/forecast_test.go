@@ -36,6 +36,13 @@ func (p *peers) atKernel(unique uint64, errno unix.Errno) {
 	}
 }
 
+func TestAnIoctlNeedsNoHost(t *testing.T) {
+	p := start(t)
+	p.settle()
+	p.request(fuse.OpIoctl, node, nil)
+	p.atKernel(p.unique, unix.ENOSYS)
+}
+
 func TestWhatEndsAForecast(t *testing.T) {
 	p := start(t)
 	p.settle()

@@ -105,7 +105,7 @@ func (i *Image) readManifest() error {
 	} else if err != nil {
 		return err
 	}
-	if crc32.Checksum(text, castagnoli) != h.ManifestSum || json.Unmarshal(text, &i.Manifest) != nil {
+	if crc32.Checksum(text, castagnoli()) != h.ManifestSum || json.Unmarshal(text, &i.Manifest) != nil {
 		return errDamaged
 	}
 	for _, part := range parts {

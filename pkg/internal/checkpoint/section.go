@@ -39,7 +39,8 @@ const (
 	bufferSize     = 1 << 20
 )
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+// castagnoli is no variable, since every helper's start would pay for the table.
+func castagnoli() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) }
 
 // packer writes a section's blocks, but for those that are hidden.
 type packer struct {
@@ -51,7 +52,7 @@ type packer struct {
 
 // newPacker starts a section at offset, for a part of this size.
 func newPacker(to io.WriterAt, offset, size int64) *packer {
-	sum := crc32.New(castagnoli)
+	sum := crc32.New(castagnoli())
 	out := bufio.NewWriterSize(io.MultiWriter(io.NewOffsetWriter(to, offset), sum), 2*bufferSize)
 	return &packer{Section{Offset: offset, Size: size, Block: blockSize}, pageSet{}, out, sum}
 }
@@ -127,7 +128,7 @@ func (s Section) each(from io.ReaderAt, visit func(at int64, block []byte) error
 	if block < 0 || block > bufferSize {
 		return errDamaged
 	}
-	sum := crc32.New(castagnoli)
+	sum := crc32.New(castagnoli())
 	in := bufio.NewReaderSize(io.TeeReader(io.NewSectionReader(from, s.Offset, s.Length), sum), bufferSize)
 	record := make([]byte, offsetSize+block)
 	for range s.Length / int64(len(record)) {

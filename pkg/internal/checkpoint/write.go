@@ -105,7 +105,7 @@ func (d *Draft) writeManifest(manifest Manifest) error {
 		return err
 	}
 	return binary.Write(io.NewOffsetWriter(d.file, 0), binary.BigEndian, header{
-		Magic: magic, Format: Format, ManifestSum: crc32.Checksum(text, castagnoli), ManifestOffset: d.end, ManifestLength: int64(len(text)),
+		Magic: magic, Format: Format, ManifestSum: crc32.Checksum(text, castagnoli()), ManifestOffset: d.end, ManifestLength: int64(len(text)),
 	})
 }
 

@@ -68,6 +68,7 @@ const (
 	OpSetlkw      Opcode = 33
 	OpCreate      Opcode = 35
 	OpInterrupt   Opcode = 36
+	OpIoctl       Opcode = 39
 	OpBatchForget Opcode = 42
 	OpFallocate   Opcode = 43
 	OpReaddirplus Opcode = 44
