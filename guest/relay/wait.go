@@ -36,7 +36,8 @@ func newWaiter() (*waiter, error) {
 // it keeps the processor for up to holdTime.
 func (r *relay) hold(fds []unix.PollFd) (ready bool, err error) {
 	due := r.replyDue
-	if r.replyDue = false; runningQueues.Load() > 0 {
+	r.replyDue = false
+	if runningQueues.Load() > 0 {
 		runtime.Gosched() // or a stream of requests keeps the others from running
 		return false, nil
 	}

@@ -19,9 +19,14 @@ func (e *export) addForecast(f fileshare.Forecast) {
 	}
 }
 
+// mayForecast holds if a thread waits for the reply, and the server will hear of changes to the node.
+func (r *request) mayForecast(n *node) bool {
+	return !r.answered && r.PID != 0 && n.watchID != 0 && n.reliable()
+}
+
 // forecast is for a node whose state is st. With nil, the answers must need none.
 func (r *request) forecast(n *node, allows fileshare.Answers, st *unix.Statx_t) {
-	if r.answered || r.PID == 0 || n.watchID == 0 || !n.reliable() {
+	if !r.mayForecast(n) {
 		return
 	}
 	f := fileshare.Forecast{Node: n.id, Thread: r.PID, Allows: allows}
@@ -66,7 +71,7 @@ func (r *request) forecastDir(dir *node) {
 // forecastRead follows a read that has reached the end of a file. The guest's kernel has dropped the
 // time of access, which the next stat asks for, and cp goes on to list the extended attributes.
 func (r *request) forecastRead(n *node) {
-	if n.writers > 0 || n.maker != 0 || n.system {
+	if n.writers > 0 || n.maker != 0 || n.system || !r.mayForecast(n) {
 		return
 	}
 	st, err := n.stat()
