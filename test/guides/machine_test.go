@@ -3,7 +3,6 @@ package guides
 import (
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/daemon"
@@ -94,11 +93,9 @@ func long(t *testing.T) {
 // harness returns the virtual environment that has a package of PyPI.
 func harness(t *testing.T, name string) string {
 	t.Helper()
-	for dir := range strings.FieldsSeq(os.Getenv("CSBX_TEST_SUITES")) {
-		if strings.HasPrefix(filepath.Base(dir), name+"@") {
-			return dir
-		}
+	dir := fixture.Suite(name)
+	if dir == "" {
+		t.Fatalf("make has not installed %s", name)
 	}
-	t.Fatalf("make has not installed %s", name)
-	return ""
+	return dir
 }

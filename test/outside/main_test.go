@@ -3,9 +3,7 @@
 package outside
 
 import (
-	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/csbx/csbx/test/internal/fixture"
@@ -16,13 +14,11 @@ func TestMain(m *testing.M) { fixture.Main(m) }
 // suite returns the folder in which make has built the pinned version of a suite.
 func suite(t *testing.T, name string) string {
 	t.Helper()
-	for dir := range strings.FieldsSeq(os.Getenv("CSBX_TEST_SUITES")) {
-		if strings.HasPrefix(filepath.Base(dir), name+"@") {
-			return dir
-		}
+	dir := fixture.Suite(name)
+	if dir == "" {
+		t.Skipf("this test needs %s: run it through `make test-outside`", name)
 	}
-	t.Skipf("this test needs %s: run it through `make test-outside`", name)
-	return ""
+	return dir
 }
 
 // runc returns the runtime to compare with: the one that the bats tests were written for.
